@@ -1,0 +1,1 @@
+"""Tuned tensor-core kernels."""

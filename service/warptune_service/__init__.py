@@ -1,0 +1,1 @@
+"""The service: store, job loop, REST API, fleet and web pages."""

@@ -1,0 +1,1 @@
+"""Builds, checks, times and searches kernels. Knows no SQL or HTTP."""

@@ -1,0 +1,1 @@
+"""TVM templates and their schedule spaces."""

@@ -1,0 +1,63 @@
+"""What the search and the builder need from a kernel template."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Knob, Schedule
+from warptune_schemas.workload import Workload
+
+Knobs = Mapping[str, Sequence[Knob]]
+"""Each knob's values, ordered so that neighbours behave alike."""
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """Why a schedule cannot serve a workload."""
+
+    reason: str
+
+
+class Plan(Protocol):
+    """Everything that follows from a workload, a schedule and a device, derived once."""
+
+    @property
+    def estimate_us(self) -> float:
+        """A roofline estimate. It orders candidates until trials exist, and is never reported."""
+
+    def features(self) -> Mapping[str, float]:
+        """What the cost model sees. A name means the same in every template; any may be absent."""
+
+
+class Template(Protocol):
+    """A family of kernels. These methods take microseconds and never import TVM."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> int:
+        """Raised whenever a schedule's generated code changes speed, which retires its trials."""
+
+    def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
+        """The space. Most combinations may be illegal: `plan` decides."""
+
+    def seeds(self, workload: Workload, device: Device) -> Iterable[Schedule]:
+        """A coarse grid of sensible schedules from which a search starts. Some may be illegal."""
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> Plan | Rejected:
+        """`schedule` has `template` and one of the listed values for every knob."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A folder with `kernel.so` and its sources."""
+
+    folder: Path
+    workspace_bytes: int
+
+    @property
+    def library(self) -> Path:
+        return self.folder / "kernel.so"

@@ -1,0 +1,1 @@
+"""Chooses what to measure next. Takes values and returns values."""
