@@ -1,0 +1,158 @@
+"""Requests for kernels, and the jobs that they start."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from warptune_schemas.device import canonical_arch
+from warptune_schemas.record import KernelRecord
+from warptune_schemas.trial import Trial
+from warptune_schemas.workload import Workload
+
+MAX_TRIALS = 4096
+MAX_SECONDS = 86_400
+MAX_BATCH = 1000
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Item = TypeVar("Item")
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be printable text")
+    return text.strip()
+
+
+Arch = Annotated[str, Field(examples=["sm_90", "cpu"]), AfterValidator(canonical_arch)]
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
+Trials = Annotated[int, Field(ge=0, le=MAX_TRIALS), BeforeValidator(_not_boolean)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+
+
+class Target(BaseModel):
+    """Which device is meant. Either field may be left out if only one device fits."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    arch: Arch | None = None
+    device: Name | None = Field(None, description="A model's name, or a part of it")
+
+
+class BestRequest(Target):
+    workload: Workload
+    predict: bool = Field(False, description="Predict a kernel if none has been measured")
+
+
+class JobOptions(Target):
+    trials: Trials | None = Field(None, description="Trials per bucket; 0 predicts without measuring")
+    seconds: Seconds | None = Field(None, description="Stop searching after this long on the device")
+    force: bool = Field(False, description="Run more trials even if a kernel is stored")
+
+
+class JobRequest(JobOptions):
+    workload: Workload
+
+
+class BatchItem(JobRequest):
+    """A job request, or a bare workload. Options that it leaves out are the batch's."""
+
+    count: int = Field(1, ge=1, le=10**9, description="How often the model runs this workload")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_workload(cls, value: Any) -> Any:
+        if isinstance(value, Mapping) and "workload" not in value:
+            workload = {name: item for name, item in value.items() if name != "count"}
+            return {"workload": workload, "count": value.get("count", 1)}
+        return value
+
+
+class BatchRequest(JobOptions):
+    """Several workloads, tuned heaviest first. A bare list is read as `workloads`."""
+
+    workloads: list[BatchItem] = Field(min_length=1, max_length=MAX_BATCH)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_list(cls, value: Any) -> Any:
+        return {"workloads": value} if isinstance(value, list) else value
+
+    def requests(self) -> list[BatchItem]:
+        """The items, with the batch's options filled in."""
+        shared = self.model_fields_set - {"workloads"}
+        return [
+            item.model_copy(update={name: getattr(self, name) for name in shared - item.model_fields_set})
+            for item in self.workloads
+        ]
+
+
+class RevalidateRequest(Target):
+    """Retime stored kernels: by default those whose template or toolchain has changed since."""
+
+    workload: Workload | None = None
+    force: bool = Field(False, description="Retime kernels that are up to date too")
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    state: JobState
+    kind: Literal["tune", "revalidate"] = "tune"
+    workload: Workload
+    arch: str
+    device: str | None = None
+    """The model's name; None until a worker of this arch has been seen."""
+    trials: int | None = None
+    seconds: float | None = None
+    force: bool = False
+    trials_done: int = 0
+    """This job's own trials. It also builds on those of earlier jobs."""
+    trials_planned: int | None = None
+    """The most trials that this job will run, known once it starts."""
+    best_latency_us: float | None = None
+    """The fastest trial so far; with a dynamic m, in the largest bucket."""
+    waiting: str | None = None
+    """Why the job is not advancing."""
+    kernel: KernelRecord | None = None
+    error: str | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+class StoredTrial(Trial):
+    id: int
+    """Rises in the order of storing."""
+    created_at: datetime
+
+
+class JobEvent(Job):
+    """A job as it stands, with the trials stored since the event before."""
+
+    new_trials: list[StoredTrial] = []
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None = Field(None, description="Pass as `cursor` for the next page")
+
+
+class ImportReport(BaseModel):
+    """How many lines were added, and how many the database held already."""
+
+    kernels: int
+    trials: int
+    skipped: int

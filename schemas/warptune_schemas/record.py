@@ -1,0 +1,111 @@
+"""Kernel records. A record never changes, and its readers ignore fields that they do not know."""
+
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Candidate, Check, Schedule, Vendor
+from warptune_schemas.workload import Matmul, Range, Workload
+
+ID_PATTERN = r"^[0-9a-f]{16,64}$"
+
+Origin = Literal["measured", "predicted"]
+Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Bucket(BaseModel):
+    """The schedule that serves every m from `min` to `max`. It is timed at `max`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    min: int
+    max: int
+    schedule: Schedule
+    latency_us: Microseconds | None = None
+    latency_serial_us: Microseconds | None = None
+    template_version: int | None = None
+
+
+class KernelRecord(BaseModel):
+    """A kernel for one workload on one model of device."""
+
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    workload: Workload
+    arch: str
+    device: str
+    """The model's name."""
+    hardware: Device
+    """The whole description of the device."""
+    origin: Origin
+    schedule: Schedule | None = None
+    """None with a dynamic m: see `buckets`."""
+    template_version: int | None = None
+    latency_us: Microseconds | None = None
+    latency_serial_us: Microseconds | None = None
+    buckets: tuple[Bucket, ...] | None = None
+    check: Check | None = None
+    vendor: Vendor | None = None
+    toolchain: dict[str, str] = {}
+    created_at: datetime
+
+    @model_validator(mode="after")
+    def _has_schedule(self) -> Self:
+        if (self.schedule is None) == (not self.buckets):
+            raise ValueError("a record has either a schedule or buckets")
+        return self
+
+    @property
+    def tflops(self) -> float | None:
+        """Achieved speed; with a dynamic m, at the largest."""
+        latency_us = self.buckets[-1].latency_us if self.buckets else self.latency_us
+        return self.workload.flops / latency_us / 1e6 if latency_us else None
+
+    @property
+    def template_versions(self) -> list[int | None]:
+        """One for each of `candidates`."""
+        return [part.template_version for part in self.buckets or (self,)]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """What to build to get this kernel again: one candidate, or one for each bucket."""
+        if self.schedule is not None:
+            return [Candidate(workload=self.workload, schedule=self.schedule)]
+        assert isinstance(self.workload, Matmul) and self.buckets
+        return [
+            Candidate(
+                workload=self.workload.model_copy(update={"m": Range(min=bucket.min, max=bucket.max)}),
+                schedule=bucket.schedule,
+            )
+            for bucket in self.buckets
+        ]
+
+
+class History(BaseModel):
+    """Every kernel of one workload on one device, newest first."""
+
+    items: list[KernelRecord]
+    best: str | None
+    """The id of the kernel that is served."""
+    pinned: bool
+    """Whether it stays the best even if a retune wins."""
+
+
+class KernelFilter(BaseModel):
+    """Which records to list. `m`, `n` and `k` are those of the equivalent matmul."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    op: str | None = None
+    dtype: str | None = None
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+    arch: str | None = None
+    device: str | None = None
+    origin: Origin | None = None
+    q: str | None = Field(None, description="Words that the workload's description must hold")
+    best: bool = Field(False, description="Only the kernels that are served now")
