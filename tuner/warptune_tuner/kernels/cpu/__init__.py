@@ -1,0 +1,1 @@
+"""The `cpu` target. Planning needs no TVM; only `program` and `build` import it."""

@@ -1,0 +1,127 @@
+/* Checks the arguments, picks the bucket for m, and runs it on threads. Needs only TVM-FFI's C interface. */
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <tvm/ffi/c_api.h>
+
+#define DYNAMIC (-1)
+#define LINE_BYTES 64
+
+typedef struct {
+  const char *name, *dtype, *shape_text;
+  uint8_t code, bits;
+  int ndim;
+  int64_t shape[4];
+} Argument;
+
+typedef struct {
+  void (*work)(void **tensors, void *scratch, int64_t m, int64_t thread);
+  int64_t max_m, threads, scratch_bytes;
+} Bucket;
+
+/* GENERATED */
+
+#define TENSORS ((int)(sizeof arguments / sizeof *arguments))
+
+typedef struct {
+  const Bucket *bucket;
+  void **tensors;
+  char *scratch;
+  int64_t m, thread;
+} Share;
+
+#define REFUSE(...) \
+  do { \
+    char message[256]; \
+    snprintf(message, sizeof message, __VA_ARGS__); \
+    TVMFFIErrorSetRaisedFromCStr("ValueError", message); \
+    return -1; \
+  } while (0)
+
+static int dense_tensor(const TVMFFIAny *value, const char *name, const DLTensor **result) {
+  const DLTensor *tensor;
+  if (value->type_index == kTVMFFITensor) {
+    tensor = (const DLTensor *)((const char *)value->v_obj + sizeof(TVMFFIObject));
+  } else if (value->type_index == kTVMFFIDLTensorPtr) {
+    tensor = (const DLTensor *)value->v_ptr;
+  } else {
+    REFUSE("%s must be a tensor", name);
+  }
+  if (tensor->device.device_type != kDLCPU && tensor->device.device_type != kDLCUDAHost)
+    REFUSE("%s must be on the cpu device", name);
+  int64_t stride = 1;
+  for (int axis = tensor->ndim - 1; tensor->strides && axis >= 0; stride *= tensor->shape[axis--])
+    if (tensor->shape[axis] > 1 && tensor->strides[axis] != stride)
+      REFUSE("%s must have dense row-major strides", name);
+  *result = tensor;
+  return 0;
+}
+
+static int check(const DLTensor *tensor, const Argument *wanted, int64_t *m) {
+  /* NumPy cannot export bfloat16 or fp8, so their bits may come as unsigned integers. */
+  int as_bits = wanted->code > kDLFloat && tensor->dtype.code == kDLUInt;
+  if ((tensor->dtype.code != wanted->code && !as_bits) || tensor->dtype.bits != wanted->bits ||
+      tensor->dtype.lanes != 1)
+    REFUSE("%s must have dtype %s", wanted->name, wanted->dtype);
+  if (tensor->ndim != wanted->ndim) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
+  for (int axis = 0; axis < wanted->ndim; axis++) {
+    int64_t extent = tensor->shape[axis];
+    if (wanted->shape[axis] != DYNAMIC) {
+      if (extent != wanted->shape[axis]) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
+    } else if (*m == DYNAMIC) {
+      if (extent < MIN_M || extent > MAX_M)
+        REFUSE("%s has m = %lld, outside %d to %d", wanted->name, (long long)extent, MIN_M, MAX_M);
+      *m = extent;
+    } else if (extent != *m) {
+      REFUSE("%s must have shape %s with m = %lld", wanted->name, wanted->shape_text, (long long)*m);
+    }
+  }
+  return 0;
+}
+
+static void *run_share(void *opaque) {
+  Share *share = opaque;
+  share->bucket->work(share->tensors, share->scratch, share->m, share->thread);
+  return NULL;
+}
+
+/* Threads last for one call, so the library has no state and is safe to fork, unload or call twice at once. */
+static void launch(const Bucket *bucket, void **tensors, char *scratch, int64_t m) {
+  Share shares[MAX_THREADS];
+  pthread_t threads[MAX_THREADS];
+  int started[MAX_THREADS];
+  for (int i = 0; i < bucket->threads; i++) {
+    shares[i] = (Share){bucket, tensors, scratch + i * bucket->scratch_bytes, m, i};
+    started[i] = i > 0 && pthread_create(&threads[i], NULL, run_share, &shares[i]) == 0;
+  }
+  for (int i = 0; i < bucket->threads; i++) {
+    if (started[i]) pthread_join(threads[i], NULL);
+    else run_share(&shares[i]);
+  }
+}
+
+int __tvm_ffi_run(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
+  if (!(HAS_INSTRUCTIONS)) REFUSE("this kernel needs a processor with the %s instructions", ISA);
+  if (count != TENSORS + 1) REFUSE("run takes %d arguments (%s), not %d", TENSORS + 1, SIGNATURE, count);
+  const DLTensor *tensor;
+  void *tensors[TENSORS];
+  int64_t m = DYNAMIC;
+  for (int i = 0; i < TENSORS; i++) {
+    if (dense_tensor(&values[i], arguments[i].name, &tensor) || check(tensor, &arguments[i], &m)) return -1;
+    tensors[i] = (char *)tensor->data + tensor->byte_offset;
+  }
+  if (m == DYNAMIC) m = MAX_M;
+
+  if (dense_tensor(&values[TENSORS], "workspace", &tensor)) return -1;
+  int64_t bytes = tensor->dtype.bits / 8;
+  for (int axis = 0; axis < tensor->ndim; axis++) bytes *= tensor->shape[axis];
+  if (bytes < WORKSPACE_BYTES)
+    REFUSE("workspace has %lld bytes, needs %lld", (long long)bytes, (long long)WORKSPACE_BYTES);
+  char *scratch = (char *)tensor->data + tensor->byte_offset;
+  scratch += -(uintptr_t)scratch % LINE_BYTES;
+
+  const Bucket *bucket = buckets;
+  while (m > bucket->max_m) bucket++;
+  launch(bucket, tensors, scratch, m);
+  return 0;
+}

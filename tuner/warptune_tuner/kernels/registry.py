@@ -1,0 +1,104 @@
+"""Which templates exist, and which workloads a device can serve."""
+
+import collections
+import functools
+from collections.abc import Mapping
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_schemas.errors import HostFaultError, UnsupportedWorkloadError
+from warptune_schemas.workload import Matmul, MatmulChain, Range, Workload
+from warptune_tuner.kernels.cpu.template import TEMPLATES as CPU_TEMPLATES
+from warptune_tuner.kernels.plugins import plugin_templates
+from warptune_tuner.kernels.template import Rejected, Template
+
+_GPU_EDGES = (16, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536)
+_CPU_EDGES = (4, 32, 256)
+
+
+def builtin_templates(gpu: bool) -> tuple[Template, ...]:
+    if not gpu:
+        return CPU_TEMPLATES
+    from warptune_tuner.kernels.cuda.templates import TEMPLATES
+
+    return TEMPLATES
+
+
+@functools.cache
+def templates(gpu: bool) -> Mapping[str, Template]:
+    """By name. Every plug-in is included: its `knobs` declines the devices that it does not serve."""
+    found: dict[str, Template] = {}
+    for template in (*builtin_templates(gpu), *plugin_templates()):
+        if found.setdefault(template.name, template) is not template:
+            raise HostFaultError(f"two templates are named {template.name}; uninstall or rename the plug-in")
+    return found
+
+
+def template_version(name: str) -> int:
+    """The installed version, or 0 for a template that is not installed."""
+    template = templates(False).get(name) or templates(True).get(name)
+    return template.version if template else 0
+
+
+def buckets(workload: Workload, device: Device | None = None) -> list[Workload]:
+    """The parts of a dynamic m that are tuned apart, in rising order. A CPU's are coarser."""
+    if not (isinstance(workload, Matmul) and isinstance(workload.m, Range)):
+        return [workload]
+    low, high = workload.m.min, workload.m.max
+    edges = _CPU_EDGES if device and not device.is_gpu else _GPU_EDGES
+    tops = [*(edge for edge in edges if low <= edge < high), high]
+    return [
+        workload.model_copy(update={"m": Range(min=bottom, max=top)})
+        for bottom, top in zip([low, *(top + 1 for top in tops)], tops, strict=False)
+    ]
+
+
+def check_supported(workload: Workload, device: Device) -> None:
+    """Raise `UnsupportedWorkloadError`, with the cause, unless some schedule serves the workload."""
+    if device.is_gpu and device.capability < 80:
+        raise UnsupportedWorkloadError(f"GPUs start at sm_80, and this is {device.arch}")
+    if device.is_gpu and device.capability < 89:
+        for dtype in filter(dtypes.is_fp8, (workload.dtype, workload.result_dtype)):
+            raise UnsupportedWorkloadError(f"{dtype} needs sm_89 or later, and this is {device.arch}")
+    _check_memory(workload, device)
+    for bucket in buckets(workload, device):
+        if reasons := _objections(bucket, device):
+            raise UnsupportedWorkloadError(f"no kernel for {bucket} on {device.arch}: {'; '.join(reasons)}")
+
+
+def _check_memory(workload: Workload, device: Device) -> None:
+    needed, purpose = workload.tensor_bytes, "its tensors"
+    if needed <= device.memory_bytes and not device.is_gpu:
+        # The reference keeps float64 copies of the operands, and several of the output.
+        batch, m, n, _ = workload.extents
+        widest = max(workload.widths) if isinstance(workload, MatmulChain) else n
+        operand_values = (
+            sum(each.bytes_at(m) for each in workload.inputs[:2]) * 8 // dtypes.BITS[workload.dtype]
+        )
+        needed, purpose = (
+            8 * needed + 24 * operand_values + 96 * batch * m * widest,
+            "its tensors and their check",
+        )
+    if needed > device.memory_bytes:
+        raise UnsupportedWorkloadError(
+            f"{workload} needs {needed / 2**30:,.1f} GiB of memory for {purpose}, "
+            f"and {device.name} has {device.memory_bytes / 2**30:,.1f} GiB"
+        )
+
+
+def _objections(workload: Workload, device: Device) -> list[str]:
+    """Each template's commonest reason for refusing; empty as soon as one schedule is legal."""
+    objections = []
+    for template in templates(device.is_gpu).values():
+        knobs = template.knobs(workload, device)
+        if isinstance(knobs, Rejected):
+            objections.append(knobs.reason)
+            continue
+        reasons = collections.Counter({"it has no schedule": 0})
+        for schedule in template.seeds(workload, device):
+            plan = template.plan(workload, schedule, device)
+            if not isinstance(plan, Rejected):
+                return []
+            reasons[plan.reason] += 1
+        objections.append(f"{template.name}: {reasons.most_common(1)[0][0]}")
+    return list(dict.fromkeys(objections))

@@ -1,0 +1,96 @@
+"""Every template's schedules for one workload on one device, as one space."""
+
+import functools
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Knob, Schedule
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.registry import templates
+from warptune_tuner.kernels.template import Knobs, Plan, Rejected
+
+Identity = frozenset[tuple[str, Knob]]
+
+
+def identity(schedule: Schedule) -> Identity:
+    return frozenset(schedule.items())
+
+
+class Space:
+    def __init__(self, workload: Workload, device: Device) -> None:
+        self.workload, self.device = workload, device
+        self.templates = templates(device.is_gpu)
+        listed = {name: template.knobs(workload, device) for name, template in self.templates.items()}
+        self.knobs: dict[Knob, Knobs] = {
+            name: knobs for name, knobs in listed.items() if not isinstance(knobs, Rejected)
+        }
+
+    @functools.cached_property
+    def seeds(self) -> list[Schedule]:
+        """Shuffled the same way every time, so that any prefix is a fair sample. Some are illegal."""
+        seeds = [
+            seed
+            for name in self.knobs
+            for seed in self.templates[str(name)].seeds(self.workload, self.device)
+        ]
+        random.Random(0).shuffle(seeds)
+        return seeds
+
+    def version(self, schedule: Schedule) -> int:
+        template = self.templates.get(str(schedule.get("template")))
+        return template.version if template else 0
+
+    def plan(self, schedule: Schedule) -> Plan | Rejected:
+        """Takes any schedule. Only listed values pass, so no outside text reaches generated source."""
+        knobs = self.knobs.get(schedule.get("template", ""))
+        if knobs is None:
+            return Rejected(f"no installed template {schedule.get('template')!r:.40} serves this workload")
+        for name, values in knobs.items():
+            if schedule.get(name) not in values:
+                return Rejected(f"{name} must be one of {list(values)}, not {schedule.get(name)!r:.40}")
+        if len(schedule) != len(knobs) + 1:
+            return Rejected(f"unknown knob {min(schedule.keys() - knobs.keys() - {'template'})!r:.40}")
+        return self.templates[str(schedule["template"])].plan(self.workload, schedule, self.device)
+
+    def adapt(self, foreign: Schedule) -> Schedule | None:
+        """Another workload's schedule, each knob moved to the nearest value that is listed here."""
+        knobs = self.knobs.get(foreign.get("template", ""))
+        if knobs is None:
+            return None
+        nearest = {name: _nearest(values, foreign.get(name)) for name, values in knobs.items()}
+        return {"template": foreign["template"], **nearest}
+
+    def neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
+        """One knob changed: a number by one step, a name to any other."""
+        for name, values in self.knobs[schedule["template"]].items():
+            at = values.index(schedule[name])
+            for position, value in enumerate(values):
+                if position != at and (abs(position - at) == 1 or isinstance(value, str)):
+                    yield schedule | {name: value}
+
+    def mutate(self, schedule: Schedule, rng: random.Random) -> Schedule:
+        """Move a few knobs at once, as a larger tile is often legal only with a shorter pipeline."""
+        knobs = self.knobs[schedule["template"]]
+        free = [name for name, values in knobs.items() if len(values) > 1]
+        changed = dict(schedule)
+        for name in rng.sample(free, min(len(free), rng.choice((1, 2, 2, 3)))):
+            values = knobs[name]
+            at = values.index(schedule[name])
+            others = [position for position in range(len(values)) if position != at]
+            changed[name] = values[rng.choices(others, [(other - at) ** -2 for other in others])[0]]
+        return changed
+
+
+def _nearest(values: Sequence[Knob], wanted: Knob | None) -> Knob:
+    if wanted in values:
+        return values[values.index(wanted)]
+    if not isinstance(wanted, int):
+        return values[0]
+    return min(values, key=lambda value: abs(value - wanted) if isinstance(value, int) else math.inf)
+
+
+@functools.lru_cache(maxsize=32)
+def space_for(workload: Workload, device: Device) -> Space:
+    return Space(workload, device)

@@ -1,0 +1,164 @@
+"""Checks and times kernels on the CPU."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from warptune_schemas import dtypes
+from warptune_schemas.errors import WrongResultError
+from warptune_schemas.trial import Check
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cpu.host import cpu_device
+from warptune_tuner.kernels.template import Built
+from warptune_tuner.measure.bench import Contest, Timing
+from warptune_tuner.measure.inputs import Array, numpy_dtype
+from warptune_tuner.measure.reference import compare, expected, make_inputs
+
+_GUARD_BYTES = 4096
+_NAN_BYTE = 0xFF
+"""Repeated, this is NaN in every float type, so a stray read spoils the output."""
+_ROUND_SECONDS = 0.002
+_MAX_COPIES = 128
+
+
+@dataclass(frozen=True)
+class _Case:
+    inputs: list[Array]
+    values: Array
+    bounds: Array
+
+
+@functools.lru_cache(maxsize=1)
+def _case(workload: Workload, m: int, small_integers: bool) -> _Case:
+    inputs = make_inputs(workload, m, np.random.default_rng(m), small_integers)
+    return _Case(inputs, *expected(workload, inputs))
+
+
+class _Guarded:
+    """A copy of an array between two guard bands, `skew` bytes past a cache line."""
+
+    def __init__(self, content: Array, skew: int) -> None:
+        self._raw = np.full(content.nbytes + 2 * _GUARD_BYTES + 128, _NAN_BYTE, np.uint8)
+        self._start = _GUARD_BYTES + -self._raw.ctypes.data % 64 + skew
+        self.bytes = self._raw[self._start : self._start + content.nbytes]
+        self.array = self.bytes.view(content.dtype).reshape(content.shape)
+        self.array[...] = content
+        # NumPy exports only its own types, so the kernel takes the others as bits.
+        foreign = content.dtype.name == "bfloat16" or dtypes.is_fp8(content.dtype.name)
+        self.tensor = tvm_ffi.from_dlpack(self.array.view(f"u{content.itemsize}") if foreign else self.array)
+
+    def intact(self) -> bool:
+        bands = (self._raw[: self._start], self._raw[self._start + self.bytes.size :])
+        return all((band == _NAN_BYTE).all() for band in bands)
+
+
+class _Call:
+    """One kernel with its own arguments, the output poisoned and the workspace arbitrary."""
+
+    def __init__(self, workload: Workload, built: Built, case: _Case, skew: int = 0) -> None:
+        dtype = numpy_dtype(workload.result_dtype)
+        # Flipping a high bit puts every integer far from its right value.
+        far = case.values ^ 64 if dtypes.is_integer(workload.result_dtype) else np.float32("nan")
+        poison = np.broadcast_to(np.asarray(far).astype(dtype), case.values.shape)
+        workspace = np.full(built.workspace_bytes, _NAN_BYTE - skew, np.uint8)
+        self._names = [*(argument.name for argument in workload.inputs), "out", "workspace"]
+        self._buffers = [_Guarded(each, skew * each.itemsize) for each in (*case.inputs, poison, workspace)]
+        self._case, self.out = case, self._buffers[-2]
+        self.run = functools.partial(_load(built), *(buffer.tensor for buffer in self._buffers))
+
+    def check(self) -> float:
+        for name, buffer in zip(self._names, self._buffers, strict=True):
+            if not buffer.intact():
+                raise WrongResultError(f"the kernel wrote outside {name}")
+        for name, buffer, original in zip(self._names, self._buffers, self._case.inputs, strict=False):
+            if not np.array_equal(buffer.bytes, original.reshape(-1).view(np.uint8)):
+                raise WrongResultError(f"the kernel changed its input {name}")
+        return compare(self.out.array, self._case.values, self._case.bounds)
+
+
+@functools.cache
+def _load(built: Built) -> Callable[..., Any]:
+    run: Callable[..., Any] = tvm_ffi.load_module(str(built.library))["run"]
+    return run
+
+
+class _Timer:
+    """A checked kernel, called in turn on enough copies of its arguments to leave the L2 cache."""
+
+    def __init__(self, workload: Workload, built: Built) -> None:
+        case = _case(workload, workload.extents[1], False)
+        self._first = _Call(workload, built, case)
+        start = time.perf_counter()
+        self._first.run()
+        self.first_seconds = time.perf_counter() - start
+        self._first.check()
+        copies = min(_MAX_COPIES, math.ceil(2 * cpu_device().l2_bytes / workload.tensor_bytes))
+        run, workspace = self._first.run.func, self._first.run.args[-1]
+        contents = (*case.inputs, self._first.out.array)
+        others = [
+            functools.partial(run, *(_Guarded(each, 0).tensor for each in contents), workspace)
+            for _ in range(copies - 1)
+        ]
+        self._calls = itertools.cycle([self._first.run, *others])
+        self._repeats = 1
+        self.rounds_us: list[float] = []
+
+    def round(self) -> None:
+        """Time at least a few milliseconds of calls; a shorter round only sets the next one's length."""
+        while True:
+            start = time.perf_counter()
+            for call in itertools.islice(self._calls, self._repeats):
+                call()
+            seconds = time.perf_counter() - start
+            if seconds >= _ROUND_SECONDS:
+                self.rounds_us.append(seconds / self._repeats * 1e6)
+                return
+            self._repeats = math.ceil(self._repeats * 1.3 * _ROUND_SECONDS / seconds)
+
+    def timing(self) -> Timing:
+        return Timing(statistics.median(self.rounds_us or [self.first_seconds * 1e6]))
+
+
+class CpuBench:
+    def trial(self, workload: Workload, built: Built) -> Timing:
+        timer = _Timer(workload, built)
+        # A call of half a second has timed itself well enough to rank.
+        for _ in range(min(7, int(0.5 / timer.first_seconds))):
+            timer.round()
+        return timer.timing()
+
+    def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
+        """No vendor time is defined for a CPU."""
+        timers = [_Timer(workload, built) for built in contenders]
+        for _ in range(max(1, min(15, int(3 / sum(timer.first_seconds for timer in timers))))):
+            for timer in timers:
+                timer.round()
+        return Contest(tuple(timer.timing() for timer in timers))
+
+    def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
+        worst = 0.0
+        for m, small_integers in itertools.product(sizes or [workload.extents[1]], (False, True)):
+            case = _case(workload, m, small_integers)
+            first = _Call(workload, built, case)
+            first.run()
+            worst = max(worst, first.check())
+            if small_integers:
+                continue
+            # At another alignment and with another workspace, the bits must be the same.
+            again = _Call(workload, built, case, skew=1)
+            for _ in range(2):
+                again.run()
+                if not np.array_equal(first.out.bytes, again.out.bytes):
+                    raise WrongResultError(f"two runs at m = {m} gave different bits")
+            again.check()
+        return Check(
+            passed=("reference", "guard_bands", "small_integers", "repeatable"), error_to_bound=worst
+        )

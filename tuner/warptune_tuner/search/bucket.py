@@ -1,0 +1,159 @@
+"""The search of one workload with a static m, or of one bucket: gather a pool, score it, pick from it."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from warptune_schemas.trial import Schedule
+from warptune_tuner.kernels.space import Identity, Space, identity
+from warptune_tuner.search import ranker
+from warptune_tuner.search.features import Floats, Point, feature_names, matrix, plan_point
+from warptune_tuner.search.prior import Observation, Prior, fastest
+
+_LEAST_TO_REFIT = 4
+_NEARBY_WORKLOADS = 16
+_PATIENCE = 16
+"""Trials that must pass without a gain before a search may stop."""
+_WORTHWHILE = 0.01
+"""The least gain that counts, in log time."""
+
+
+class Model:
+    """The prior, corrected by this workload's own trials. Lower scores are faster."""
+
+    def __init__(self, prior: Prior, seen: Sequence[Observation]) -> None:
+        self._prior, self._booster = prior, None
+        points = [each.point for each in seen]
+        if len(seen) >= _LEAST_TO_REFIT and fastest(seen):
+            self._names = feature_names(points)
+            latencies_us = np.array([each.latency_us for each in seen])
+            examples = ranker.Examples(
+                matrix(points, self._names), prior.scores(points), latencies_us, np.zeros(len(seen), np.intp)
+            )
+            # Each split sees few features, which spreads credit when trials cannot tell features apart.
+            self._booster = ranker.train(
+                examples,
+                rounds=40,
+                eta=0.12,
+                max_depth=3,
+                min_child_weight=0.1,
+                reg_lambda=2,
+                colsample_bynode=0.3,
+            )
+
+    def scores(self, points: Sequence[Point]) -> Floats:
+        scores = self._prior.scores(points)
+        if self._booster is not None and points:
+            scores += ranker.correction(self._booster, matrix(points, self._names))
+        return scores
+
+
+class BucketSearch:
+    def __init__(self, space: Space, prior: Prior, seen: Sequence[Observation], rng: random.Random) -> None:
+        self._space, self._prior, self._seen, self._rng = space, prior, seen, rng
+        self._model = Model(prior, seen)
+        self._visited: set[Identity] = {identity(each.point.schedule) for each in seen}
+        self._points: list[Point] = []
+        self._scores: Floats = np.zeros(0)
+        self._hints: list[int] = []
+        """Places in the pool of the very best schedule of each similar workload, nearest first."""
+
+    def add(self, schedules: Iterable[Schedule], limit: int | None = None) -> None:
+        """Plan up to `limit` schedules that are new, and score the legal ones."""
+        points, planned = [], 0
+        for schedule in schedules:
+            if planned == limit:
+                break
+            if (key := identity(schedule)) not in self._visited:
+                self._visited.add(key)
+                planned += 1
+                if point := plan_point(self._space, schedule):
+                    points.append(point)
+        self._points += points
+        self._scores = np.concatenate([self._scores, self._model.scores(points)])
+
+    def gather(self, plans: int, hints: Sequence[Schedule] = ()) -> None:
+        """Fill the pool at the cost of about `plans` plans: similar workloads' best, seeds, then a climb."""
+        space, nearby = self._space, self._prior.nearby(self._space.workload, _NEARBY_WORKLOADS)
+        self.add(filter(None, map(space.adapt, [*hints, *(best[0] for best in nearby)])), plans // 4)
+        self._hints = list(range(len(self._points)))
+        self.add(filter(None, (space.adapt(other) for best in nearby for other in best[1:])), plans // 8)
+        self.add(space.seeds, plans // 2)
+        if not self._points:
+            self.add(space.seeds)
+        measured = [each.point.schedule for each in fastest(self._seen)[:4]]
+        self.add(itertools.chain.from_iterable(map(space.neighbours, measured)))
+        for _ in range(3):
+            parents = measured[:2] + [self._points[at].schedule for at in np.argsort(self._scores)[:4]]
+            if not parents:
+                break
+            steps = itertools.chain.from_iterable(map(space.neighbours, parents[len(measured[:2]) :]))
+            leaps = (space.mutate(self._rng.choice(parents), self._rng) for _ in range(plans // 6))
+            self.add(itertools.chain(itertools.islice(steps, plans // 12), leaps), plans // 7)
+
+    def best(self) -> Schedule | None:
+        return self._points[int(self._scores.argmin())].schedule if self._points else None
+
+    def exhausted(self) -> bool:
+        """Whether recent trials gained nothing, and the model expects no more from those that are left."""
+        before, best = fastest(self._seen[:-_PATIENCE]), fastest(self._seen)
+        if len(self._seen) < _PATIENCE + 8 or not before:
+            return False
+        if math.log(before[0].latency_us / best[0].latency_us) > _WORTHWHILE:
+            return False
+        return (
+            not self._points or self._scores.min() > self._model.scores([best[0].point])[0] - 2 * _WORTHWHILE
+        )
+
+    def pick(self, count: int, explore: float) -> list[Schedule]:
+        """Similar workloads' best if this is the first batch, then the model's choices, then gambles."""
+        count = min(count, len(self._points))
+        if not count:
+            return []
+        gambles = max(int(count >= 4), int(count * explore + self._rng.random() * (count < 4)))
+        # With no model the estimate is wrong in ways that near-twins share, so a batch spreads wider.
+        spread = 0.06 if self._prior.booster else 0.15 if self._seen else 0.4
+        picks = _Picks(self._points, self._scores, spread)
+        picks.take_best()
+        if not self._seen:
+            for at in self._hints[: count // 4]:
+                picks.take(at)
+        while len(picks.taken) < count - gambles:
+            picks.take_best()
+        order = [int(at) for at in np.argsort(self._scores)]
+        while len(picks.taken) < count:
+            # Log-uniform in rank: mostly plausible schedules, sometimes any at all.
+            low = min(count, len(order) / 4)
+            rank = math.exp(self._rng.uniform(math.log(low), math.log(len(order))))
+            picks.take(next(at for at in order[int(rank) :] + order if at not in picks.taken))
+        return [self._points[at].schedule for at in picks.taken]
+
+
+class _Picks:
+    """A batch in the making. Each pick makes the schedules that resemble it less attractive."""
+
+    def __init__(self, points: Sequence[Point], scores: Floats, spread: float) -> None:
+        self.taken: list[int] = []
+        self._scores, self._spread = scores.copy(), spread
+        names = sorted({name for point in points for name in point.schedule})
+        codes: dict[object, int] = {}
+        self._knobs = np.array(
+            [[codes.setdefault(point.schedule.get(name), len(codes)) for name in names] for point in points]
+        )
+        self._original = scores
+
+    def take(self, at: int) -> None:
+        if at in self.taken:
+            return
+        self.taken.append(at)
+        differing = (self._knobs != self._knobs[at]).sum(axis=1)
+        # Knobs that the model cannot tell apart are likelier to make no difference.
+        alike = np.exp(-np.abs(self._original - self._original[at]) / 0.01)
+        self._scores += self._spread * 0.5**differing * (1 + alike)
+        self._scores[at] = np.inf
+
+    def take_best(self) -> None:
+        self.take(int(self._scores.argmin()))

@@ -1,0 +1,160 @@
+"""What earlier workloads teach about a new one."""
+
+import collections
+import gzip
+import json
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Schedule, Trial
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cpu.host import usable_cores
+from warptune_tuner.kernels.space import Identity, Space, identity
+from warptune_tuner.search import ranker
+from warptune_tuner.search.features import Floats, Point, distance, feature_names, matrix, plan_point, traits
+
+MODEL_VERSION = 1
+"""Raised when features or the format change. A stored prior of another version must be refitted."""
+
+_LEAST_TRIALS = 24
+_KEPT_PER_WORKLOAD = 3
+
+
+@dataclass(frozen=True)
+class Observation:
+    point: Point
+    latency_us: float
+    """NaN for a failure."""
+
+
+def observations(space: Space, trials: Iterable[Trial]) -> list[Observation]:
+    """One for each schedule that still plans under the template version that it was measured with.
+
+    A failure outweighs a success, and a later time replaces an earlier one.
+    """
+    found: dict[Identity, Observation] = {}
+    for trial in trials:
+        key = identity(trial.schedule)
+        if trial.template_version != space.version(trial.schedule):
+            continue
+        if key in found and math.isnan(found[key].latency_us):
+            continue
+        if point := plan_point(space, trial.schedule):
+            timed = trial.status == "ok" and trial.latency_us and 0 < trial.latency_us < math.inf
+            found[key] = Observation(point, trial.latency_us if timed and trial.latency_us else math.nan)
+    return list(found.values())
+
+
+def fastest(seen: Iterable[Observation]) -> list[Observation]:
+    """The successes, in order."""
+    return sorted(
+        (each for each in seen if not math.isnan(each.latency_us)), key=lambda each: each.latency_us
+    )
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A ranking model for one arch, and the best schedules of the workloads that it was fitted on."""
+
+    booster: Any = None
+    names: Sequence[str] = ()
+    winners: Sequence[tuple[dict[str, float], list[Schedule]]] = field(default=(), repr=False)
+    """A workload's traits, and its fastest schedules."""
+    trial_count: int = 0
+
+    @classmethod
+    def fit(cls, trials: Iterable[Trial]) -> Self:
+        """Takes seconds for tens of thousands of trials. With too few, scores are the plans' estimates."""
+        grouped: dict[tuple[Workload, Device], list[Trial]] = collections.defaultdict(list)
+        for trial in trials:
+            grouped[trial.workload, trial.device].append(trial)
+        # A group is reduced to arrays at once, as its plans take far more memory.
+        blocks, winners = [], []
+        for (workload, device), group in grouped.items():
+            seen = observations(Space(workload, device), group)
+            if best := fastest(seen):
+                winners.append(
+                    (traits(workload), [each.point.schedule for each in best[:_KEPT_PER_WORKLOAD]])
+                )
+                blocks.append(_Block(seen))
+        count = sum(len(block.base) for block in blocks)
+        if count < _LEAST_TRIALS:
+            return cls(winners=winners, trial_count=count)
+        names = sorted({name for block in blocks for name in block.names})
+        booster = ranker.train(
+            _examples(blocks, names),
+            rounds=min(300, 40 + count // 20),
+            threads=min(4, max(1, usable_cores() // 2)),
+            eta=0.1,
+            max_depth=7,
+            min_child_weight=1.5,
+            reg_lambda=3,
+            subsample=0.8,
+            colsample_bynode=0.4,
+            max_bin=64,
+        )
+        return cls(booster, names, winners, count)
+
+    def scores(self, points: Sequence[Point]) -> Floats:
+        """Predicted log time of one workload's points, up to a constant."""
+        base = np.array([point.log_estimate for point in points])
+        if self.booster is None or not points:
+            return base
+        return base + ranker.correction(self.booster, matrix(points, self.names))
+
+    def nearby(self, workload: Workload, count: int) -> list[list[Schedule]]:
+        """The fastest schedules of each of the `count` most similar workloads, nearest first."""
+        own = traits(workload)
+        nearest = sorted(self.winners, key=lambda winner: distance(own, winner[0]))[:count]
+        return [schedules for _, schedules in nearest]
+
+    def dumps(self) -> bytes:
+        header = {
+            "version": MODEL_VERSION,
+            "names": self.names,
+            "winners": self.winners,
+            "trial_count": self.trial_count,
+        }
+        trees = bytes(self.booster.save_raw("ubj")) if self.booster else b""
+        return gzip.compress(json.dumps(header).encode() + b"\n" + trees, compresslevel=3, mtime=0)
+
+    @classmethod
+    def loads(cls, data: bytes) -> Self:
+        """Raises ValueError if the data is damaged or of another version."""
+        try:
+            line, _, trees = gzip.decompress(data).partition(b"\n")
+            header = json.loads(line)
+            if header["version"] != MODEL_VERSION:
+                raise ValueError(f"the model has version {header['version']}, not {MODEL_VERSION}")
+            winners = [(found, schedules) for found, schedules in header["winners"]]
+            return cls(ranker.load(trees) if trees else None, header["names"], winners, header["trial_count"])
+        except (OSError, EOFError, zlib.error, KeyError, TypeError) as error:
+            raise ValueError(f"the model is damaged: {error}") from error
+
+
+class _Block:
+    """One workload's observations as arrays."""
+
+    def __init__(self, seen: Sequence[Observation]) -> None:
+        points = [each.point for each in seen]
+        self.names = [*feature_names(points), *traits(points[0].workload)]
+        self.features = matrix(points, self.names)
+        self.base = np.array([point.log_estimate for point in points])
+        self.latencies_us = np.array([each.latency_us for each in seen])
+
+
+def _examples(blocks: Sequence[_Block], names: list[str]) -> ranker.Examples:
+    groups = np.repeat(np.arange(len(blocks)), [len(block.base) for block in blocks])
+    features = np.full((len(groups), len(names)), np.nan, np.float32)
+    columns, start = {name: column for column, name in enumerate(names)}, 0
+    for block in blocks:
+        features[start : start + len(block.base), [columns[name] for name in block.names]] = block.features
+        start += len(block.base)
+    base = np.concatenate([block.base for block in blocks])
+    return ranker.Examples(features, base, np.concatenate([block.latencies_us for block in blocks]), groups)

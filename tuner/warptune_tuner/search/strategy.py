@@ -1,0 +1,123 @@
+"""Shares a job's trials among its buckets, and names the finalists."""
+
+import collections
+import random
+from collections.abc import Sequence
+
+from warptune_schemas.device import Device
+from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.trial import Candidate, Schedule, Trial
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.registry import buckets, check_supported
+from warptune_tuner.kernels.space import identity, space_for
+from warptune_tuner.search.bucket import BucketSearch
+from warptune_tuner.search.prior import Observation, Prior, fastest, observations
+
+DEFAULT_TRIALS = 48
+
+_PLANS_PER_BATCH = 1200
+_PLANS_WITHOUT_MODEL = 3000
+_PLANS_PER_PREDICTION = 400
+_FINALISTS = 4
+_FINALIST_SLOWDOWN = 1.15
+
+
+def _seen(workload: Workload, device: Device, history: Sequence[Trial]) -> dict[Workload, list[Observation]]:
+    trials = collections.defaultdict(list)
+    for trial in history:
+        if trial.device.key == device.key:
+            trials[trial.workload].append(trial)
+    return {part: observations(space_for(part, device), trials[part]) for part in buckets(workload, device)}
+
+
+def _other_buckets_best(bucket: Workload, seen: dict[Workload, list[Observation]]) -> list[Schedule]:
+    """Nearest bucket first."""
+    order = list(seen)
+    others = sorted(order, key=lambda other: abs(order.index(other) - order.index(bucket)))[1:]
+    return [best.point.schedule for other in others for best in fastest(seen[other])[:1]]
+
+
+def propose(
+    workload: Workload,
+    device: Device,
+    history: Sequence[Trial],
+    *,
+    trials: int,
+    batch: int,
+    seed: int,
+    prior: Prior | None = None,
+    stop_early: bool = False,
+    explore: float = 0.125,
+    among: Sequence[Schedule] | None = None,
+) -> list[Candidate]:
+    """Up to `batch` new candidates; none when the search is done. Equal arguments give equal answers.
+
+    `trials` is the budget of each bucket, and `explore` the share of a batch that ignores the model's choice.
+    `among` limits the search to given schedules, for replaying recorded trials.
+    """
+    prior, seen = prior or Prior(), _seen(workload, device, history)
+    untried = sum(not observed for observed in seen.values())
+    # Every bucket gets a few trials first, so that a job which runs out of time has a kernel for each.
+    share = max(2, batch // untried) if untried else batch
+    proposed: list[Candidate] = []
+    for bucket in sorted(seen, key=lambda part: len(seen[part])):
+        count = min(share, trials - len(seen[bucket]), batch - len(proposed))
+        if count <= 0:
+            continue
+        rng = random.Random(f"{seed} {bucket.key} {len(seen[bucket])}")
+        search = BucketSearch(space_for(bucket, device), prior, seen[bucket], rng)
+        if among is None:
+            plans = _PLANS_PER_BATCH if prior.booster else _PLANS_WITHOUT_MODEL
+            search.gather(plans // min(3, max(1, untried)), _other_buckets_best(bucket, seen)[:2])
+        else:
+            search.add(among)
+        if not (stop_early and search.exhausted()):
+            proposed += [Candidate(workload=bucket, schedule=each) for each in search.pick(count, explore)]
+    return proposed
+
+
+def predict(
+    workload: Workload, device: Device, prior: Prior | None = None, *, among: Sequence[Schedule] | None = None
+) -> list[Candidate]:
+    """The model's choice for each bucket, from a bounded number of plans."""
+    parts = buckets(workload, device)
+    chosen: list[Candidate] = []
+    for bucket in parts:
+        search = BucketSearch(space_for(bucket, device), prior or Prior(), [], random.Random(0))
+        if among is None:
+            search.gather(
+                max(48, _PLANS_PER_PREDICTION // len(parts)), [each.schedule for each in chosen[-1:]]
+            )
+        else:
+            search.add(among)
+        if (schedule := search.best()) is None:
+            check_supported(workload, device)
+            raise UnsupportedWorkloadError(f"no schedule serves {bucket} on {device.arch}")
+        chosen.append(Candidate(workload=bucket, schedule=schedule))
+    return chosen
+
+
+def finalists(workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
+    """The fastest few of every bucket, on the device of the latest trial. Empty if no trial succeeded.
+
+    A bucket with no success of its own enters untried schedules, which the contest checks like any other.
+    """
+    if not history:
+        return []
+    device = history[-1].device
+    seen = _seen(workload, device, history)
+    if not any(map(fastest, seen.values())):
+        return []
+    chosen = []
+    for bucket, observed in seen.items():
+        if best := fastest(observed)[:_FINALISTS]:
+            # The runner-up always enters, in case the winner fails the full check.
+            close = [each for each in best[2:] if each.latency_us < best[0].latency_us * _FINALIST_SLOWDOWN]
+            schedules = [each.point.schedule for each in best[:2] + close]
+        else:
+            search = BucketSearch(space_for(bucket, device), Prior(), observed, random.Random(0))
+            search.gather(_PLANS_PER_PREDICTION, _other_buckets_best(bucket, seen)[:1])
+            schedules = search.pick(_FINALISTS, explore=0)
+        unique = {identity(schedule): schedule for schedule in schedules}
+        chosen += [Candidate(workload=bucket, schedule=schedule) for schedule in unique.values()]
+    return chosen
