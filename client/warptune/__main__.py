@@ -1,0 +1,3 @@
+from warptune.cli import main
+
+main()

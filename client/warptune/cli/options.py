@@ -1,0 +1,157 @@
+"""Options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warptune.errors import InputFileError
+from warptune.inputs.files import read_workloads
+from warptune.inputs.listing import Entry, Listing
+from warptune.inputs.tables import parse_cell
+from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.job import JobOptions
+from warptune_schemas.workload import parse_workload
+
+_OPS = {"matmul": "matmul", "conv2d": "conv2d", "matmul_chain": "matmul_chain", "chain": "matmul_chain"}
+
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ask this server. Default: WARPTUNE_SERVER, else work here.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Arch = Annotated[
+    str | None, typer.Option(help="Such as sm_90 or cpu. Default: this host's GPU, else its CPU.")
+]
+DeviceName = Annotated[str | None, typer.Option(help="A part of the device's name, if several would fit.")]
+KernelId = Annotated[
+    str, typer.Argument(metavar="KERNEL", help="A kernel's id, as `warptune kernels` lists.")
+]
+Limit = Annotated[int, typer.Option(min=1, help="List at most this many.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE|OP",
+        help="A JSON, JSON Lines, CSV or ONNX file; or matmul, conv2d or matmul_chain, with flags.",
+    ),
+]
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as options, and gather them again for the call."""
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            )
+        command(**values)
+
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: Annotated[
+        int | None, typer.Option(help="Schedules to measure for each workload. 0 predicts without measuring.")
+    ] = None
+    seconds: Annotated[float | None, typer.Option(help="Stop each search after this long.")] = None
+    arch: Arch = None
+    device: DeviceName = None
+    force: Annotated[bool, typer.Option("--force", help="Search on even if a kernel is stored.")] = False
+
+    def options(self) -> JobOptions:
+        return JobOptions(**dataclasses.asdict(self))
+
+
+def _field(text: str, metavar: str = "N") -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which workloads are meant: some of a file's, or one given field by field."""
+
+    source: Source
+    dtype: Annotated[str | None, _field("Of the inputs. With a model, replaces its own.", "TYPE")] = None
+    out_dtype: Annotated[str | None, _field("Of the output.", "TYPE")] = None
+    epilogue: Annotated[list[str] | None, _field("Steps in order, such as bias,relu.", "STEPS")] = None
+    batch: Annotated[str | None, _field("Matrices or images.")] = None
+    m: Annotated[str | None, _field("matmul, chain: rows; or a range such as 1..4096.")] = None
+    n: Annotated[str | None, _field("matmul: columns.")] = None
+    k: Annotated[str | None, _field("matmul, chain: length of each sum.")] = None
+    a_layout: Annotated[str | None, _field("matmul.", "mk|km")] = None
+    b_layout: Annotated[str | None, _field("matmul.", "nk|kn")] = None
+    bit_op: Annotated[str | None, _field("matmul of int1.", "xor|and")] = None
+    height: Annotated[str | None, _field("conv2d: of the input.")] = None
+    width: Annotated[str | None, _field("conv2d: of the input.")] = None
+    in_channels: Annotated[str | None, _field("conv2d.")] = None
+    out_channels: Annotated[str | None, _field("conv2d.")] = None
+    kernel: Annotated[str | None, _field("conv2d: size of the filter.", "N|HxW")] = None
+    stride: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
+    padding: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
+    dilation: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
+    layout: Annotated[str | None, _field("conv2d.", "nhwc|nchw")] = None
+    widths: Annotated[str | None, _field("chain: each layer's outputs.", "N,N,...")] = None
+    activation: Annotated[str | None, _field("chain: between layers.", "NAME")] = None
+    groups: Annotated[
+        str | None, _field("conv2d: channel groups. With a file: only these of its groups.", "N|NAMES")
+    ] = None
+    dim: Annotated[list[str] | None, _field("ONNX: the size of a named axis; repeatable.", "NAME=N")] = None
+
+    def read(self) -> Listing:
+        flags = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        del flags["source"]
+        if op := _OPS.get(self.source.lower().replace("-", "_")):
+            return Listing((Entry(parse_workload({"op": op, **_fields(flags)})),))
+        if stray := sorted(flags.keys() - {"dtype", "groups", "dim"}):
+            raise InputFileError(
+                f"--{stray[0].replace('_', '-')} goes with an op (matmul, conv2d or matmul_chain), "
+                f"and {self.source!r:.60} is none"
+            )
+        listing = read_workloads(Path(self.source), dtype=self.dtype, dims=_sizes(self.dim or []))
+        return _of_groups(listing, self.groups) if self.groups else listing
+
+
+def _fields(flags: dict[str, Any]) -> dict[str, Any]:
+    fields = {}
+    for name, value in flags.items():
+        try:
+            fields[name] = parse_cell(name, ",".join(value) if isinstance(value, list) else value)
+        except ValueError as error:
+            raise InvalidWorkloadError([("", str(error))]) from None
+    return fields
+
+
+def _sizes(assignments: list[str]) -> dict[str, int]:
+    sizes = {}
+    for assignment in assignments:
+        name, _, size = assignment.rpartition("=")
+        if not (name and size.isdecimal() and len(size) < 11 and int(size) > 0):
+            raise InputFileError(f"--dim takes a name and a size, such as batch=8, not {assignment!r:.40}")
+        sizes[name] = int(size)
+    return sizes
+
+
+def _of_groups(listing: Listing, names: str) -> Listing:
+    """In the order asked for."""
+    known = list(dict.fromkeys(entry.group for entry in listing if entry.group))
+    wanted = list(dict.fromkeys(name.strip() for name in names.split(",")))
+    if unknown := [name for name in wanted if name not in known]:
+        raise InputFileError(f"the file has no group {unknown[0]!r:.40}; it has {', '.join(known) or 'none'}")
+    return Listing(tuple(entry for name in wanted for entry in listing if entry.group == name))

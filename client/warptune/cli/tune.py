@@ -1,0 +1,120 @@
+"""Commands that tune: `tune`, `revalidate`, and `workloads`, which only lists."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warptune.backend import Backend, open_backend
+from warptune.cli import show
+from warptune.cli.options import Budget, DeviceName, Json, Selection, Server
+from warptune.errors import InputFileError
+from warptune.inputs.listing import Listing
+from warptune.progress import Progress
+from warptune.saving import file_stem, write_atomically
+from warptune.tuning import Result, run_jobs, tuning_task
+from warptune_schemas.errors import WarptuneError
+from warptune_schemas.job import Job, RevalidateRequest
+from warptune_schemas.record import KernelRecord
+
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Write each kernel's bundle into this folder.")]
+
+
+def read_listing(selection: Selection) -> Listing:
+    listing = selection.read()
+    for line in listing.skipped_lines():
+        show.note(line)
+    if not listing:
+        raise InputFileError(f"{selection.source}: holds no matmul or convolution that can be tuned")
+    return listing
+
+
+def record_json(backend: Backend, record: KernelRecord, out: Path | None) -> dict[str, Any]:
+    """With `out`, the bundle is written there, and `path` names it."""
+    fields = record.model_dump(mode="json")
+    if out is not None:
+        fields["path"] = str(
+            write_atomically(out.absolute() / f"{file_stem(record)}.zip", backend.bundle(record.id))
+        )
+    return fields
+
+
+def exit_for(failures: list[Result], total: int) -> None:
+    if failures:
+        if total > 1:
+            show.note(f"error: {len(failures)} of {total} workloads failed")
+        raise typer.Exit(2 if all(isinstance(result.outcome, WarptuneError) for result in failures) else 1)
+
+
+def tune(
+    selection: Selection, budget: Budget, server: Server = None, out: Out = None, as_json: Json = False
+) -> None:
+    """Find the fastest kernel for each workload, or fetch it if it is stored."""
+    listing, options = read_listing(selection), budget.options()
+    if selection.source.lower().endswith(".onnx"):
+        show.note(str(Listing(listing.entries)))
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+    records, failures = {}, []
+    with open_backend(server) as backend, Progress(len(listing)) as bars:
+        tasks = [tuning_task(backend, entry.workload, options) for entry in listing]
+        for result in run_jobs(backend, tasks, bars.update):
+            if result.record is None or not isinstance(job := result.outcome, Job):
+                show.note(f"error: {listing[result.index].workload}: {result.error}")
+                failures.append(result)
+                continue
+            records[result.index] = record_json(backend, result.record, out)
+            if not as_json:
+                show.print_record(
+                    result.record, trials=_effort(job), bundle=records[result.index].get("path")
+                )
+    if as_json and (records or len(listing) > 1):
+        show.print_json([records[index] for index in sorted(records)])
+    exit_for(failures, len(listing))
+
+
+def _effort(job: Job) -> str:
+    if job.trials_done and job.started_at and job.finished_at:
+        return f"{job.trials_done} in {(job.finished_at - job.started_at).total_seconds():.1f} s"
+    is_stored = job.kernel is not None and job.kernel.created_at < job.created_at
+    return "0: the kernel was stored already" if is_stored else "0"
+
+
+def workloads(selection: Selection, as_json: Json = False) -> None:
+    """List the workloads of a file or a model, without tuning."""
+    listing = read_listing(selection)
+    if as_json:
+        show.print_json(listing.to_json())
+        return
+    total = sum(entry.weight for entry in listing)
+    rows = [(entry.count, f"{entry.weight / total:.1%}", entry.workload, entry.group) for entry in listing]
+    show.print_table([">count", ">work", "workload", "group" if any(row[-1] for row in rows) else ""], rows)
+
+
+def revalidate(
+    arch: Annotated[str | None, typer.Option(help="Only kernels of this arch.")] = None,
+    device: DeviceName = None,
+    force: Annotated[bool, typer.Option("--force", "--all", help="Retime up-to-date kernels too.")] = False,
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
+    """Rebuild and retime the top schedules of kernels whose template or toolchain has changed."""
+    request = RevalidateRequest(arch=arch, device=device, force=force)
+    with open_backend(server) as backend:
+        jobs = backend.revalidate(request)
+        with Progress(len(jobs)) as bars:
+            results = list(
+                run_jobs(backend, [functools.partial(backend.job, job.id) for job in jobs], bars.update)
+            )
+    records = [result.record for result in results if result.record]
+    if as_json:
+        show.print_json(records)
+    elif records:
+        show.print_records(records)
+    elif not jobs:
+        print("No stored kernel needs retiming." + ("" if force else " --force retimes them all."))
+    failures = [result for result in results if result.record is None]
+    for result in failures:
+        show.note(f"error: {jobs[result.index].workload}: {result.error}")
+    exit_for(failures, len(jobs))

@@ -1,0 +1,30 @@
+"""Errors of the Python interface and the command line."""
+
+from warptune_schemas.errors import WarptuneError
+
+
+class InputFileError(WarptuneError, ValueError):
+    """A workload file or a model cannot be read. The message gives the place and the cause."""
+
+
+class ArgumentError(WarptuneError, ValueError):
+    """A tensor does not fit the kernel that it was passed to."""
+
+
+class ServerError(WarptuneError):
+    """A server refused a request, or could not be reached, in which case `status` is None."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class TuningError(WarptuneError):
+    """A job ended without a kernel."""
+
+
+class MissingExtraError(WarptuneError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, extra: str) -> None:
+        super().__init__(f"{purpose} needs the {extra} package: pip install 'warptune[{extra}]'")

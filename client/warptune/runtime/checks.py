@@ -1,0 +1,109 @@
+"""Says which argument of a call is wrong, and how.
+
+A library checks its arguments itself, so a call comes here only to size its output or after a refusal.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warptune.errors import ArgumentError
+from warptune.runtime.library import ffi
+from warptune_schemas.arguments import DYNAMIC, Argument
+from warptune_schemas.manifest import Manifest
+from warptune_schemas.workload import Matmul, Range
+
+GPU_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class _Seen:
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    is_dense: bool
+    address: int
+
+
+def _see(name: str, value: Any) -> _Seen:
+    if isinstance(value, np.ndarray):
+        return _Seen(str(value.dtype), value.shape, "cpu", value.flags.c_contiguous, value.ctypes.data)
+    if not hasattr(value, "__dlpack__"):
+        raise ArgumentError(f"{name} must be a tensor that supports DLPack, not {type(value).__name__}")
+    try:
+        tensor = ffi().from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} cannot be passed through DLPack: {error!s:.200}") from None
+    device = str(tensor.device).replace("cuda_host", "cpu").replace("cpu:0", "cpu")
+    return _Seen(str(tensor.dtype), tuple(tensor.shape), device, tensor.is_contiguous(), tensor.data_ptr())
+
+
+def check_count(manifest: Manifest, inputs: Sequence[Any]) -> None:
+    names = [argument.name for argument in manifest.arguments[:-1]]
+    if len(inputs) != len(names):
+        hint = "; pass the output as out=" if len(inputs) == len(names) + 1 else ""
+        raise ArgumentError(
+            f"the kernel takes {len(names)} inputs ({', '.join(names)}), not {len(inputs)}{hint}"
+        )
+
+
+def check_arguments(manifest: Manifest, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
+    """Raise `ArgumentError` for the first fault. `out` and `workspace` may be None."""
+    check_count(manifest, inputs)
+    values = list(inputs) if out is None else [*inputs, out]
+    pairs = list(zip(manifest.arguments, values, strict=False))
+    seen = {argument.name: _see(argument.name, value) for argument, value in pairs}
+    if workspace is not None:
+        seen["workspace"] = _see("workspace", workspace)
+    _check_placement(manifest, seen)
+    m = DYNAMIC
+    for argument, _ in pairs:
+        m = _check_type(manifest, argument, seen[argument.name], m)
+    if workspace is not None:
+        found = seen["workspace"]
+        if found.dtype != "uint8" or math.prod(found.shape) < manifest.workspace_bytes:
+            raise ArgumentError(
+                f"workspace must be uint8 with at least {manifest.workspace_bytes} elements, "
+                f"not {found.dtype} with {math.prod(found.shape)}"
+            )
+
+
+def _check_placement(manifest: Manifest, seen: dict[str, _Seen]) -> None:
+    kind = "cpu" if manifest.record.arch == "cpu" else "cuda"
+    first_name, first = next(iter(seen.items()))
+    for name, found in seen.items():
+        if found.device.partition(":")[0] != kind:
+            raise ArgumentError(
+                f"{name} is on device {found.device}, and a kernel for {manifest.record.arch} needs {kind}"
+            )
+        if found.device != first.device:
+            raise ArgumentError(f"{name} is on device {found.device}, and {first_name} on {first.device}")
+        if not found.is_dense:
+            raise ArgumentError(f"{name} must be contiguous, with row-major strides")
+        if kind == "cuda" and found.address % GPU_ALIGNMENT:
+            raise ArgumentError(
+                f"{name} must be aligned to {GPU_ALIGNMENT} bytes; copy it to get that alignment"
+            )
+
+
+def _check_type(manifest: Manifest, argument: Argument, found: _Seen, m: int) -> int:
+    """Returns m, once an argument has shown it."""
+    name = argument.name
+    if found.dtype != argument.dtype:
+        raise ArgumentError(f"{name} must have dtype {argument.dtype}, not {found.dtype}")
+    workload = manifest.record.workload
+    if m == DYNAMIC and DYNAMIC in argument.shape and len(found.shape) == len(argument.shape):
+        assert isinstance(workload, Matmul) and isinstance(workload.m, Range)
+        m = found.shape[argument.shape.index(DYNAMIC)]
+        if not workload.m.min <= m <= workload.m.max:
+            raise ArgumentError(
+                f"{name} has shape {list(found.shape)}, "
+                f"and m must be from {workload.m.min} to {workload.m.max}"
+            )
+    if found.shape != argument.shape_at(m):
+        wanted = ", ".join("m" if extent == DYNAMIC else str(extent) for extent in argument.shape_at(m))
+        raise ArgumentError(f"{name} must have shape [{wanted}], not {list(found.shape)}")
+    return m

@@ -1,0 +1,148 @@
+"""A bundle as a function."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warptune.errors import ArgumentError
+from warptune.runtime.checks import check_arguments, check_count
+from warptune.runtime.library import Run, ffi, open_library
+from warptune.runtime.memory import allocate, is_torch, numpy_dtype, workspaces
+from warptune.saving import write_atomically
+from warptune_schemas.arguments import DYNAMIC, Argument
+from warptune_schemas.bundle import MANIFEST, Bundle, pack_bundle, read_bundle
+from warptune_schemas.record import KernelRecord
+from warptune_schemas.workload import Workload
+
+
+class Kernel:
+    """A tuned kernel: `out = kernel(a, b)`, or `kernel(a, b, out=out)`.
+
+    It takes DLPack tensors, and runs on the current stream of PyTorch's. Threads may share it.
+    """
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self.manifest = bundle.manifest
+        self.record: KernelRecord = self.manifest.record
+        self.workload: Workload = self.record.workload
+        self.arguments: tuple[Argument, ...] = self.manifest.arguments
+        """The inputs in calling order, then the output."""
+        self.workspace_bytes: int = self.manifest.workspace_bytes
+        self._launch = self._launch_on_cpu if self.record.arch == "cpu" else self._launch_on_gpu
+        self._dtypes = [numpy_dtype(argument.dtype) for argument in self.arguments]
+        self._m_axis = self.arguments[0].shape.index(DYNAMIC) if DYNAMIC in self.arguments[0].shape else None
+        self._run: Run = self._open_and_run
+
+    def __call__(self, *inputs: Any, out: Any = None, workspace: Any = None) -> Any:
+        given = out
+        try:
+            if len(inputs) != len(self._dtypes) - 1:
+                check_count(self.manifest, inputs)
+            if out is None:
+                out = self._new_output(inputs[0])
+            for value in inputs:
+                if value is out:
+                    raise ArgumentError("out must not be one of the inputs")
+            self._launch(inputs, out, workspace)
+        except ArgumentError:
+            raise
+        except Exception:
+            # The library has refused before launching, or a value was no tensor. Find out which.
+            try:
+                check_arguments(self.manifest, inputs, given, workspace)
+            except ArgumentError as error:
+                raise error from None
+            raise
+        return out
+
+    def open(self) -> "Kernel":
+        """Load the library now, not at the first call. Raises `BundleError` if it is for another machine."""
+        self._run = open_library(self.bundle)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the bundle as a zip, for `warptune.load`."""
+        return write_atomically(Path(path), pack_bundle(self.manifest, self.bundle.files))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.bundle,)
+
+    def __repr__(self) -> str:
+        latency = f", {self.record.latency_us:.2f} us" if self.record.latency_us else ""
+        return f"<Kernel {self.workload} for {self.record.device} ({self.record.origin}{latency})>"
+
+    def _open_and_run(self, *tensors: Any) -> None:
+        self.open()._run(*tensors)
+
+    def _new_output(self, first: Any) -> Any:
+        output = self.arguments[-1]
+        if self._m_axis is None:
+            return allocate("out", output.shape, output.dtype, first)
+        m = first.shape[self._m_axis]
+        if m > self.workload.extents[1]:
+            raise ValueError(f"m = {m} is out of range")
+        return allocate("out", output.shape_at(m), output.dtype, first)
+
+    def _launch_on_gpu(self, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
+        if workspace is None:
+            if is_torch(out) and out.is_cuda:
+                workspace = workspaces.beside_torch(self.workspace_bytes, out)
+            else:
+                workspace = allocate("workspace", (self.workspace_bytes,), "uint8", out)
+        self._run(*inputs, out, workspace)
+
+    def _launch_on_cpu(self, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
+        target = out
+        if isinstance(out, np.ndarray):
+            flags = out.flags
+            if not flags.writeable:
+                raise ArgumentError("out is read-only")
+            if not flags.aligned and flags.c_contiguous:
+                target = np.empty_like(out)
+            for argument, value in zip(self.arguments, inputs, strict=False):
+                is_view = isinstance(value, np.ndarray) and not (flags.owndata and value.base is None)
+                if is_view and np.may_share_memory(value, out):
+                    raise ArgumentError(f"out must not overlap {argument.name}")
+        if workspace is None:
+            workspace = workspaces.beside_numpy(self.workspace_bytes)
+        elif isinstance(workspace, np.ndarray) and not workspace.flags.writeable:
+            raise ArgumentError("workspace is read-only")
+        self._run(*map(_for_cpu, (*inputs, target), self._dtypes), workspace)
+        if target is not out:
+            out[...] = target
+
+
+def _for_cpu(value: Any, dtype: np.dtype[Any]) -> Any:
+    """What the library can take for this tensor. It would take the bits of any unsigned type as bfloat16."""
+    is_extension = dtype.isbuiltin != 1
+    if not isinstance(value, np.ndarray):
+        if is_extension and dtype.name not in str(value.dtype):
+            raise ValueError(f"a tensor must have dtype {dtype}")
+        return value
+    if value.dtype != dtype:
+        raise ValueError(f"an array must have dtype {dtype}")
+    if is_extension:
+        value = value.view(np.uint16 if dtype.itemsize == 2 else np.uint8)
+    flags = value.flags
+    if flags.behaved or not flags.c_contiguous:
+        return value
+    if not flags.aligned:
+        return value.copy()
+    # Only DLPack 1.0 can say that an array is read-only.
+    return ffi().from_dlpack(value.__dlpack__(max_version=(1, 0)))
+
+
+def load(source: bytes | str | os.PathLike[str]) -> Kernel:
+    """Load a bundle: a zip, its bytes, or the folder that it unpacks to.
+
+    A bundle holds native code, so load only those that you trust.
+    """
+    if not isinstance(source, bytes) and not Path(source, MANIFEST).exists():
+        # The folder of `warptune tune --out` names its bundle well enough, if it has just one.
+        zips = list(Path(source).glob("*.zip"))
+        source = zips[0] if len(zips) == 1 else source
+    return Kernel(read_bundle(source)).open()

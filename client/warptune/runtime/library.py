@@ -1,0 +1,72 @@
+"""Opens a bundle's library, once this machine is known to be able to run it."""
+
+import functools
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from warptune_schemas.bundle import LIBRARY, Bundle, BundleError, this_host
+from warptune_schemas.device import Device
+from warptune_schemas.manifest import Manifest
+
+Run = Callable[..., Any]
+
+_NO_ADDON = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+_opened: dict[str, Run] = {}
+
+
+@functools.cache
+def ffi() -> Any:
+    """The `tvm_ffi` module. Beside PyTorch 2.9 or older, a plain import compiles an addon for a minute."""
+    if "tvm_ffi" in sys.modules or _NO_ADDON in os.environ:
+        return importlib.import_module("tvm_ffi")
+    os.environ[_NO_ADDON] = "1"
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        os.environ.pop(_NO_ADDON, None)
+
+
+@functools.cache
+def local_gpus() -> tuple[Device, ...]:
+    from warptune_tuner.measure.cuda.driver import gpus
+
+    return tuple(gpus())
+
+
+def check_runnable(manifest: Manifest) -> None:
+    if manifest.host != this_host():
+        raise BundleError(f"the bundle was built for {manifest.host}, and this host is {this_host()}")
+    record = manifest.record
+    if record.arch == "cpu":
+        from warptune_tuner.kernels.cpu.host import cpu_device
+
+        needed, present = record.hardware.isa, cpu_device().isa
+        # Each x86-64 level includes those that sort before it.
+        if needed != present and not (needed.startswith("x86-64") and needed < present):
+            raise BundleError(f"the bundle needs a cpu with {needed}, and this one has {present}")
+    elif record.arch not in (archs := sorted({gpu.arch for gpu in local_gpus()})):
+        present = " and ".join(archs) or "no GPU, only cpu"
+        raise BundleError(f"the bundle is for {record.arch}, and this host has {present}")
+
+
+def open_library(bundle: Bundle) -> Run:
+    """The library's `run`. What is loaded is the bytes that were checked, whatever becomes of the path."""
+    check_runnable(bundle.manifest)
+    digest = bundle.manifest.checksums[LIBRARY]
+    if digest not in _opened:
+        with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+            # The dynamic loader answers a path that it has seen with the library that it found there.
+            path = Path(folder, f"{digest}.so")
+            path.write_bytes(bundle.files[LIBRARY])
+            try:
+                _opened[digest] = ffi().load_module(str(path))["run"]
+            except (RuntimeError, AttributeError, ValueError) as error:
+                cause = str(error).strip().rpartition(f"{path}: ")[2]
+                hint = "; if TMPDIR is mounted noexec, choose another" if "map segment" in cause else ""
+                raise BundleError(f"{LIBRARY} cannot be loaded: {cause}{hint}") from None
+    return _opened[digest]

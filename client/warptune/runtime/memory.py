@@ -1,0 +1,75 @@
+"""Outputs and workspaces, from the caller's own framework."""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from warptune.errors import ArgumentError
+from warptune.runtime.library import ffi
+
+KEPT_WORKSPACE_BYTES = 32 * 2**20
+"""A larger workspace is allocated for each call, whose time then dwarfs the allocation's."""
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def allocate(name: str, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+    """An uninitialised tensor of the same framework as `like`, on its device."""
+    if is_torch(like):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if isinstance(like, np.ndarray) or like.__dlpack_device__()[0] == ffi().DLDeviceType.kDLCPU:
+        return np.empty(shape, numpy_dtype(dtype))
+    if isinstance(like, ffi().Tensor) and "tvm" in sys.modules:
+        return sys.modules["tvm"].runtime.empty(shape, dtype, like.device)
+    if not hasattr(like, "__array_namespace__"):
+        raise ArgumentError(f"{name} cannot be allocated beside a {type(like).__name__}; pass {name}=")
+    return like.__array_namespace__().empty(shape, dtype=numpy_dtype(dtype), device=like.device)
+
+
+class Workspaces(threading.local):
+    """One workspace for each thread and stream, which all kernels share, as their calls there run in turn."""
+
+    def __init__(self) -> None:
+        self._kept: dict[object, tuple[int, Any]] = {}
+
+    def beside_numpy(self, size: int) -> Any:
+        kept = self._kept.get("cpu")
+        if kept is not None and kept[0] >= size:
+            return kept[1]
+        return self._keep("cpu", size, np.empty(size, np.uint8))
+
+    def beside_torch(self, size: int, like: Any) -> Any:
+        """For a PyTorch tensor on a GPU. A fresh one is safe too: PyTorch frees in stream order."""
+        torch, ordinal = sys.modules["torch"], like.get_device()
+        key = ordinal
+        if size:
+            # A graph owns what its capture allocates, and may be replayed on any stream.
+            if torch._C._cuda_isCurrentStreamCapturing():
+                return like.new_empty(size, dtype=torch.uint8)
+            key = ordinal, torch._C._cuda_getCurrentRawStream(ordinal)
+        kept = self._kept.get(key)
+        if kept is not None and kept[0] >= size:
+            return kept[1]
+        return self._keep(key, size, like.new_empty(size, dtype=torch.uint8))
+
+    def _keep(self, key: object, size: int, workspace: Any) -> Any:
+        if size <= KEPT_WORKSPACE_BYTES:
+            workspace = ffi().from_dlpack(workspace)
+            self._kept[key] = size, workspace
+        return workspace
+
+
+workspaces = Workspaces()

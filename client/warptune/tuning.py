@@ -1,0 +1,150 @@
+"""Runs jobs to their end, here or on a server."""
+
+import itertools
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warptune.backend import Backend, open_backend
+from warptune.errors import ServerError, TuningError
+from warptune.inputs.listing import Entry
+from warptune.runtime.kernel import Kernel
+from warptune_schemas.bundle import read_bundle
+from warptune_schemas.errors import HostFaultError, WarptuneError
+from warptune_schemas.job import Job, JobOptions, JobRequest
+from warptune_schemas.record import KernelRecord
+from warptune_schemas.workload import Workload, parse_workload
+
+WorkloadLike = Workload | Mapping[str, Any] | Entry
+
+JOBS_IN_FLIGHT = 3
+"""While one job's finalists are timed, the builders have the next job's candidates to work on."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What became of the task at `index`: a job that has ended, or the refusal to start it."""
+
+    index: int
+    outcome: Job | WarptuneError
+
+    @property
+    def record(self) -> KernelRecord | None:
+        job = self.outcome
+        return job.kernel if isinstance(job, Job) and job.state == "succeeded" else None
+
+    @property
+    def error(self) -> str | None:
+        if isinstance(self.outcome, Job):
+            return None if self.record else self.outcome.error or f"the job was {self.outcome.state}"
+        return str(self.outcome)
+
+
+Task = Callable[[], Job]
+"""Starts a job."""
+Watcher = Callable[[int, Job], None]
+
+
+def as_workload(workload: WorkloadLike) -> Workload:
+    return workload.workload if isinstance(workload, Entry) else parse_workload(workload)
+
+
+def tuning_task(backend: Backend, workload: Workload, options: JobOptions) -> Task:
+    return lambda: backend.submit(JobRequest(workload=workload, **dict(options)))
+
+
+def run_jobs(
+    backend: Backend, tasks: Iterable[Task], watch: Watcher, in_flight: int = JOBS_IN_FLIGHT
+) -> Iterator[Result]:
+    """Start the tasks in order, a few at a time, and yield each result as it comes.
+
+    One workload's failure stops no other. A fault that all would meet, such as a lost server, is raised.
+    """
+    news: queue.SimpleQueue[tuple[int, Job | Exception]] = queue.SimpleQueue()
+    waiting = enumerate(tasks)
+    running = 0
+    while True:
+        for index, task in itertools.islice(waiting, in_flight - running):
+            threading.Thread(target=_follow, args=(backend, index, task, news), daemon=True).start()
+            running += 1
+        if not running:
+            return
+        index, item = news.get()
+        if isinstance(item, Job):
+            watch(index, item)
+            if not item.done:
+                continue
+        elif not isinstance(item, WarptuneError) or _is_general(item):
+            raise item
+        running -= 1
+        yield Result(index, item)
+
+
+def _is_general(error: WarptuneError) -> bool:
+    if isinstance(error, ServerError) and error.status is None:
+        return True
+    return isinstance(error, HostFaultError) or getattr(error, "status", 422) not in (404, 409, 413, 422, 500)
+
+
+def _follow(
+    backend: Backend, index: int, task: Task, news: queue.SimpleQueue[tuple[int, Job | Exception]]
+) -> None:
+    try:
+        job = task()
+        news.put((index, job))
+        if not job.done:
+            for job in backend.events(job.id):  # noqa: B020
+                news.put((index, job))
+        if not job.done:
+            raise TuningError(f"job {job.id} was left {job.state}")
+    except Exception as error:
+        news.put((index, error))
+
+
+def tune_all(
+    backend: Backend, workloads: list[Workload], options: JobOptions, progress: bool | None = None
+) -> list[Result]:
+    """One result for each workload, in their order."""
+    from warptune.progress import Progress
+
+    tasks = [tuning_task(backend, workload, options) for workload in workloads]
+    with Progress(len(tasks), quiet=not (sys.stderr.isatty() if progress is None else progress)) as bars:
+        return sorted(run_jobs(backend, tasks, bars.update), key=lambda result: result.index)
+
+
+def fetch_kernel(backend: Backend, record: KernelRecord) -> Kernel:
+    """Its library opens at the first call, so a kernel for another machine can still be saved."""
+    return Kernel(read_bundle(backend.bundle(record.id)))
+
+
+def tune_on(backend: Backend, workload: WorkloadLike, options: JobOptions, progress: bool | None) -> Kernel:
+    [result] = tune_all(backend, [as_workload(workload)], options, progress)
+    if isinstance(result.outcome, WarptuneError):
+        raise result.outcome
+    if result.record is None:
+        raise TuningError(f"{result.outcome.workload}: {result.error}")
+    return fetch_kernel(backend, result.record)
+
+
+def tune(
+    workload: WorkloadLike,
+    trials: int | None = None,
+    *,
+    seconds: float | None = None,
+    arch: str | None = None,
+    device: str | None = None,
+    force: bool = False,
+    progress: bool | None = None,
+) -> Kernel:
+    """The best kernel for a workload, tuned here, or on WARPTUNE_SERVER if that is set.
+
+    A stored kernel is returned at once, unless `force` or a larger `trials` resumes the search.
+    `trials=0` predicts a kernel without measuring. By default, progress is shown on a terminal only.
+    """
+    workload = as_workload(workload)
+    options = JobOptions(trials=trials, seconds=seconds, arch=arch, device=device, force=force)
+    with open_backend() as backend:
+        return tune_on(backend, workload, options, progress)
