@@ -39,7 +39,8 @@ def sources_digest() -> str:
     roots = [Path(kernels.__file__).parent]
     for entry in plugins.entry_points():
         spec = importlib.util.find_spec(entry.module.partition(".")[0])
-        roots += map(Path, filter(None, spec.submodule_search_locations or [spec.origin])) if spec else []
+        if spec:
+            roots += map(Path, spec.submodule_search_locations or [str(spec.origin)])
     digest = hashlib.sha256()
     for root in roots:
         for path in sorted([root, *root.rglob("*")]):

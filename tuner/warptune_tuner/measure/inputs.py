@@ -27,6 +27,7 @@ def pack(values: Array, dtype: str) -> Array:
     bits = dtypes.BITS[dtype]
     spare = -values.shape[-1] % (32 // bits)
     padded = np.pad(values.astype(np.int8), [(0, 0)] * (values.ndim - 1) + [(0, spare)]).view(np.uint8)
+    packed: Array
     if bits == 1:
         packed = np.packbits(padded, axis=-1, bitorder="little")
     else:

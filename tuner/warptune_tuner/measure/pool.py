@@ -102,7 +102,8 @@ class BuildPool:
             self._users -= 1
             if self._users:
                 return
-            BuildPool._shared = None
+            if BuildPool._shared is self:
+                BuildPool._shared = None
         self._closed.set()
         self.threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:

@@ -166,7 +166,7 @@ def _activate(name: str, x: Array, errors: Array, arithmetic: Arithmetic) -> tup
     if name == "relu":
         return np.maximum(x, 0), np.where(x + errors <= 0, 0.0, errors)
     if name == "gelu":
-        from scipy.special import ndtr
+        from scipy.special import ndtr  # type: ignore[import-untyped]
 
         gate = ndtr(x)
     elif name == "gelu_tanh":

@@ -103,7 +103,7 @@ class Prior:
 
     def scores(self, points: Sequence[Point]) -> Floats:
         """Predicted log time of one workload's points, up to a constant."""
-        base = np.array([point.log_estimate for point in points])
+        base: Floats = np.array([point.log_estimate for point in points])
         if self.booster is None or not points:
             return base
         return base + ranker.correction(self.booster, matrix(points, self.names))

@@ -1,0 +1,158 @@
+"""Seeded workloads of every op and dtype, in the proportions in which models use them."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from warptune_schemas.device import Device
+from warptune_schemas.errors import InvalidWorkloadError, UnsupportedWorkloadError
+from warptune_schemas.workload import Workload, parse_workload
+from warptune_tuner.kernels.registry import check_supported
+
+Fields = dict[str, Any]
+
+HALVES = ("float16", "bfloat16")
+COMMON = (*HALVES, *HALVES, "int8", "int8", "float8_e4m3fn")
+BYTE_OR_MORE = (*HALVES, "tfloat32", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
+WIDTHS = (1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192, 11008, 12288, 13824, 18944, 24576)
+EPILOGUES = (
+    ["bias"], ["bias", "relu"], ["bias", "gelu"], ["bias", "gelu_tanh"], ["bias", "silu"],
+    ["bias", "residual"], ["residual", "relu"], ["scaled_residual", "sigmoid"],
+)  # fmt: skip
+
+
+def size(rng: random.Random, low: int, high: int, step: int = 0) -> int:
+    """Log-uniform, and a multiple of `step`; by default a power of two or half-way between two."""
+    value = low * (high / low) ** rng.random()
+    step = step or 2 ** (int(value).bit_length() - rng.choice((1, 2)))
+    return max(step, round(value / step) * step)
+
+
+def matmul(m: int, n: int, k: int, dtype: str, **more: Any) -> Fields:
+    return {"op": "matmul", "m": m, "n": n, "k": k, "dtype": dtype, **more}
+
+
+def small(rng: random.Random) -> Fields:
+    return matmul(size(rng, 64, 8192), size(rng, 16, 1024), size(rng, 64, 1024), rng.choice(COMMON))
+
+
+def medium(rng: random.Random) -> Fields:
+    m = size(rng, 128, 1024, rng.choice((0, 0, 4)))
+    return matmul(m, size(rng, 512, 8192), size(rng, 512, 16384), rng.choice(COMMON))
+
+
+def deep(rng: random.Random) -> Fields:
+    return matmul(size(rng, 32, 768), size(rng, 64, 768), size(rng, 2048, 32768), rng.choice(COMMON))
+
+
+def decode(rng: random.Random) -> Fields:
+    m = rng.choice((1, 1, 2, 4, 8, 16, 16, 32, 64, 96, 128, 128))
+    return matmul(m, rng.choice(WIDTHS[2:]), rng.choice(WIDTHS[2:13]), rng.choice(COMMON))
+
+
+def large(rng: random.Random) -> Fields:
+    return matmul(size(rng, 1536, 8192), rng.choice(WIDTHS[1:12]), size(rng, 1024, 8192), rng.choice(COMMON))
+
+
+def ragged(rng: random.Random) -> Fields:
+    k = size(rng, 32, 2048, rng.choice((1, 1, 2, 8, 64)))
+    return matmul(size(rng, 64, 2048, 1), size(rng, 128, 32768, 1), k, rng.choice((*HALVES, *COMMON)))
+
+
+def unusual(rng: random.Random) -> Fields:
+    more = {"a_layout": rng.choice(("mk", "mk", "km")), "b_layout": rng.choice(("nk", "kn"))}
+    batch = rng.choice((1, 1, 8, 48))
+    m, n, k = (size(rng, 64, 4096 if batch == 1 else 512) for _ in range(3))
+    return matmul(m, n, k, rng.choice(BYTE_OR_MORE), batch=batch, **more)
+
+
+def fused(rng: random.Random) -> Fields:
+    m, n, k = size(rng, 256, 8192), size(rng, 768, 4096), size(rng, 512, 4096)
+    return matmul(m, n, k, rng.choice(HALVES), epilogue=rng.choice(EPILOGUES))
+
+
+def quantised(rng: random.Random) -> Fields:
+    dtype = rng.choice(("int8", "float8_e4m3fn"))
+    steps = rng.choice((["row_scale", "scale"], ["scale", "bias"], ["tensor_scale", "relu"]))
+    out_dtype = dtype if "relu" in steps else rng.choice(HALVES)
+    shape = rng.choice((decode, decode, medium, large))(rng)
+    return shape | {"dtype": dtype, "out_dtype": out_dtype, "epilogue": steps}
+
+
+def subbyte(rng: random.Random) -> Fields:
+    dtype = rng.choice(("int4", "int4", "uint4", "int1", "int1"))
+    bit_op = rng.choice(("xor", "xor", "and")) if dtype == "int1" else "xor"
+    return rng.choice((small, small, large))(rng) | {"dtype": dtype, "bit_op": bit_op}
+
+
+def conv(rng: random.Random) -> Fields:
+    side = rng.choice((7, 8, 14, 16, 20, 28, 32, 40, 56, 64, 80))
+    channels = size(rng, 2048 // side, 8192 // side, 32)
+    kernel = rng.choice((1, 3, 3, 3))
+    return {
+        "op": "conv2d", "batch": rng.choice((1, 2, 8, 16, 24, 32, 64)), "height": side, "width": side,
+        "in_channels": channels, "out_channels": int(channels * rng.choice((0.5, 1, 1, 2))),
+        "kernel": kernel, "stride": rng.choice((1, 1, 1, 2)), "padding": kernel // 2,
+        "dtype": rng.choice(HALVES), "epilogue": rng.choice(([], [], ["bias", "relu"], ["bias", "silu"])),
+    }  # fmt: skip
+
+
+def unusual_conv(rng: random.Random) -> Fields:
+    side, kernel = rng.choice((96, 160, 224, 256)), rng.choice((3, 5, 7))
+    stem = {"height": side, "width": side, "in_channels": 3, "out_channels": rng.choice((32, 64, 96))}
+    stem |= {"kernel": kernel, "stride": 2, "padding": kernel // 2}
+    retyped = {"dtype": rng.choice(BYTE_OR_MORE[2:]), "epilogue": []}
+    changes: list[Fields] = [
+        stem,
+        stem,
+        retyped,
+        retyped,
+        {"layout": "nchw"},
+        {"groups": rng.choice((4, 16))},
+    ]
+    return conv(rng) | rng.choice(changes)
+
+
+def chain(rng: random.Random) -> Fields:
+    width = rng.choice((32, 64, 64, 96, 128, 128, 256))
+    return {
+        "op": "matmul_chain", "m": size(rng, 4096, 262144), "k": rng.choice((width, width, 64)),
+        "widths": [width] * rng.randint(1, 3) + [rng.choice((width, width, 16))],
+        "dtype": rng.choice((*HALVES, "int8", "int8", "int4")), "out_dtype": "float16",
+        "activation": rng.choice(("relu", "relu", "silu")),
+    }  # fmt: skip
+
+
+KINDS = (
+    small, conv, decode, medium, subbyte, large, quantised, chain, ragged, fused,
+    unusual_conv, small, deep, conv, unusual, decode, medium, subbyte, conv, quantised,
+)  # fmt: skip
+
+
+def shrink(fields: Fields) -> Fields:
+    """The same kind of workload at a size that a CPU runs in milliseconds."""
+    by = {"m": 8, "n": 16, "k": 8, "batch": 8, "height": 2, "width": 2, "in_channels": 4, "out_channels": 4}
+    if fields["op"] == "matmul_chain":
+        by = {"m": 64}
+    return fields | {name: -(-fields[name] // by[name]) for name in by.keys() & fields.keys()}
+
+
+def varied(seed: int, device: Device, avoid: set[Workload]) -> Iterator[Workload]:
+    """Distinct workloads without end, none in `avoid` or the suite. The kinds take turns."""
+    suite = json.loads(Path(__file__).with_name("suite.json").read_text())
+    taken = avoid | {parse_workload(fields) for group in suite.values() for fields in group}
+    rng = random.Random(seed)
+    for kind in itertools.cycle(KINDS):
+        for _ in range(20):
+            try:
+                workload = parse_workload(kind(rng) if device.is_gpu else shrink(kind(rng)))
+                check_supported(workload, device)
+            except (InvalidWorkloadError, UnsupportedWorkloadError):
+                continue
+            if workload not in taken:
+                taken.add(workload)
+                yield workload
+                break
