@@ -82,12 +82,18 @@ class _Draw:
         first, *rest = workload.inputs
         a = self.factor(first, workload.k)
         arrays, scales = [self.store(first, a)], []
+        sample = a[:64].astype(np.float64)
         for index, (_, k) in enumerate(workload.layers):
             weights = self.factor(rest[index], k, weights=True)
             arrays.append(self.store(rest[index], weights))
             if dtypes.is_integer(workload.dtype) and index + 1 < len(workload.layers):
-                gain = _spread(np.ones(1), weights, k)
-                scales.append(self.scale(rest[len(workload.layers) + index], 1 / gain).astype(np.float32))
+                # A few rows go through each layer, to find the scale that fills the type again.
+                sums, (low, high) = sample @ weights.T, dtypes.INTEGER_RANGE[workload.dtype]
+                typical = high / 2 / max(float(np.sqrt(np.mean(sums**2))), 1.0)
+                scale = self.scale(rest[len(workload.layers) + index], typical)
+                scale *= self.rng.choice([-1, 1], scale.shape)
+                sample = np.clip(np.rint(sums * scale), low if workload.activation == "none" else 0, high)
+                scales.append(scale.astype(np.float32))
         return arrays + scales
 
     def factor(self, argument: Argument, k: int, weights: bool = False) -> Array:

@@ -25,7 +25,7 @@ class Model:
     """The prior, corrected by this workload's own trials. Lower scores are faster."""
 
     def __init__(self, prior: Prior, seen: Sequence[Observation]) -> None:
-        self._prior, self._booster = prior, None
+        self._prior, self._refitted = prior, None
         points = [each.point for each in seen]
         if len(seen) >= _LEAST_TO_REFIT and fastest(seen):
             self._names = feature_names(points)
@@ -34,7 +34,7 @@ class Model:
                 matrix(points, self._names), prior.scores(points), latencies_us, np.zeros(len(seen), np.intp)
             )
             # Each split sees few features, which spreads credit when trials cannot tell features apart.
-            self._booster = ranker.train(
+            self._refitted = ranker.train(
                 examples,
                 rounds=40,
                 eta=0.12,
@@ -46,8 +46,8 @@ class Model:
 
     def scores(self, points: Sequence[Point]) -> Floats:
         scores = self._prior.scores(points)
-        if self._booster is not None and points:
-            scores += ranker.correction(self._booster, matrix(points, self._names))
+        if self._refitted is not None and points:
+            return self._refitted.scores(matrix(points, self._names), scores)
         return scores
 
 
@@ -109,18 +109,22 @@ class BucketSearch:
         )
 
     def pick(self, count: int, explore: float) -> list[Schedule]:
-        """Similar workloads' best if this is the first batch, then the model's choices, then gambles."""
+        """Similar workloads' best or the leader's neighbours, then the model's choices, then gambles."""
         count = min(count, len(self._points))
         if not count:
             return []
         gambles = max(int(count >= 4), int(count * explore + self._rng.random() * (count < 4)))
         # With no model the estimate is wrong in ways that near-twins share, so a batch spreads wider.
-        spread = 0.06 if self._prior.booster else 0.15 if self._seen else 0.4
+        spread = 0.06 if self._prior.model else 0.15 if self._seen else 0.4
         picks = _Picks(self._points, self._scores, spread)
         picks.take_best()
         if not self._seen:
             for at in self._hints[: count // 4]:
                 picks.take(at)
+        # Trees cannot credit a knob value that they have not seen, so the leader's neighbours get a share.
+        steps = self._steps_from_leader()
+        for _ in range(min(count // 4, len(steps))):
+            picks.take_best(among=steps)
         while len(picks.taken) < count - gambles:
             picks.take_best()
         order = [int(at) for at in np.argsort(self._scores)]
@@ -130,6 +134,11 @@ class BucketSearch:
             rank = math.exp(self._rng.uniform(math.log(low), math.log(len(order))))
             picks.take(next(at for at in order[int(rank) :] + order if at not in picks.taken))
         return [self._points[at].schedule for at in picks.taken]
+
+    def _steps_from_leader(self) -> list[int]:
+        leader = fastest(self._seen)[:1]
+        steps = {identity(step) for each in leader for step in self._space.neighbours(each.point.schedule)}
+        return [at for at, point in enumerate(self._points) if steps and identity(point.schedule) in steps]
 
 
 class _Picks:
@@ -155,5 +164,5 @@ class _Picks:
         self._scores += self._spread * 0.5**differing * (1 + alike)
         self._scores[at] = np.inf
 
-    def take_best(self) -> None:
-        self.take(int(self._scores.argmin()))
+    def take_best(self, among: list[int] | None = None) -> None:
+        self.take(among[self._scores[among].argmin()] if among else int(self._scores.argmin()))

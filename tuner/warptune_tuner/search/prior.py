@@ -7,7 +7,7 @@ import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def fastest(seen: Iterable[Observation]) -> list[Observation]:
 class Prior:
     """A ranking model for one arch, and the best schedules of the workloads that it was fitted on."""
 
-    booster: Any = None
+    model: ranker.Ranker | None = None
     names: Sequence[str] = ()
     winners: Sequence[tuple[dict[str, float], list[Schedule]]] = field(default=(), repr=False)
     """A workload's traits, and its fastest schedules."""
@@ -87,7 +87,7 @@ class Prior:
         if count < _LEAST_TRIALS:
             return cls(winners=winners, trial_count=count)
         names = sorted({name for block in blocks for name in block.names})
-        booster = ranker.train(
+        model = ranker.train(
             _examples(blocks, names),
             rounds=min(300, 40 + count // 20),
             threads=min(4, max(1, usable_cores() // 2)),
@@ -99,14 +99,14 @@ class Prior:
             colsample_bynode=0.4,
             max_bin=64,
         )
-        return cls(booster, names, winners, count)
+        return cls(model, names, winners, count)
 
     def scores(self, points: Sequence[Point]) -> Floats:
         """Predicted log time of one workload's points, up to a constant."""
         base: Floats = np.array([point.log_estimate for point in points])
-        if self.booster is None or not points:
+        if self.model is None or not points:
             return base
-        return base + ranker.correction(self.booster, matrix(points, self.names))
+        return self.model.scores(matrix(points, self.names), base)
 
     def nearby(self, workload: Workload, count: int) -> list[list[Schedule]]:
         """The fastest schedules of each of the `count` most similar workloads, nearest first."""
@@ -118,10 +118,11 @@ class Prior:
         header = {
             "version": MODEL_VERSION,
             "names": self.names,
+            "trust": self.model.trust if self.model else 1.0,
             "winners": self.winners,
             "trial_count": self.trial_count,
         }
-        trees = bytes(self.booster.save_raw("ubj")) if self.booster else b""
+        trees = self.model.trees() if self.model else b""
         return gzip.compress(json.dumps(header).encode() + b"\n" + trees, compresslevel=3, mtime=0)
 
     @classmethod
@@ -133,7 +134,8 @@ class Prior:
             if header["version"] != MODEL_VERSION:
                 raise ValueError(f"the model has version {header['version']}, not {MODEL_VERSION}")
             winners = [(found, schedules) for found, schedules in header["winners"]]
-            return cls(ranker.load(trees) if trees else None, header["names"], winners, header["trial_count"])
+            model = ranker.load(trees, header["trust"]) if trees else None
+            return cls(model, header["names"], winners, header["trial_count"])
         except (OSError, EOFError, zlib.error, KeyError, TypeError) as error:
             raise ValueError(f"the model is damaged: {error}") from error
 

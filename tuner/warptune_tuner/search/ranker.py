@@ -26,8 +26,27 @@ class Examples:
     groups: NDArray[np.intp]
 
 
-def train(examples: Examples, *, rounds: int, threads: int = 1, **parameters: float) -> Any:
-    """An `xgboost.Booster` whose output is to be added to the base score."""
+@dataclass(frozen=True)
+class Ranker:
+    booster: Any
+    trust: float
+    """How much of a difference in the base score shows in real times."""
+
+    def scores(self, features: Matrix, base: Floats) -> Floats:
+        correction = self.booster.inplace_predict(features, predict_type="margin")
+        return np.asarray(self.trust * base + correction, np.float64)
+
+    def trees(self) -> bytes:
+        return bytes(self.booster.save_raw("ubj"))
+
+
+def _trust(base: Floats, log_times: Floats, groups: NDArray[np.intp]) -> float:
+    """The slope within groups, held near 1 until trials say otherwise. Trees learn a slope badly."""
+    x = base - (np.bincount(groups, base) / np.bincount(groups))[groups]
+    return float(np.clip((x @ log_times + 0.1) / (x @ x + 0.1), 0.2, 1.0))
+
+
+def train(examples: Examples, *, rounds: int, threads: int = 1, **parameters: float) -> Ranker:
     import xgboost  # takes a second, so only those who need a model pay
 
     groups = examples.groups
@@ -36,7 +55,9 @@ def train(examples: Examples, *, rounds: int, threads: int = 1, **parameters: fl
     slowdown = np.nan_to_num(examples.latencies_us / best[groups], nan=_FAILURE_SLOWDOWN)
     # The order among the fast matters; the slow need only be known as slow.
     weights = np.maximum(slowdown**-2, 0.05)
-    wanted = np.log(np.minimum(slowdown, _WORST_SLOWDOWN)) - examples.base
+    log_times = np.log(np.minimum(slowdown, _WORST_SLOWDOWN))
+    trust = _trust(examples.base, log_times, groups)
+    wanted = log_times - trust * examples.base
     group_weights = np.bincount(groups, weights)
 
     def objective(predicted: Floats, _: object) -> tuple[Floats, Floats]:
@@ -50,18 +71,14 @@ def train(examples: Examples, *, rounds: int, threads: int = 1, **parameters: fl
         settings | parameters | {"disable_default_eval_metric": 1}, data, rounds, obj=objective
     )
     booster.set_param({"nthread": 1})
-    return booster
+    return Ranker(booster, trust)
 
 
-def correction(booster: Any, features: Matrix) -> Floats:
-    return np.asarray(booster.inplace_predict(features, predict_type="margin"), np.float64)
-
-
-def load(raw: bytes) -> Any:
+def load(trees: bytes, trust: float) -> Ranker:
     import xgboost
 
     # More threads only fight the builders: a prediction is a few hundred rows.
     booster = xgboost.Booster({"nthread": 1})
-    booster.load_model(bytearray(raw))
+    booster.load_model(bytearray(trees))
     booster.set_param({"nthread": 1})
-    return booster
+    return Ranker(booster, trust)

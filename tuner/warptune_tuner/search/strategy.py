@@ -67,7 +67,7 @@ def propose(
         rng = random.Random(f"{seed} {bucket.key} {len(seen[bucket])}")
         search = BucketSearch(space_for(bucket, device), prior, seen[bucket], rng)
         if among is None:
-            plans = _PLANS_PER_BATCH if prior.booster else _PLANS_WITHOUT_MODEL
+            plans = _PLANS_PER_BATCH if prior.model else _PLANS_WITHOUT_MODEL
             search.gather(plans // min(3, max(1, untried)), _other_buckets_best(bucket, seen)[:2])
         else:
             search.add(among)

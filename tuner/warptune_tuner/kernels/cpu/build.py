@@ -1,5 +1,6 @@
 """Compiles CPU plans with TVM and LLVM, and links them behind a small C launcher."""
 
+import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def build(workload: Workload, plans: Sequence[CpuPlan], device: Device, folder: 
     module = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(tvm.IRModule(functions)))
     compiled = tvm.target.codegen.build_module(module, target)
     compiled.write_to_file(str(folder / "kernel.o"))
-    (folder / "kernel.ll").write_text(compiled.inspect_source("ll"))
+    (folder / "kernel.ll").write_text(_without_addresses(compiled.inspect_source("ll")))
     (folder / "launcher.c").write_text(_launcher(workload, plans, device, workspace_bytes))
     includes = [f"-I{path}" for path in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())]
     command = [host.compiler(), "-shared", "-fPIC", "-O1", "-pipe", "-s", *includes, "kernel.o"]
@@ -50,6 +51,12 @@ def build(workload: Workload, plans: Sequence[CpuPlan], device: Device, folder: 
         raise CompileError(f"g++ failed: {linked.stderr.strip():.1000}")
     (folder / "kernel.o").unlink()
     return Built(folder, workspace_bytes)
+
+
+def _without_addresses(source: str) -> str:
+    """TVM names alias classes after addresses in its own heap, which differ from build to build."""
+    names: dict[str, str] = {}
+    return re.sub(r'!"0x[0-9a-f]+', lambda found: names.setdefault(found[0], f'!"buffer{len(names)}'), source)
 
 
 def _argument(argument: Argument) -> str:

@@ -1,0 +1,131 @@
+"""The cpu target against the reference, over the whole workload contract."""
+
+import json
+import random
+import typing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm_ffi
+
+from warptune_schemas import dtypes
+from warptune_schemas.workload import Matmul, Range, Step, parse_workload
+from warptune_tuner.devices import cpu_can_run, device_for
+from warptune_tuner.kernels.cpu.build import build
+from warptune_tuner.kernels.registry import buckets
+from warptune_tuner.kernels.space import Space
+from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.measure.cpu import CpuBench
+from warptune_tuner.measure.inputs import numpy_dtype
+
+# Three threads, whatever the host has, so that blocks are shared unevenly.
+CPU = device_for("cpu").model_copy(update={"cores": 3})
+HARD = json.loads((Path(__file__).parents[2] / "benchmarks/hard-cases.json").read_text())
+
+
+def contract():
+    rng = random.Random(0)
+    steps = list(typing.get_args(Step))
+    outputs = ["float32", "float16", "bfloat16", "float8_e4m3fn", "int8"]
+    for number, dtype in enumerate(typing.get_args(dtypes.DType)):
+        sizes = {axis: rng.randint(1, 150) for axis in "mnk"}
+        epilogue = [steps[number], steps[(number + 5) % len(steps)], rng.choice(steps)]
+        types = {"dtype": dtype, "out_dtype": outputs[number % 5], "epilogue": epilogue}
+        if dtypes.is_subbyte(dtype):
+            yield {"op": "matmul", **sizes, **types, "batch": 2}
+            continue
+        layouts = {"a_layout": rng.choice(["mk", "km"]), "b_layout": rng.choice(["nk", "kn"])}
+        yield {"op": "matmul", **sizes, **types, **layouts, "batch": rng.choice([1, 3])}
+        yield {
+            "op": "conv2d", "batch": 2, "height": 11, "width": 9, "in_channels": 18, "out_channels": 22,
+            "kernel": [3, 2], "stride": [1, 2], "padding": [2, 3], "dilation": [2, 1], "groups": rng.choice([1, 2]),
+            "layout": ["nchw", "nhwc"][number % 2], **types, "epilogue": ["row_scale", "bias", *epilogue],
+        }  # fmt: skip
+    for dtype, activation in (("float16", "gelu"), ("bfloat16", "none"), ("int8", "relu"), ("int4", "silu")):
+        yield {"op": "matmul_chain", "m": 70, "k": 75, "widths": [40, 256, 33], "dtype": dtype, "activation": activation}  # fmt: skip  # noqa: E501
+    dynamic = {"op": "matmul", "m": {"min": 1, "max": 40}, "n": 9, "k": 70, "batch": 2, "a_layout": "km"}
+    yield dynamic | {"dtype": "int8", "out_dtype": "int32", "epilogue": ["row_scale", "residual"]}
+    yield {"op": "matmul", "m": 3, "n": 5, "k": 33025, "dtype": "uint8"}
+
+
+def random_build(workload, folder, device=CPU):
+    rng, plans = random.Random(workload.key), []
+    for bucket in buckets(workload, device):
+        space, plan = Space(bucket, device), Rejected("")
+        while isinstance(plan, Rejected):
+            knobs = {name: rng.choice(values) for name, values in space.knobs["cpu"].items()}
+            plan = space.plan({"template": "cpu", **knobs})
+        plans.append(plan)
+    return build(workload, plans, device, folder)
+
+
+SMALL_HARD = [each for group in HARD.values() for each in map(parse_workload, group) if each.flops < 2e8]
+
+
+@pytest.mark.parametrize("workload", [*SMALL_HARD, *map(parse_workload, contract())], ids=str)
+def test_a_random_schedule_is_right(workload, tmp_path):
+    ranges = [part.m for part in buckets(workload, CPU) if isinstance(getattr(part, "m", 0), Range)]
+    sizes = [m for each in ranges for m in (each.min, each.max)]
+    check = CpuBench().verify(workload, random_build(workload, tmp_path), sizes)
+    assert check.error_to_bound <= 1
+    if workload.result_dtype == "int32" and not workload.steps:
+        assert check.error_to_bound == 0
+
+
+@pytest.mark.skipif(not cpu_can_run(CPU.model_copy(update={"isa": "x86-64"})), reason="needs x86-64")
+def test_the_oldest_instruction_set_converts_float16(tmp_path):
+    workload = Matmul(m=9, n=33, k=20, dtype="float16", epilogue=("bias",))
+    built = random_build(workload, tmp_path, CPU.model_copy(update={"isa": "x86-64"}))
+    assert 0 < CpuBench().verify(workload, built).error_to_bound <= 1
+
+
+def loaded(workload, folder):
+    built = random_build(workload, folder)
+    return tvm_ffi.load_module(str(built.library))["run"], np.empty(built.workspace_bytes, np.uint8)
+
+
+@pytest.mark.parametrize("out_dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+def test_every_float16_is_rounded_to_nearest_even_and_saturated(out_dtype, tmp_path):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 1)
+    run, workspace = loaded(Matmul(m=2**16, n=1, k=1, dtype="float16", out_dtype=out_dtype), tmp_path)
+    out = np.empty(values.shape, numpy_dtype(out_dtype))
+    run(
+        values,
+        np.ones((1, 1), np.float16),
+        out if out_dtype == "int8" else out.view(f"u{out.itemsize}"),
+        workspace,
+    )
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float32)
+        limited = {"bfloat16": wide, "float8_e4m3fn": wide.clip(-448, 448)}.get(out_dtype)
+        wanted = np.nan_to_num(np.rint(wide).clip(-128, 127)) if limited is None else limited
+        np.testing.assert_array_equal(out.astype(np.float32), wanted.astype(out.dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_fp8_is_read(dtype, tmp_path):
+    bits, out = np.arange(256, dtype=np.uint8).reshape(-1, 1), np.empty((256, 1), np.float32)
+    run, workspace = loaded(Matmul(m=256, n=1, k=1, dtype=dtype, out_dtype="float32"), tmp_path)
+    run(bits, np.ones((1, 1), numpy_dtype(dtype)).view(np.uint8), out, workspace)
+    np.testing.assert_array_equal(out, bits.view(numpy_dtype(dtype)).astype(np.float32))
+
+
+def test_the_library_names_a_bad_argument(tmp_path):
+    run, workspace = loaded(Matmul(m=Range(min=2, max=4), n=5, k=6, dtype="int8"), tmp_path)
+    a, b, out = np.ones((3, 6), np.int8), np.ones((5, 6), np.int8), np.zeros((3, 5), np.int32)
+    for arguments, words in [
+        ((a, b, out), "takes 4 arguments"),
+        ((a, 7, out, workspace), "b must be a tensor"),
+        ((a.view(np.uint8), b, out, workspace), "a must have dtype int8"),
+        ((a, b[:4], out, workspace), r"b must have shape \[5, 6\]"),
+        ((a, np.asfortranarray(b), out, workspace), "b must have dense"),
+        ((a[:1], b, out[:1], workspace), "a has m = 1, outside 2 to 4"),
+        ((a[:2], b, out, workspace), "out must have shape .* with m = 2"),
+        ((a, b, out, workspace[1:]), "workspace has"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            run(*arguments)
+    assert not out.any()
+    run(a, b, out, workspace)
+    assert (out == 6).all()

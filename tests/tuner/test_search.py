@@ -1,0 +1,178 @@
+"""The search on a made-up machine whose times follow a formula that the estimate does not know."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from warptune_schemas.device import Device
+from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.trial import Trial
+from warptune_schemas.workload import Matmul, Range
+from warptune_tuner import search
+from warptune_tuner.kernels.registry import buckets, check_supported, template_version
+from warptune_tuner.kernels.space import Space, identity
+from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.search import archive, shipped
+
+CPU = Device(arch="cpu", name="Model", cores=4, memory_bytes=2**34, l2_bytes=2**20, isa="x86-64-v4")
+WORKLOAD = Matmul(m=512, n=512, k=512, dtype="float16")
+BEST = {"block_m": 64, "block_n": 128, "block_k": 128, "rows": 6, "vectors": 2, "lanes": 16, "threads": 4}
+
+
+def slowdown(schedule):
+    return math.exp(sum(0.15 * abs(math.log2(schedule[name] / best)) for name, best in BEST.items()))
+
+
+def measured(candidate, **changes):
+    fields = {"status": "ok", "latency_us": candidate.workload.flops / 1e5 * slowdown(candidate.schedule)}
+    fields |= {"workload": candidate.workload, "schedule": candidate.schedule, "device": CPU}
+    return Trial(**{"template_version": template_version("cpu")} | fields | changes)
+
+
+def tune(workload, trials, history=(), seed=0, batch=8, **options):
+    history = list(history)
+    while proposed := search.propose(
+        workload, CPU, history, trials=trials, batch=batch, seed=seed, **options
+    ):
+        assert len(proposed) <= batch
+        history += map(measured, proposed)
+    return history
+
+
+@pytest.fixture(scope="module")
+def history():
+    return tune(WORKLOAD, 64)
+
+
+@pytest.fixture(scope="module")
+def prior():
+    rng = random.Random(0)
+    shapes = [{axis: rng.choice((256, 384, 768, 1024)) for axis in "mnk"} for _ in range(4)]
+    workloads = [Matmul(**shape, dtype="bfloat16") for shape in shapes]
+    return search.Prior.fit(trial for each in workloads for trial in tune(each, 64, batch=16, explore=0.3))
+
+
+def test_search_finds_the_optimum_within_its_budget_and_repeats_nothing(history):
+    assert len({identity(trial.schedule) for trial in history}) == len(history) == 64
+    assert search.finalists(WORKLOAD, history)[0].schedule == {"template": "cpu", **BEST}
+
+
+def test_resuming_proposes_what_going_on_would_have(history):
+    again = search.propose(WORKLOAD, CPU, history[:16], trials=64, batch=8, seed=0)
+    assert [each.schedule for each in again] == [each.schedule for each in history[16:24]]
+
+
+def test_a_prior_predicts_an_unseen_shape_and_survives_storage(prior):
+    assert slowdown(search.predict(WORKLOAD, CPU)[0].schedule) > 1.3
+    predicted = search.predict(WORKLOAD, CPU, prior)
+    assert slowdown(predicted[0].schedule) < 1.1
+    assert search.predict(WORKLOAD, CPU, search.Prior.loads(prior.dumps())) == predicted
+    for damaged in (b"", b"junk", prior.dumps()[:-20]):
+        with pytest.raises(ValueError):
+            search.Prior.loads(damaged)
+
+
+def test_a_search_that_gains_nothing_stops_early(prior):
+    trials = tune(WORKLOAD, 200, prior=prior, stop_early=True)
+    assert len(trials) <= 40
+    assert min(slowdown(trial.schedule) for trial in trials) == 1
+
+
+def test_a_space_smaller_than_the_budget_ends():
+    assert 1 <= len(tune(Matmul(m=1, n=1, k=1, dtype="int8"), 100)) <= 3
+
+
+def test_stale_and_foreign_trials_are_ignored(history):
+    first = history[0]
+    stale = [
+        measured(first, template_version=0),
+        measured(first, schedule=first.schedule | {"rows": 5}),
+        measured(first, schedule=first.schedule | {"retired": 1}),
+        measured(first, schedule={"template": "gone"}),
+    ]
+    assert search.Prior.fit(stale).trial_count == 0
+    assert search.finalists(WORKLOAD, stale) == []
+    foreign = measured(first, device=CPU.model_copy(update={"name": "Other"}))
+    assert tune(WORKLOAD, 8, [*stale, foreign])[5:] == history[:8]
+
+
+def test_a_schedule_that_failed_once_is_no_finalist(history):
+    winner = search.finalists(WORKLOAD, history)[0]
+    failed = measured(winner, status="wrong_result", latency_us=None)
+    assert winner not in search.finalists(WORKLOAD, [*history, failed, measured(winner)])
+
+
+def test_every_bucket_is_tried_early_and_has_finalists():
+    workload = WORKLOAD.model_copy(update={"m": Range(min=1, max=1000)})
+    parts, trials = buckets(workload, CPU), tune(workload, 3)
+    assert {trial.workload for trial in trials[:8]} == set(parts)
+    assert len(trials) == 3 * len(parts)
+    assert {each.workload for each in search.finalists(workload, trials[:1])} == set(parts)
+    assert [each.workload for each in search.predict(workload, CPU)] == parts
+
+
+def test_buckets_tile_any_range():
+    rng = random.Random(0)
+    for _ in range(200):
+        low, high = sorted(int(2 ** rng.uniform(0, rng.choice((8, 30)))) for _ in range(2))
+        parts = buckets(WORKLOAD.model_copy(update={"m": Range(min=low, max=high)}), rng.choice((CPU, None)))
+        assert [part.m.min for part in parts] == [low, *(part.m.max + 1 for part in parts[:-1])]
+        assert parts[-1].m.max == high
+        assert len(parts) <= 16
+
+
+def test_every_seed_holds_listed_values():
+    space = Space(Matmul(m=37, n=5, k=300, dtype="uint8"), CPU)
+    reasons = [plan.reason for plan in map(space.plan, space.seeds) if isinstance(plan, Rejected)]
+    assert len(reasons) < len(space.seeds)
+    assert not [reason for reason in reasons if "must be one of" in reason]
+
+
+@pytest.mark.parametrize(
+    ("changes", "device", "words"),
+    [
+        ({"m": 2**30}, CPU, "GiB of memory for its tensors,"),
+        ({"m": 2**20}, CPU, "and their check"),
+        ({}, CPU.model_copy(update={"arch": "sm_75"}), "start at sm_80"),
+        ({"dtype": "float8_e5m2"}, CPU.model_copy(update={"arch": "sm_86"}), "needs sm_89"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_cause(changes, device, words):
+    with pytest.raises(UnsupportedWorkloadError, match=words):
+        check_supported(WORKLOAD.model_copy(update=changes), device)
+
+
+def test_an_archive_keeps_trials_and_skips_a_torn_line(history):
+    trials = [*history, measured(history[0], status="timeout", latency_us=None)]
+    text = archive.encode(trials)
+    read = list(archive.decode(text + text[:50]))
+    assert [(each.schedule, each.status) for each in read] == [
+        (each.schedule, each.status) for each in trials
+    ]
+    times = [each.latency_us for each in history]
+    assert [each.latency_us for each in read[:-1]] == pytest.approx(times, rel=5e-4)
+
+
+def test_an_archive_of_format_1_still_opens():
+    first, second = archive.read(Path(__file__).parent / "fixtures/trials-format-1.jsonl")
+    assert (first.workload, first.schedule, first.latency_us) == (
+        WORKLOAD,
+        {"template": "cpu", "rows": 4},
+        12.5,
+    )
+    assert (second.status, second.latency_us, second.device) == ("crashed", None, CPU)
+
+
+def test_the_shipped_prior_is_fitted_once(history, tmp_path, monkeypatch):
+    monkeypatch.setattr(shipped, "shipped_path", lambda arch: tmp_path / f"{arch}.jsonl.xz")
+    assert (search.shipped_trials("sm_80"), search.shipped_prior("sm_80", tmp_path)) == ([], None)
+    archive.write(tmp_path / "cpu.jsonl.xz", history)
+    fitted = search.shipped_prior("cpu", tmp_path)
+    search.shipped_prior.cache_clear()
+    monkeypatch.delattr(search.Prior, "fit")
+    assert search.predict(WORKLOAD, CPU, search.shipped_prior("cpu", tmp_path)) == search.predict(
+        WORKLOAD, CPU, fitted
+    )
+    assert fitted.trial_count == 64
