@@ -150,9 +150,8 @@ def collect(options: argparse.Namespace, runner: Runner) -> None:
         finally:
             collector.stop.set()
             deadline.cancel()
-    print(
-        f"{collector.count} trials of {sum(map(bool, collector.history.values()))} workloads in {options.file}"
-    )
+    measured = sum(map(bool, collector.history.values()))
+    print(f"{collector.count} trials of {measured} workloads in {options.file}")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -39,11 +39,13 @@ def contract():
         yield {"op": "matmul", **sizes, **types, **layouts, "batch": rng.choice([1, 3])}
         yield {
             "op": "conv2d", "batch": 2, "height": 11, "width": 9, "in_channels": 18, "out_channels": 22,
-            "kernel": [3, 2], "stride": [1, 2], "padding": [2, 3], "dilation": [2, 1], "groups": rng.choice([1, 2]),
-            "layout": ["nchw", "nhwc"][number % 2], **types, "epilogue": ["row_scale", "bias", *epilogue],
+            "kernel": [3, 2], "stride": [1, 2], "padding": [2, 3], "dilation": [2, 1],
+            "groups": rng.choice([1, 2]), "layout": ["nchw", "nhwc"][number % 2],
+            **types, "epilogue": ["row_scale", "bias", *epilogue],
         }  # fmt: skip
     for dtype, activation in (("float16", "gelu"), ("bfloat16", "none"), ("int8", "relu"), ("int4", "silu")):
-        yield {"op": "matmul_chain", "m": 70, "k": 75, "widths": [40, 256, 33], "dtype": dtype, "activation": activation}  # fmt: skip  # noqa: E501
+        chain = {"op": "matmul_chain", "m": 70, "k": 75, "widths": [40, 256, 33]}
+        yield chain | {"dtype": dtype, "activation": activation}
     dynamic = {"op": "matmul", "m": {"min": 1, "max": 40}, "n": 9, "k": 70, "batch": 2, "a_layout": "km"}
     yield dynamic | {"dtype": "int8", "out_dtype": "int32", "epilogue": ["row_scale", "residual"]}
     yield {"op": "matmul", "m": 3, "n": 5, "k": 33025, "dtype": "uint8"}

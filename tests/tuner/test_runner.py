@@ -167,7 +167,8 @@ def test_buckets_must_cover_the_range(runner):
 
 def test_a_broken_compiler_is_no_trial_and_close_leaves_no_child(cache, tmp_path):
     (tmp_path / "g++").write_text(
-        f'#!/bin/sh\ncase "$1" in -dump*) exec {shutil.which("g++")} "$@";; esac\necho no headers >&2; exit 1\n'
+        f'#!/bin/sh\ncase "$1" in -dump*) exec {shutil.which("g++")} "$@";; esac\n'
+        "echo no headers >&2; exit 1\n"
     )
     (tmp_path / "g++").chmod(0o755)
     before = set(psutil.Process().children(recursive=True))

@@ -118,7 +118,7 @@ class Builder:
             future: Future[Built | Failure] = Future()
             future.set_result(ready)
             return future
-        return self.pool.threads.submit(self._build, key, workload, candidates, device, abandon)
+        return self.pool.submit(self._build, key, workload, candidates, device, abandon)
 
     def _build(
         self,

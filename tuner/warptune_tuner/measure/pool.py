@@ -3,17 +3,19 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from warptune_schemas.errors import CompileError, HostFaultError
 from warptune_tuner.kernels.cpu.host import usable_cores
 from warptune_tuner.measure import process
 from warptune_tuner.measure.process import CancelledError, ChildDiedError, ChildRaisedError, DeadlineError
+
+T = TypeVar("T")
 
 _START_SECONDS = 180
 _BUILDS_PER_BUILDER = 200
@@ -82,7 +84,7 @@ class BuildPool:
     _sharing: ClassVar[threading.RLock] = threading.RLock()
 
     def __init__(self) -> None:
-        self.threads = ThreadPoolExecutor(builder_count(), thread_name_prefix="warptune-build")
+        self._threads = ThreadPoolExecutor(builder_count(), thread_name_prefix="warptune-build")
         self.gate = _Gate()
         self._users = 0
         self._closed = threading.Event()
@@ -105,21 +107,26 @@ class BuildPool:
             if BuildPool._shared is self:
                 BuildPool._shared = None
         self._closed.set()
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             # At the end of its input the parent ends its builders and waits for them.
             if self._parent:
                 self._parent.finish()
             self._forget_parent()
 
-    def warm(self) -> None:
-        """Start importing TVM now."""
-        # Whoever holds the lock is using the parent already.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._live_parent()
-            finally:
-                self._lock.release()
+    def warm(self, gpu: bool) -> None:
+        """Start importing TVM and the templates now. A fault is left for the first build to report."""
+        if not self._parent:
+            self.submit(lambda: self._idle.append(self._check_out(gpu)))
+
+    def submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
+        """Run `work`, which may call `run`, on one of as many threads as there are builders."""
+        try:
+            return self._threads.submit(work, *arguments)
+        except RuntimeError:
+            if self._closed.is_set():
+                raise CancelledError("the builders were closed") from None
+            raise
 
     def run(self, request: tuple[Any, ...], gpu: bool, seconds: float, cancel: threading.Event) -> Any:
         """Run one build. A builder that dies gets a second chance, as the cause may lie outside it."""

@@ -72,7 +72,7 @@ class Runner:
 
     def warm(self) -> None:
         """Start the children without waiting for them."""
-        self.builder.pool.warm()
+        self.builder.pool.warm(self.device.is_gpu)
         self.bench.warm()
 
     def close(self) -> None:
