@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from warptune_schemas.device import canonical_arch
-from warptune_schemas.record import KernelRecord
+from warptune_schemas.record import Arch, KernelRecord, Name
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Workload
 
@@ -25,14 +24,6 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must be printable text")
-    return text.strip()
-
-
-Arch = Annotated[str, Field(examples=["sm_90", "cpu"]), AfterValidator(canonical_arch)]
-Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
 Trials = Annotated[int, Field(ge=0, le=MAX_TRIALS), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 

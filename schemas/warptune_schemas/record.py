@@ -3,9 +3,11 @@
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from warptune_schemas.device import Device
+from warptune_schemas.device import Device, canonical_arch
+from warptune_schemas.dtypes import DType
+from warptune_schemas.fields import AnyCase, InSpelling, Size
 from warptune_schemas.trial import Candidate, Check, Schedule, Vendor
 from warptune_schemas.workload import Matmul, Range, Workload
 
@@ -13,6 +15,16 @@ ID_PATTERN = r"^[0-9a-f]{16,64}$"
 
 Origin = Literal["measured", "predicted"]
 Microseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be printable text")
+    return text.strip()
+
+
+Arch = Annotated[str, Field(examples=["sm_90", "cpu"]), AfterValidator(canonical_arch)]
+Name = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
 
 
 class Bucket(BaseModel):
@@ -99,13 +111,13 @@ class KernelFilter(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    op: str | None = None
-    dtype: str | None = None
-    m: int | None = None
-    n: int | None = None
-    k: int | None = None
-    arch: str | None = None
-    device: str | None = None
+    op: Annotated[Literal["matmul", "conv2d", "matmul_chain"], AnyCase] | None = None
+    dtype: Annotated[DType, InSpelling] | None = None
+    m: Size | None = None
+    n: Size | None = None
+    k: Size | None = None
+    arch: Arch | None = None
+    device: Name | None = None
     origin: Origin | None = None
-    q: str | None = Field(None, description="Words that the workload's description must hold")
+    q: Name | None = Field(None, description="Words that the workload's description must hold")
     best: bool = Field(False, description="Only the kernels that are served now")

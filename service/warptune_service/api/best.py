@@ -1,0 +1,88 @@
+"""The best kernel of a workload: the route that callers hit most, so a hit never leaves the event loop."""
+
+import json
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
+
+from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.job import BestRequest
+from warptune_schemas.problem import InvalidRequestError
+from warptune_schemas.record import KernelRecord
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, describe_error
+from warptune_service.api.guard import require
+from warptune_service.targets import matching, only
+
+router = APIRouter(prefix="/v1", tags=["kernels"])
+
+_OPTIONS = ("arch", "device", "predict")
+_LISTS = ("epilogue", "widths")
+_PAIRS = ("kernel", "stride", "padding", "dilation")
+_FIELDS = {name: None for model in (Matmul, Conv2d, MatmulChain) for name in model.model_fields}
+_PARAMETERS = [
+    {"name": name, "in": "query", "required": name in ("op", "dtype"), "schema": {"type": "string"}}
+    for name in (*_FIELDS, *_OPTIONS)
+]
+
+
+def _value(name: str, text: str) -> Any:
+    if text.startswith(("[", "{")) and name not in _OPTIONS:
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise InvalidRequestError(name, "is not valid JSON") from None
+    if name in _LISTS or (name in _PAIRS and "," in text):
+        return text.replace(",", " ").split()
+    if name == "m" and ".." in text:
+        low, _, high = text.partition("..")
+        return {"min": low, "max": high}
+    return text
+
+
+def _read_query(request: Request) -> BestRequest:
+    fields: dict[str, Any] = {}
+    for spelling, text in request.query_params.multi_items():
+        name = spelling.lower()
+        value = _value(name, text)
+        if name not in fields:
+            fields[name] = value
+        elif name in _LISTS and isinstance(value, list) and isinstance(fields[name], list):
+            fields[name] += value
+        elif name in _PAIRS:
+            fields[name] = [fields[name], value]
+        else:
+            raise InvalidRequestError(name[:60], "is given twice")
+    options = {name: fields.pop(name) for name in _OPTIONS if name in fields}
+    try:
+        return BestRequest(workload=fields, **options)
+    except ValidationError as error:
+        problems = (describe_error(item) for item in error.errors())
+        raise InvalidWorkloadError(
+            [(name.removeprefix("workload."), cause) for name, cause in problems]
+        ) from None
+
+
+async def _best(request: Request, wanted: BestRequest) -> Response:
+    state = request.app.state
+    if state.service.fleet:
+        records, knows_gpu = await state.quick.bests(wanted.workload.key)
+        if device := only(matching(records, wanted, knows_gpu=knows_gpu)):
+            return Response(records[device], media_type="application/json")
+    if wanted.predict:
+        require(request.scope, "tune")
+    record = await run_in_threadpool(state.service.best, wanted)
+    return Response(record.model_dump_json(), media_type="application/json")
+
+
+@router.get("/best", response_model=KernelRecord, openapi_extra={"parameters": _PARAMETERS})
+async def get_best(request: Request) -> Response:
+    """The workload's fields are the query. Lists take commas, and a dynamic m is `1..4096`."""
+    return await _best(request, _read_query(request))
+
+
+@router.post("/best", response_model=KernelRecord)
+async def post_best(body: BestRequest, request: Request) -> Response:
+    """The best measured kernel; with `predict`, a predicted one if there is none."""
+    return await _best(request, body)

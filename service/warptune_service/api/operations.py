@@ -1,0 +1,73 @@
+"""The routes of the fleet, of monitoring, and of export and import."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+
+from warptune_schemas.fleet import Worker
+from warptune_schemas.job import ImportReport, Page
+from warptune_schemas.problem import StorageError, UnavailableError
+from warptune_service.api.common import TheService
+from warptune_service.api.guard import IMPORT_PATH, read_limited
+from warptune_service.fleet.joining import JOIN_PATH, Admission, JoinRequest
+
+MAX_IMPORT_BYTES = 2**30
+_JSON_LINES = {"content": {"application/jsonl": {"schema": {"type": "string"}}}}
+
+health = APIRouter(tags=["operations"])
+router = APIRouter(tags=["operations"])
+
+
+@health.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """Liveness. It needs no token, and does not ask the database."""
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    return Response(generate_latest(request.app.state.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/workers")
+def list_workers(service: TheService) -> Page[Worker]:
+    return Page[Worker](items=service.workers())
+
+
+@router.post(JOIN_PATH, include_in_schema=False)
+def join(body: JoinRequest, request: Request, service: TheService) -> Admission:
+    if request.app.state.cluster is None:
+        raise UnavailableError("this process serves the API only; join a server that runs the scheduler")
+    admission: Admission = request.app.state.cluster.admit(body, request.state.token_id)
+    service.advisor.prepare(body.worker.hardware.arch)
+    return admission
+
+
+@router.get("/v1/export", response_class=StreamingResponse, responses={200: _JSON_LINES})
+def export(service: TheService) -> StreamingResponse:
+    """Every record and trial, as JSON Lines. No binary is included."""
+
+    def chunks() -> Iterator[str]:
+        lines = service.export_lines()
+        while chunk := "".join(islice(lines, 500)):
+            yield chunk
+
+    return StreamingResponse(chunks(), media_type="application/jsonl")
+
+
+@router.post(IMPORT_PATH, openapi_extra={"requestBody": _JSON_LINES})
+async def import_(request: Request, service: TheService) -> ImportReport:
+    """Add an export's records and trials: all of them or, after a bad line, none."""
+    try:
+        with tempfile.TemporaryFile() as upload:
+            async for chunk in read_limited(request, MAX_IMPORT_BYTES):
+                upload.write(chunk)
+            upload.seek(0)
+            return await run_in_threadpool(service.import_lines, upload)
+    except OSError as error:
+        raise StorageError(f"cannot hold the upload: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Remote workers, on Dask."""

@@ -1,0 +1,1 @@
+"""The one job loop, and what it runs on."""

@@ -1,0 +1,299 @@
+"""The job loop. A job's state is its rows, so resuming is the same code as starting."""
+
+import logging
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from warptune_schemas.errors import HostFaultError, WarptuneError
+from warptune_schemas.problem import UnavailableError
+from warptune_schemas.trial import Candidate, Trial
+from warptune_service.jobs import records
+from warptune_service.jobs.advisor import Advisor
+from warptune_service.jobs.pool import Need, Pool
+from warptune_service.jobs.signals import Signals
+from warptune_service.jobs.stations import Report, Station, Stop, Task
+from warptune_service.store import Store
+from warptune_service.store.jobs import Claim, JobLostError, Progress
+from warptune_service.store.kernels import Entry
+from warptune_tuner import search
+from warptune_tuner.kernels.registry import buckets, check_supported
+from warptune_tuner.measure.outcome import Outcome
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+MAX_WORKERS_LOST = 8
+REVALIDATED_PER_BUCKET = 4
+_TICK_SECONDS = 0.1
+
+
+class InterruptedJobError(Exception):
+    """This server cannot go on with the job, but it or another may later."""
+
+
+@dataclass(frozen=True)
+class Context:
+    store: Store
+    pool: Pool
+    advisor: Advisor
+    signals: Signals
+    tally: Counter[str]
+    """This process's trials, by status."""
+
+
+def _same(first: Candidate, second: Candidate) -> bool:
+    return first.schedule == second.schedule and first.workload == second.workload
+
+
+class JobRun:
+    """One stretch of work on a claimed job."""
+
+    def __init__(self, claim: Claim, context: Context) -> None:
+        self.claim = claim
+        self.stopped = threading.Event()
+        self._context = context
+        self._store = context.store
+        self._request = claim.order.request
+        self._workload = self._request.workload
+        self._buckets = buckets(self._workload, claim.device)
+        self._host_faults: dict[str, str] = {}
+        self._need = Need(claim.id, claim.device, self._host_faults)
+        self._seconds_used = claim.seconds_used
+        self._workers_lost = claim.workers_lost
+        self._history: list[Trial] = []
+        self._own: list[Trial] = []
+
+    def run(self) -> None:
+        """Work until the job ends or goes back to the queue. Raises only if that cannot be stored."""
+        try:
+            try:
+                self._work()
+            except JobLostError:
+                raise
+            except Exception as error:
+                self._give_up(error)
+        except JobLostError:
+            log.info("job was cancelled or taken over", extra={"job": self.claim.id})
+
+    def _give_up(self, error: Exception) -> None:
+        if isinstance(error, InterruptedJobError | UnavailableError) or self.stopped.is_set():
+            self._patiently(partial(self._store.jobs.release, self.claim, self._workers_lost))
+            log.info("job is back in the queue", extra={"job": self.claim.id})
+            return
+        expected = isinstance(error, WarptuneError)
+        cause = str(error) if expected else f"{type(error).__name__}: {error}"
+        log.error("job failed: %s", cause, extra={"job": self.claim.id}, exc_info=not expected)
+        self._patiently(partial(self._store.jobs.fail, self.claim, cause))
+
+    def _patiently(self, operation: Callable[[], Result]) -> Result:
+        """Wait out a database restart, keeping in memory what has been measured."""
+        while True:
+            try:
+                return operation()
+            except UnavailableError:
+                if self.stopped.wait(0.5):
+                    raise
+
+    def _best(self) -> Entry | None:
+        return self._patiently(partial(self._store.kernels.best, self._workload, self.claim.device))
+
+    def _work(self) -> None:
+        check_supported(self._workload, self.claim.device)
+        best = self._best()
+        if best and self.claim.order.is_met_by(best):
+            # Another job has tuned this workload while this one was queued.
+            self._patiently(partial(self._store.jobs.succeed, self.claim, None, 0))
+            return
+        for station in self._context.pool.idle(self._need):
+            station.warm()
+        stored = self._patiently(partial(self._store.trials.history, self._buckets, self.claim.device))
+        self._own = [trial for job_id, trial in stored if job_id == self.claim.id]
+        self._history = [t for _, t in stored if t.template_version == records.current_version(t)]
+        if self.claim.order.kind == "revalidate":
+            self._retime([trial for job_id, trial in stored if job_id != self.claim.id])
+            self._conclude(self._own, trials_given=0)
+        else:
+            given = self._search()
+            self._conclude(self._history, given)
+
+    def _counts(self) -> list[int]:
+        """The trials that each bucket has had."""
+        tried = {(trial.workload, frozenset(trial.schedule.items())) for trial in self._history}
+        counts = Counter(workload for workload, _ in tried)
+        return [counts[bucket] for bucket in self._buckets]
+
+    def _budget(self) -> int:
+        if self.claim.budget is not None:
+            return self.claim.budget
+        budget = self._request.trials or search.DEFAULT_TRIALS
+        # Earlier trials count towards the budget, unless they have left a bucket without a kernel.
+        if self._request.force or (min(self._counts()) >= budget and not self._can_conclude()):
+            budget += max(self._counts())
+        planned = sum(max(0, budget - count) for count in self._counts())
+        self._patiently(partial(self._store.jobs.plan, self.claim, budget, planned))
+        self._context.signals.send(self.claim.id)
+        return budget
+
+    def _can_conclude(self) -> bool:
+        return len({each.workload for each in search.finalists(self._workload, self._history)}) == len(
+            self._buckets
+        )
+
+    def _is_out_of_time(self) -> bool:
+        seconds = self._request.seconds
+        return seconds is not None and self._seconds_used >= seconds and self._can_conclude()
+
+    def _search(self) -> int:
+        """Measure batches until the budget is spent, and return the trials per bucket that were given."""
+        budget, advisor = self._budget(), self._context.advisor
+        prior = self._patiently(partial(advisor.prior, self.claim.device.arch))
+        while not self._is_out_of_time():
+            stations = self._context.pool.idle(self._need) or self._context.pool.fitting(self._need)[:1]
+            started = time.monotonic()
+            batch = advisor.propose(
+                prior,
+                self._workload,
+                self.claim.device,
+                self._history,
+                trials=budget,
+                batch=sum(station.batch for station in stations) or 1,
+                seed=int(self._workload.key[:7], 16),
+                stop_early=self._request.trials is None and not self._request.force,
+            )
+            self._seconds_used += time.monotonic() - started
+            if not batch:
+                return budget
+            self._measure(batch)
+        return min(budget, *self._counts())
+
+    def _retime(self, earlier: Sequence[Trial]) -> None:
+        """Measure the fastest few schedules again, whichever version of their template first ran them."""
+        ranked = sorted((t for t in earlier if t.latency_us), key=lambda trial: trial.latency_us or 0)
+        best = self._best()
+        wanted = [*(best.record.candidates if best else ()), *ranked]
+        chosen: list[Candidate] = []
+        for each in wanted:
+            full = sum(other.workload == each.workload for other in chosen) >= REVALIDATED_PER_BUCKET
+            if each.workload in self._buckets and not full and not any(_same(each, c) for c in chosen):
+                chosen.append(Candidate(workload=each.workload, schedule=each.schedule))
+        self._patiently(partial(self._store.jobs.plan, self.claim, REVALIDATED_PER_BUCKET, len(chosen)))
+        while left := [each for each in chosen if not any(_same(each, trial) for trial in self._own)]:
+            self._measure(left)
+
+    def _measure(self, batch: list[Candidate]) -> None:
+        """Store trials as they arrive. Candidates that a fault leaves unmeasured are proposed again."""
+        stations = self._borrow(len(batch))
+        tasks = [Task(candidates=batch[index :: len(stations)]) for index in range(len(stations))]
+        started, before = time.monotonic(), self._seconds_used
+        with closing(self._perform(stations, tasks)) as arrivals:
+            for reports in arrivals:
+                self._seconds_used = before + time.monotonic() - started
+                if trials := [report.trial for report in reports if report.trial]:
+                    self._record(trials)
+                if self._is_out_of_time():
+                    return
+
+    def _record(self, trials: list[Trial]) -> None:
+        self._history += trials
+        self._own += trials
+        largest = self._buckets[-1]
+        times = [t.latency_us for t in self._history if t.latency_us and t.workload == largest]
+        progress = Progress(self._seconds_used, min(times, default=None))
+        self._patiently(partial(self._store.jobs.record, self.claim, trials, progress))
+        self._context.tally.update(trial.status for trial in trials)
+        self._context.advisor.note_trials(self.claim.device.arch)
+        self._context.signals.send(self.claim.id)
+
+    def _conclude(self, trials: Sequence[Trial], trials_given: int) -> None:
+        """Time the finalists beside the stored best, on one device, and keep the winner."""
+        for bucket in self._buckets:
+            tried = [trial for trial in trials if trial.workload == bucket]
+            if not any(trial.status == "ok" for trial in tried):
+                last = f"; the last was {tried[-1].status}: {tried[-1].reason}" if tried else ""
+                raise WarptuneError(f"none of {len(tried)} trials of {bucket} gave a working kernel{last}")
+        best = self._best()
+        task = Task(
+            candidates=search.finalists(self._workload, trials),
+            finish=self._workload,
+            incumbent=best.record.candidates if best else [],
+        )
+        outcome: Outcome | None = None
+        while outcome is None:
+            for reports in self._perform(self._borrow(1), [task]):
+                for report in reports:
+                    outcome = report.outcome
+                    if report.rejected:
+                        self._patiently(partial(self._store.jobs.reject, self.claim, report.rejected))
+        # Revalidating renews a stale record even if its schedule is still the best.
+        renews = self.claim.order.kind == "revalidate" and best and records.is_stale(best, outcome.toolchain)
+        stays = best is not None and outcome.incumbent_won and not renews
+        winner = None if stays else records.measured_kernel(self._workload, self.claim.device, outcome)
+        self._patiently(partial(self._store.jobs.succeed, self.claim, winner, trials_given))
+        log.info("job succeeded", extra={"job": self.claim.id, "trials": len(self._own)})
+
+    def _borrow(self, most: int) -> list[Station]:
+        if stations := self._context.pool.borrow(self._need, most, self.stopped):
+            return stations
+        if self._host_faults and not self.stopped.is_set():
+            raise HostFaultError("; ".join(self._host_faults.values()))
+        raise InterruptedJobError
+
+    def _perform(self, stations: list[Station], tasks: list[Task]) -> Generator[list[Report], None, None]:
+        """Run a task on each station, and yield what has arrived at least every tick."""
+        inbox: queue.SimpleQueue[tuple[Station, Report]] = queue.SimpleQueue()
+        busy: dict[Station, Stop] = dict.fromkeys(stations, lambda: None)
+        try:
+            for station, task in zip(stations, tasks, strict=True):
+                busy[station] = station.start(task, partial(_post, inbox, station))
+            while busy:
+                if self.stopped.is_set():
+                    raise InterruptedJobError
+                arrived = list(_drain(inbox))
+                endings = [(station, report) for station, report in arrived if report.trial is None]
+                for station, _ in endings:
+                    del busy[station]
+                    self._context.pool.give_back(station, self._need)
+                yield [report for _, report in arrived]
+                for station, report in endings:
+                    self._note_fault(station, report)
+        finally:
+            for station, stop in busy.items():
+                stop()
+                self._context.pool.give_back(station, self._need)
+
+    def _note_fault(self, station: Station, report: Report) -> None:
+        if report.fault is None:
+            return
+        if report.fault == "job":
+            raise WarptuneError(report.cause)
+        log.warning(
+            "worker fault: %s", report.cause, extra={"job": self.claim.id, "worker": station.worker.name}
+        )
+        if report.fault == "host":
+            self._host_faults[station.worker.id] = f"{station.worker.name}: {report.cause}"
+            return
+        self._workers_lost += 1
+        if self._workers_lost >= MAX_WORKERS_LOST:
+            raise WarptuneError(
+                f"{self._workers_lost} workers were lost while running this job: {report.cause}"
+            )
+
+
+def _post(inbox: queue.SimpleQueue[tuple[Station, Report]], station: Station, report: Report) -> None:
+    inbox.put((station, report))
+
+
+def _drain(inbox: queue.SimpleQueue[Result]) -> Iterator[Result]:
+    try:
+        yield inbox.get(timeout=_TICK_SECONDS)
+        while True:
+            yield inbox.get_nowait()
+    except queue.Empty:
+        return

@@ -1,0 +1,222 @@
+"""Kernel records, their bundles, and which of them is the best."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import sqlalchemy as sa
+
+from warptune_schemas.device import Device
+from warptune_schemas.job import Page
+from warptune_schemas.problem import ConflictError, InvalidRequestError, NotFoundError
+from warptune_schemas.record import ID_PATTERN, History, KernelFilter, KernelRecord
+from warptune_schemas.workload import Workload
+from warptune_service.store.database import Database, insert_new
+from warptune_service.store.devices import id_of, read_device, register
+from warptune_service.store.paging import fetch_page
+from warptune_service.store.tables import bests, bundles, devices, kernels
+
+_ENTRIES = sa.select(kernels, bests.c.pinned, bests.c.trials_given).outerjoin_from(
+    kernels, bests, bests.c.kernel_id == kernels.c.id
+)
+_CHUNK = 1000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record, with what the database knows beside it."""
+
+    record: KernelRecord
+    library_sha256: str | None = None
+    imported: bool = False
+    best: bool = False
+    pinned: bool = False
+    trials_given: int = 0
+    """The largest budget per bucket that the workload has been tuned with."""
+
+
+@dataclass(frozen=True)
+class NewKernel:
+    entry: Entry
+    bundle: bytes | None = field(default=None, repr=False)
+
+
+def _entry(row: Any) -> Entry:
+    record = KernelRecord.model_validate_json(row.record)
+    best = row.pinned is not None
+    return Entry(record, row.library_sha256, row.imported, best, bool(row.pinned), row.trials_given or 0)
+
+
+def _line(table: sa.Table, workload: Workload, device: Device) -> sa.ColumnElement[bool]:
+    return (table.c.workload_key == workload.key) & (table.c.device_id == id_of(device))
+
+
+def kernel_row(entry: Entry, device_id: int) -> dict[str, Any]:
+    record, workload = entry.record, entry.record.workload
+    _, m, n, k = workload.extents
+    return {
+        "id": record.id,
+        "workload_key": workload.key,
+        "device_id": device_id,
+        "origin": record.origin,
+        "op": workload.op,
+        "dtype": workload.dtype,
+        "m": m,
+        "n": n,
+        "k": k,
+        "label": f"{workload} {record.arch} {record.device} {record.id}".lower(),
+        "record": record.model_dump_json(),
+        "library_sha256": entry.library_sha256,
+        "imported": entry.imported,
+    }
+
+
+def add_kernel(connection: sa.Connection, kernel: NewKernel) -> bool:
+    """Store a kernel, and say whether its id is new."""
+    record = kernel.entry.record
+    device_id = register(connection, record.hardware, known=record.origin == "measured")
+    if not insert_new(connection, kernels, [kernel_row(kernel.entry, device_id)]):
+        return False
+    if kernel.bundle is not None:
+        connection.execute(bundles.insert().values(kernel_id=record.id, content=kernel.bundle))
+    return True
+
+
+def find_entry(connection: sa.Connection, kernel_id: str) -> Entry:
+    row = None
+    if re.fullmatch(ID_PATTERN, kernel_id):
+        row = connection.execute(_ENTRIES.where(kernels.c.id == kernel_id)).first()
+    if row is None:
+        raise NotFoundError(f"there is no kernel {kernel_id!r:.70}")
+    return _entry(row)
+
+
+def best_entry(connection: sa.Connection, workload: Workload, device: Device) -> Entry | None:
+    row = connection.execute(_ENTRIES.where(_line(bests, workload, device))).first()
+    return _entry(row) if row else None
+
+
+def set_best(connection: sa.Connection, record: KernelRecord, *, pinned: bool, trials_given: int) -> None:
+    values = {"kernel_id": record.id, "pinned": pinned, "trials_given": trials_given}
+    update = bests.update().where(_line(bests, record.workload, record.hardware)).values(values)
+    if not connection.execute(update).rowcount:
+        line = {"workload_key": record.workload.key, "device_id": id_of(record.hardware)}
+        connection.execute(bests.insert().values(values | line))
+
+
+def _history(connection: sa.Connection, workload: Workload, device: Device) -> list[Entry]:
+    rows = connection.execute(_ENTRIES.where(_line(kernels, workload, device))).all()
+    return [_entry(row) for row in sorted(rows, key=lambda row: -row.seq)]
+
+
+def _conditions(wanted: KernelFilter) -> Iterator[sa.ColumnElement[bool]]:
+    for name in ("op", "dtype", "m", "n", "k", "origin"):
+        if (value := getattr(wanted, name)) is not None:
+            yield kernels.c[name] == value
+    if wanted.arch:
+        yield devices.c.arch == wanted.arch
+    if wanted.device:
+        yield sa.func.lower(devices.c.key).contains(wanted.device.lower(), autoescape=True)
+    for word in (wanted.q or "").lower().split():
+        yield kernels.c.label.contains(word, autoescape=True)
+    if wanted.best:
+        yield sa.exists().where(bests.c.kernel_id == kernels.c.id)
+
+
+class Kernels:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, kernel: NewKernel) -> None:
+        with self._database.write() as connection:
+            add_kernel(connection, kernel)
+
+    def entry(self, kernel_id: str) -> Entry:
+        with self._database.read() as connection:
+            return find_entry(connection, kernel_id)
+
+    def best(self, workload: Workload, device: Device) -> Entry | None:
+        with self._database.read() as connection:
+            return best_entry(connection, workload, device)
+
+    def bests(self, workload: Workload) -> dict[Device, Entry]:
+        """The best kernel of a workload on each device that has one."""
+        query = _ENTRIES.add_columns(devices.c.spec).join(devices, devices.c.id == kernels.c.device_id)
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(bests.c.workload_key == workload.key))
+            return {read_device(row.spec): _entry(row) for row in rows}
+
+    def of_workload(self, workload: Workload, device: Device) -> list[Entry]:
+        """Newest first."""
+        with self._database.read() as connection:
+            return _history(connection, workload, device)
+
+    def search(self, wanted: KernelFilter, limit: int, cursor: str | None) -> Page[KernelRecord]:
+        query = sa.select(kernels.c.seq, kernels.c.record).join_from(kernels, devices)
+        query = query.where(*_conditions(wanted))
+        with self._database.read() as connection:
+            rows, following = fetch_page(connection, query, kernels.c.seq, limit, cursor, newest_first=True)
+        records = [KernelRecord.model_validate_json(row.record) for row in rows]
+        return Page[KernelRecord](items=records, next=following)
+
+    def everything(self) -> Iterator[Entry]:
+        """Oldest first."""
+        last = 0
+        while True:
+            query = _ENTRIES.where(kernels.c.seq > last).order_by(kernels.c.seq).limit(_CHUNK)
+            with self._database.read() as connection:
+                rows = connection.execute(query).all()
+            if not rows:
+                return
+            yield from map(_entry, rows)
+            last = rows[-1].seq
+
+    def bundle(self, kernel_id: str) -> bytes | None:
+        with self._database.read() as connection:
+            return connection.scalar(sa.select(bundles.c.content).where(bundles.c.kernel_id == kernel_id))
+
+    def keep_bundle(self, kernel_id: str, content: bytes) -> bytes:
+        """Store a bundle that was built late. The first one stays, and is returned."""
+        with self._database.write() as connection:
+            insert_new(connection, bundles, [{"kernel_id": kernel_id, "content": content}])
+        return self.bundle(kernel_id) or content
+
+    def history(self, kernel_id: str) -> History:
+        with self._database.read() as connection:
+            record = find_entry(connection, kernel_id).record
+            entries = _history(connection, record.workload, record.hardware)
+        return History(
+            items=[entry.record for entry in entries],
+            best=next((entry.record.id for entry in entries if entry.best), None),
+            pinned=any(entry.pinned for entry in entries),
+        )
+
+    def pin(self, kernel_id: str) -> None:
+        with self._database.write(alone=True) as connection:
+            record = find_entry(connection, kernel_id).record
+            if record.origin != "measured":
+                raise InvalidRequestError(
+                    "id", "a predicted kernel has passed no check, so it cannot be pinned"
+                )
+            best = best_entry(connection, record.workload, record.hardware)
+            set_best(connection, record, pinned=True, trials_given=best.trials_given if best else 0)
+
+    def unpin(self, kernel_id: str) -> None:
+        with self._database.write(alone=True) as connection:
+            record = find_entry(connection, kernel_id).record
+            line = _line(bests, record.workload, record.hardware)
+            connection.execute(bests.update().where(line).values(pinned=False))
+
+    def roll_back(self, kernel_id: str) -> None:
+        """Serve the measured kernel that was stored before the present best."""
+        with self._database.write(alone=True) as connection:
+            record = find_entry(connection, kernel_id).record
+            entries = _history(connection, record.workload, record.hardware)
+            measured = [entry for entry in entries if entry.record.origin == "measured"]
+            for newer, older in pairwise(measured):
+                if newer.best:
+                    set_best(connection, older.record, pinned=newer.pinned, trials_given=newer.trials_given)
+                    return
+        raise ConflictError(f"{record.workload} has no earlier measured kernel on {record.device}")
