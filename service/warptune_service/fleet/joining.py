@@ -14,11 +14,10 @@ JOIN_PATH = "/v1/workers/join"
 
 
 @cache
-def versions() -> dict[str, str]:
+def versions(gpu: bool) -> dict[str, str]:
     """What a server and its workers must agree on."""
     packages = {name: metadata.version(name) for name in ("warptune", "distributed")}
-    installed = {**templates(False), **templates(True)}
-    return packages | {f"template {name}": str(each.version) for name, each in installed.items()}
+    return packages | {f"template {name}": str(each.version) for name, each in templates(gpu).items()}
 
 
 class JoinRequest(BaseModel):
@@ -32,7 +31,8 @@ class JoinRequest(BaseModel):
     def _same_versions(cls, value: Any) -> Any:
         # First of all, as another release may spell the other fields differently.
         if isinstance(value, dict) and isinstance(theirs := value.get("versions"), dict):
-            ours = versions()
+            worker = value.get("worker")
+            ours = versions(gpu=isinstance(worker, dict) and worker.get("arch") != "cpu")
             for name in (*ours, *theirs):
                 if theirs.get(name) != ours.get(name):
                     raise ConflictError(

@@ -41,7 +41,7 @@ class JoinRefusedError(WarptuneError):
 class _DaskWorker(distributed.Worker):
     def __init__(self, station: LocalStation, address: str, **options: Any) -> None:
         # Nothing connects to a worker, so the port that Dask insists on stays on loopback.
-        fixed = {
+        fixed: dict[str, Any] = {
             "host": "127.0.0.1",
             "protocol": "tls",
             "dashboard": False,
@@ -59,7 +59,8 @@ class _DaskWorker(distributed.Worker):
 
     async def close(self, *args: Any, **kwargs: Any) -> Any:
         self._station.stop_all()
-        return await super().close(*args, **(kwargs | {"executor_wait": False}))
+        kwargs["executor_wait"] = False
+        return await super().close(*args, **kwargs)
 
     def perform(self, call_id: str, task: str) -> None:
         ended = threading.Event()
@@ -93,7 +94,10 @@ class _DaskWorker(distributed.Worker):
 
 async def _join(http: httpx.AsyncClient, station: LocalStation, public_key: str) -> Admission:
     request = JoinRequest(
-        versions=versions(), worker=station.worker, batch=station.batch, public_key=public_key
+        versions=versions(station.worker.hardware.is_gpu),
+        worker=station.worker,
+        batch=station.batch,
+        public_key=public_key,
     )
     response = await http.post(JOIN_PATH, json=request.model_dump(mode="json"))
     if response.is_success:

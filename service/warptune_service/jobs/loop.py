@@ -231,9 +231,8 @@ class JobRun:
                     outcome = report.outcome
                     if report.rejected:
                         self._patiently(partial(self._store.jobs.reject, self.claim, report.rejected))
-        # Revalidating renews a stale record even if its schedule is still the best.
-        renews = self.claim.order.kind == "revalidate" and best and records.is_stale(best, outcome.toolchain)
-        stays = best is not None and outcome.incumbent_won and not renews
+        # Revalidating renews the record, with today's binary and times, even if its schedule stays.
+        stays = best is not None and outcome.incumbent_won and self.claim.order.kind == "tune"
         winner = None if stays else records.measured_kernel(self._workload, self.claim.device, outcome)
         self._patiently(partial(self._store.jobs.succeed, self.claim, winner, trials_given))
         log.info("job succeeded", extra={"job": self.claim.id, "trials": len(self._own)})

@@ -17,6 +17,7 @@ REVISION = "0001"
 """The newest migration. Knowing it spares most starts the import of Alembic."""
 
 MIGRATIONS = Path(__file__).with_name("migrations")
+POSTGRESQL_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 30_000}
 _LOCK_ID = int.from_bytes(b"warptune")
 _BUSY_SECONDS = 30
 
@@ -76,9 +77,8 @@ class Database:
         return engine
 
     def _postgresql_engine(self) -> sa.Engine:
-        options = {"connect_timeout": 5, "tcp_user_timeout": 30_000}
         return sa.create_engine(
-            self.url, connect_args=options, pool_size=8, max_overflow=8, pool_pre_ping=True
+            self.url, connect_args=POSTGRESQL_TIMEOUTS, pool_size=8, max_overflow=8, pool_pre_ping=True
         )
 
     def __str__(self) -> str:

@@ -174,8 +174,10 @@ class Kernels:
             last = rows[-1].seq
 
     def bundle(self, kernel_id: str) -> bytes | None:
+        query = sa.select(bundles.c.content).where(bundles.c.kernel_id == kernel_id)
         with self._database.read() as connection:
-            return connection.scalar(sa.select(bundles.c.content).where(bundles.c.kernel_id == kernel_id))
+            content: bytes | None = connection.scalar(query)
+        return content
 
     def keep_bundle(self, kernel_id: str, content: bytes) -> bytes:
         """Store a bundle that was built late. The first one stays, and is returned."""

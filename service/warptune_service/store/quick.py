@@ -7,7 +7,7 @@ from typing import Any
 
 from warptune_schemas.device import Device
 from warptune_schemas.fleet import Scope
-from warptune_service.store.database import Database
+from warptune_service.store.database import POSTGRESQL_TIMEOUTS, Database
 from warptune_service.store.devices import read_device
 from warptune_service.store.tokens import digest
 
@@ -52,10 +52,10 @@ class _Postgresql:
     async def _connect(self) -> Any:
         async with self._connecting:
             if self._connection is None or self._connection.closed:
-                url = self._database.url
-                options = self._database.engine.dialect.create_connect_args(url)[1] | {"context": None}
+                _, found = self._database.engine.dialect.create_connect_args(self._database.url)
+                options: dict[str, Any] = {**found, **POSTGRESQL_TIMEOUTS, "context": None}
                 self._connection = await self._driver.AsyncConnection.connect(
-                    **({"connect_timeout": 5} | options), autocommit=True, prepare_threshold=0
+                    **options, autocommit=True, prepare_threshold=0
                 )
             return self._connection
 
