@@ -195,7 +195,6 @@ class Client:
     def import_lines(self, lines: Iterable[bytes]) -> ImportReport:
         content = b"".join(line if line.endswith(b"\n") else line + b"\n" for line in lines)
         headers = {"Content-Type": "application/jsonl"}
-        # The server rebuilds every kernel before it answers.
         response = self._send("POST", "/v1/import", content=content, headers=headers, timeout=None)
         return self._parse(ImportReport, response.text)
 

@@ -28,7 +28,7 @@ def pack(values: Array, dtype: str) -> Array:
     if bits == 1:
         octets = np.packbits(padded, axis=-1, bitorder="little")
     else:
-        octets = padded[..., 0::2] | padded[..., 1::2] << 4
+        octets = padded[..., 0::2] | padded[..., 1::2] << np.uint8(4)
     return _like(values, octets.view("<i4"))
 
 

@@ -54,7 +54,7 @@ class Progress:
         self._bars.update(
             self._rows[index], completed=job.trials_done, total=job.trials_planned, status=job.waiting or best
         )
-        if self._bars.disable and job.waiting:
+        if self._bars.disable and job.waiting and "its turn" not in job.waiting:
             self._say_once(f"{job.workload}: {job.waiting}")
         elif self._bars.disable and best and self._is_single:
             self._say_once(best, f"trial {job.trials_done}/{job.trials_planned or '?'}: ")

@@ -30,6 +30,18 @@ class Result:
 
     index: int
     outcome: Job | WarptuneError
+    has_run: bool = False
+    """False if the answer came at once: it may then be an earlier job, with that job's trials."""
+
+    @property
+    def trials(self) -> int:
+        return self.outcome.trials_done if self.has_run and isinstance(self.outcome, Job) else 0
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the kernel was measured by this very job."""
+        job, record = self.outcome, self.record
+        return self.has_run and isinstance(job, Job) and bool(record and record.created_at >= job.created_at)
 
     @property
     def record(self) -> KernelRecord | None:
@@ -65,7 +77,7 @@ def run_jobs(
     """
     news: queue.SimpleQueue[tuple[int, Job | Exception]] = queue.SimpleQueue()
     waiting = enumerate(tasks)
-    running = 0
+    running, seen_open = 0, set()
     while True:
         for index, task in itertools.islice(waiting, in_flight - running):
             threading.Thread(target=_follow, args=(backend, index, task, news), daemon=True).start()
@@ -76,11 +88,12 @@ def run_jobs(
         if isinstance(item, Job):
             watch(index, item)
             if not item.done:
+                seen_open.add(index)
                 continue
         elif not isinstance(item, WarptuneError) or _is_general(item):
             raise item
         running -= 1
-        yield Result(index, item)
+        yield Result(index, item, index in seen_open)
 
 
 def _is_general(error: WarptuneError) -> bool:

@@ -83,6 +83,9 @@ def read_bundle(source: bytes | str | os.PathLike[str]) -> Bundle:
         return _read_zip(io.BytesIO(source))
     path = Path(source)
     try:
+        # The folder of `warptune tune --out` names its bundle well enough, if it has just one.
+        if not (path / MANIFEST).exists() and len(zips := list(path.glob("*.zip"))) == 1:
+            [path] = zips
         return _read(lambda name: _read_file(path / name)) if path.is_dir() else _read_zip(path)
     except OSError as error:
         raise BundleError(f"{path}: {error.strerror or error}") from None

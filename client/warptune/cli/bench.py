@@ -1,6 +1,7 @@
 """`warptune bench`: each kernel's time beside the vendor's, and each group's geometric mean."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import statistics
@@ -74,15 +75,17 @@ def _measure(
     with Progress(len(listing)) as bars:
         tasks = [tuning_task(backend, entry.workload, options) for entry in listing]
         for result in run_jobs(backend, tasks, bars.update, jobs):
-            job, record = result.outcome, result.record
-            if retime and record and isinstance(job, Job) and record.created_at < job.created_at:
-                stored.append((result.index, record))
+            if retime and result.record and not result.is_new:
+                stored.append((result.index, result.record))
             else:
                 yield result
     with Progress(len(stored)) as bars:
         tasks = [functools.partial(_start_retiming, backend, record) for _, record in stored]
         for result in run_jobs(backend, tasks, bars.update, jobs):
-            yield Result(stored[result.index][0], result.outcome)
+            index, earlier = stored[result.index]
+            if result.record == earlier:
+                show.note(f"{earlier.workload}: these figures date from {show.moment(earlier.created_at)}")
+            yield dataclasses.replace(result, index=index)
 
 
 def _start_retiming(backend: Backend, record: KernelRecord) -> Job:
@@ -96,7 +99,7 @@ def _start_retiming(backend: Backend, record: KernelRecord) -> Job:
 
 def _row(entry: Entry, result: Result) -> Row:
     record = result.record
-    if record is None or not isinstance(job := result.outcome, Job):
+    if record is None:
         return {
             "workload": entry.workload.model_dump(mode="json"),
             "group": entry.group,
@@ -106,7 +109,7 @@ def _row(entry: Entry, result: Result) -> Row:
     serial_us = part.latency_serial_us
     return record.model_dump(mode="json") | {
         "group": entry.group,
-        "trials": job.trials_done,
+        "trials": result.trials,
         "vendor_us": vendor.latency_us if vendor else None,
         "speedup": vendor.speedup if vendor else None,
         "speedup_serial": vendor.latency_us / serial_us if vendor and serial_us else None,

@@ -43,7 +43,8 @@ Source = Annotated[
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass parameter as options, and gather them again for the call."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation

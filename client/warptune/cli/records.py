@@ -1,9 +1,8 @@
 """Commands that look at what is stored, and choose among it."""
 
-import enum
 import functools
 from collections.abc import Callable
-from typing import Annotated, TypeVar, get_args
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -16,7 +15,6 @@ from warptune_schemas.job import BestRequest, Job, JobState, Page
 from warptune_schemas.record import History, KernelFilter
 
 Item = TypeVar("Item")
-State = enum.StrEnum("State", get_args(JobState))  # type: ignore[misc]
 
 _PAGE = 100
 
@@ -92,14 +90,14 @@ def kernels(
 
 
 def jobs(
-    state: Annotated[State | None, typer.Option(help="Only jobs in this state.")] = None,
+    state: Annotated[JobState | None, typer.Option(help="Only jobs in this state.")] = None,
     limit: Limit = 200,
     server: Server = None,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
     with open_backend(server) as backend:
-        _print_jobs(_collect(functools.partial(backend.jobs, state.value if state else None), limit), as_json)
+        _print_jobs(_collect(functools.partial(backend.jobs, state), limit), as_json)
 
 
 def cancel(

@@ -1,9 +1,8 @@
 """Commands that run the service and admit callers to it."""
 
-import enum
 import os
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 
@@ -12,7 +11,6 @@ from warptune.cli.options import Json
 from warptune_schemas.fleet import Scope
 from warptune_schemas.job import Target
 
-ScopeChoice = enum.StrEnum("ScopeChoice", get_args(Scope))  # type: ignore[misc]
 WorkerArch = Annotated[str | None, typer.Option(help="Use only devices of this arch; cpu ignores the GPUs.")]
 
 token = typer.Typer(
@@ -70,14 +68,14 @@ def worker(
 
 @token.command()
 def create(
-    scope: Annotated[ScopeChoice, typer.Option(help="What the token allows.")],
+    scope: Annotated[Scope, typer.Option(help="What the token allows.")],
     name: Annotated[str, typer.Option(help="Who it is for.")] = "",
 ) -> None:
     """Print a new token. It cannot be shown again."""
     from warptune_service.service import Service
 
     with Service() as service:
-        print(service.create_token(scope.value, name))
+        print(service.create_token(scope, name))
 
 
 @token.command("list")

@@ -39,7 +39,7 @@ def import_(
     server: Server = None,
     as_json: Json = False,
 ) -> None:
-    """Add exported records and trials. Kernels are rebuilt here; a bad line imports nothing."""
+    """Add exported records and trials. A bad line imports nothing."""
     source = contextlib.nullcontext(sys.stdin.buffer) if file == Path("-") else file.open("rb")
     with source as stream, open_backend(server) as backend:
         report = backend.import_lines(stream)
@@ -74,6 +74,4 @@ def standalone(
     if nvcc := find_nvcc():
         print(build_library(nvcc, paths[0], bundle.manifest.record.arch))
     else:
-        show.note(
-            "nvcc was not found, so no library was built. The bundle's own kernel.so is an equivalent one."
-        )
+        show.note("nvcc was not found, so no library was built. The bundle's kernel.so is an equivalent one.")

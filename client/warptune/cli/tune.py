@@ -60,25 +60,26 @@ def tune(
     with open_backend(server) as backend, Progress(len(listing)) as bars:
         tasks = [tuning_task(backend, entry.workload, options) for entry in listing]
         for result in run_jobs(backend, tasks, bars.update):
-            if result.record is None or not isinstance(job := result.outcome, Job):
+            if result.record is None:
                 show.note(f"error: {listing[result.index].workload}: {result.error}")
                 failures.append(result)
                 continue
             records[result.index] = record_json(backend, result.record, out)
             if not as_json:
                 show.print_record(
-                    result.record, trials=_effort(job), bundle=records[result.index].get("path")
+                    result.record, trials=_effort(result), bundle=records[result.index].get("path")
                 )
     if as_json and (records or len(listing) > 1):
         show.print_json([records[index] for index in sorted(records)])
     exit_for(failures, len(listing))
 
 
-def _effort(job: Job) -> str:
-    if job.trials_done and job.started_at and job.finished_at:
-        return f"{job.trials_done} in {(job.finished_at - job.started_at).total_seconds():.1f} s"
-    is_stored = job.kernel is not None and job.kernel.created_at < job.created_at
-    return "0: the kernel was stored already" if is_stored else "0"
+def _effort(result: Result) -> str:
+    job = result.outcome
+    if result.has_run and isinstance(job, Job) and job.started_at and job.finished_at:
+        effort = f"{result.trials} in {(job.finished_at - job.started_at).total_seconds():.1f} s"
+        return effort if result.is_new else f"{effort}; the stored kernel stays"
+    return "0: the kernel was stored already" if result.record and result.record.origin == "measured" else "0"
 
 
 def workloads(selection: Selection, as_json: Json = False) -> None:

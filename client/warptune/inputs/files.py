@@ -22,7 +22,7 @@ Located = tuple[str, Any, str]
 
 _FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields}
 _COUNT: TypeAdapter[int] = TypeAdapter(Size)
-_COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*$", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 

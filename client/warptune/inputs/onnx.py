@@ -14,7 +14,7 @@ from warptune_schemas.workload import Workload
 try:
     import onnx
     import onnx.inliner
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 except ImportError as missing:
     raise MissingExtraError("Reading a model", "onnx") from missing
 

@@ -12,12 +12,14 @@ from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 
 _FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields}
 _ABOUT = {"name", "group", "count"}
-_REMARKS = {"note", "notes", "comment", "comments", "description"}
+_REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 _COLUMNS = {name.replace("_", ""): name for name in _FIELDS | _ABOUT | _REMARKS}
 _PAIRS = {"kernel", "stride", "padding", "dilation"}
 _NUMBERS = {"m", "n", "k", "batch", "height", "width", "in_channels", "out_channels", "groups", "count"}
 _BLANKS = {"", "-", "n/a", "na", "#n/a", "null", "nan", "none"}
 _DELIMITERS = ",;\t| "
+_COMMENT = re.compile(r"```|#(?![A-Z]+[/!?]|\d)")
+"""A spreadsheet's #REF! or a row called #1 is no comment."""
 
 Row = tuple[int, list[str]]
 
@@ -32,7 +34,7 @@ def read_table(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         is_rule = all(re.fullmatch(r":?[-=]{3,}:?", cell) for cell in filled)
         if (
             is_rule
-            or filled[0].startswith("#")
+            or _COMMENT.match(filled[0])
             or [_column(c) for c in filled] == list(filter(None, columns))
         ):
             continue
@@ -140,6 +142,12 @@ def parse_cell(field: str, text: str, delimiter: str = ",") -> Any:
 
 def _number(field: str, text: str, delimiter: str) -> str:
     """Without its thousands separators. What is no number is left for the workload to refuse."""
+    if scientific := re.fullmatch(r"([1-9])[.,](\d*)[eE]\+?(\d\d?)", text):
+        # A spreadsheet shows 4096 as 4.10E+03, so only a number with all its digits can be trusted.
+        first, digits, power = scientific[1], scientific[2], int(scientific[3])
+        if len(digits) < power:
+            raise ValueError(f"{field}: {text!r} may have lost digits; write it in full")
+        return f"{first}{digits[:power]}.{digits[power:]}"
     grouped = re.fullmatch(r"([1-9]\d{0,2})([,.'\u2019_\s])(\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", text)
     if not grouped:
         return re.sub(r"^(\d+),0+$", r"\1", text)

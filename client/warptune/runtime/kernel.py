@@ -13,7 +13,7 @@ from warptune.runtime.library import Run, ffi, open_library
 from warptune.runtime.memory import allocate, is_torch, numpy_dtype, workspaces
 from warptune.saving import write_atomically
 from warptune_schemas.arguments import DYNAMIC, Argument
-from warptune_schemas.bundle import MANIFEST, Bundle, pack_bundle, read_bundle
+from warptune_schemas.bundle import Bundle, pack_bundle, read_bundle
 from warptune_schemas.record import KernelRecord
 from warptune_schemas.workload import Workload
 
@@ -141,8 +141,4 @@ def load(source: bytes | str | os.PathLike[str]) -> Kernel:
 
     A bundle holds native code, so load only those that you trust.
     """
-    if not isinstance(source, bytes) and not Path(source, MANIFEST).exists():
-        # The folder of `warptune tune --out` names its bundle well enough, if it has just one.
-        zips = list(Path(source).glob("*.zip"))
-        source = zips[0] if len(zips) == 1 else source
     return Kernel(read_bundle(source)).open()

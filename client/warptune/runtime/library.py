@@ -12,6 +12,7 @@ from typing import Any
 from warptune_schemas.bundle import LIBRARY, Bundle, BundleError, this_host
 from warptune_schemas.device import Device
 from warptune_schemas.manifest import Manifest
+from warptune_tuner.devices import cpu_can_run, device_for
 
 Run = Callable[..., Any]
 
@@ -43,11 +44,8 @@ def check_runnable(manifest: Manifest) -> None:
         raise BundleError(f"the bundle was built for {manifest.host}, and this host is {this_host()}")
     record = manifest.record
     if record.arch == "cpu":
-        from warptune_tuner.kernels.cpu.host import cpu_device
-
-        needed, present = record.hardware.isa, cpu_device().isa
-        # Each x86-64 level includes those that sort before it.
-        if needed != present and not (needed.startswith("x86-64") and needed < present):
+        if not cpu_can_run(record.hardware):
+            needed, present = record.hardware.isa, device_for("cpu").isa
             raise BundleError(f"the bundle needs a cpu with {needed}, and this one has {present}")
     elif record.arch not in (archs := sorted({gpu.arch for gpu in local_gpus()})):
         present = " and ".join(archs) or "no GPU, only cpu"

@@ -1,0 +1,58 @@
+import socket
+
+import httpx
+import numpy as np
+import pytest
+
+import warptune
+from warptune_schemas.job import JobRequest
+
+WORKLOAD = {"op": "matmul", "m": 9, "n": 10, "k": 11, "dtype": "int8"}
+
+
+def test_tune_goes_to_the_named_server_which_keeps_the_kernel(remote, client, tmp_path):
+    kernel = warptune.tune(WORKLOAD, trials=2, arch="cpu")
+    assert kernel(np.ones((9, 11), np.int8), np.ones((10, 11), np.int8)).tolist() == [[11] * 10] * 9
+    assert client.best(WORKLOAD, arch="cpu") == kernel.record
+    assert client.load(kernel.record.id).record == kernel.record
+    assert not (tmp_path / "home").exists()
+
+
+def test_events_give_each_trial_once(client):
+    job = client.submit(JobRequest(workload=WORKLOAD | {"m": 40}, trials=3, arch="cpu"))
+    events = list(client.events(job.id))
+    assert [trial for event in events for trial in event.new_trials] == client.trials(job.id).items
+    assert (events[-1].trials_done, client.wait(job.id).state) == (3, "succeeded")
+
+
+def test_refusals_carry_the_cause_and_the_status(client):
+    with pytest.raises(warptune.InvalidWorkloadError, match="m: must be greater"):
+        client.tune(WORKLOAD | {"m": 0})
+    with pytest.raises(warptune.ServerError, match="memory") as refusal:
+        client.tune(WORKLOAD | {"m": 10**9, "n": 10**9}, arch="cpu")
+    assert refusal.value.status == 422
+    with pytest.raises(warptune.ServerError) as refusal:
+        client.kernel("a?b")
+    assert refusal.value.status == 404
+
+
+def test_a_server_that_is_away_is_named():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(warptune.ServerError, match=f"cannot reach the server at http://{address}"):
+            warptune.Client(address).tune(WORKLOAD, arch="cpu")
+
+
+@pytest.mark.parametrize("follow", [lambda c, job: c.wait(job), lambda c, job: list(c.events(job))[-1]])
+def test_waiting_outlasts_a_lost_connection(client, monkeypatch, follow):
+    job = client.submit(JobRequest(workload=WORKLOAD, trials=2, arch="cpu"))
+    send, faults = httpx.Client.send, [httpx.ReadError("reset")]
+
+    def flaky(*args, **kwargs):
+        if faults:
+            raise faults.pop()
+        return send(*args, **kwargs)
+
+    monkeypatch.setattr(httpx.Client, "send", flaky)
+    assert (follow(client, job.id).state, faults) == ("succeeded", [])

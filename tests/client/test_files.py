@@ -1,0 +1,117 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import warptune
+from warptune.inputs.files import read_workloads
+from warptune_schemas.workload import parse_workload
+
+FIRST = {"op": "matmul", "m": 260, "n": 4096, "k": 14336, "dtype": "float16", "epilogue": ["bias", "relu"]}
+SECOND = {"op": "matmul", "m": 1, "n": 16, "k": 1024, "dtype": "int8"}
+CSV = "op,m,n,k,dtype,epilogue\nmatmul,260,4096,14336,float16,bias+relu\nmatmul,1,16,1024,int8,\n"
+LINES = f"{json.dumps(FIRST)}\n{json.dumps(SECOND)}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "workloads.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_workloads(path, **options)
+
+    return read
+
+
+SAME = {
+    "list": json.dumps([FIRST, SECOND], indent=1),
+    "groups": json.dumps({"batch": [FIRST], "other": SECOND}),
+    "records": json.dumps([{"id": "a", "workload": FIRST}, {"workload": SECOND, "vendor_us": 3}]),
+    "lines": LINES,
+    "lines from Windows": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "lines with comments": f"# shapes\n{LINES}// the end\n",
+    "csv": CSV,
+    "byte-order mark and CRLF": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "CR": CSV.replace("\n", "\r"),
+    "UTF-16 and tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "semicolons": "sep=;\n" + CSV.replace(",", ";").replace("+", ", "),
+    "title": ("Größen, Modell 7\nsizes are m, n, k\n,,,,,\n" + CSV).encode("cp1252"),
+    "blank rows": CSV.replace("\n", "\n,,,,,\n\n"),
+    "capitals and spaces": CSV.upper().replace(",", " , "),
+    "repeated header": CSV.replace("matmul,1,", "op,m,n,k,dtype,epilogue\nmatmul,1,"),
+    "thousands": CSV.replace("4096", '"4,096"').replace("14336", "14\u00a0336"),
+    "German numbers": CSV.replace(",", ";").replace("4096", "4.096").replace("260", "260,0"),
+    "exponent": CSV.replace("260", "2.60E+02"),
+    "no op": "M,N,K,DType,Epilogue,Notes\n260,4096,14336,fp16,bias relu,x\n1,16,1024,i8,-,\n",
+    "data frame": ",m,n,k,dtype,epilogue\n0,260.0,4096,14336,half,\"['bias', 'relu']\"\n1,1,16,1024,int8,\n",
+    "Markdown": "|m|n|k|dtype|epilogue|\n|---|---|---|---|---|\n"
+    "|260|4096|14336|fp16|bias,relu|\n|1|16|1024|int8||",
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_gives_the_same_workloads(read, form):
+    assert [entry.workload for entry in read(SAME[form])] == [parse_workload(FIRST), parse_workload(SECOND)]
+
+
+def test_a_table_may_mix_ops(read):
+    listing = read(
+        "Group;Count;Op;M;N;K;Widths;Batch;Height;Width;In Channels;out-channels;Kernel;Padding;DType\n"
+        "a;3;matmul;1..512;8;8;;;;;;;;;int8\n"
+        "b;;conv2d;;;;;2;9;9;3;4;3x1;0,0;bf16\n"
+        "b;;matmul_chain;64;;16;64,128;;;;;;;;fp16\n"
+    )
+    assert [(entry.group, entry.count, str(entry.workload)) for entry in listing] == [
+        ("a", 3, "matmul [1..512]x8x8 int8"),
+        ("b", 1, "conv2d 2x9x9 3->4 bfloat16 kernel=(3,1)"),
+        ("b", 1, "matmul_chain 64x16->64->128 float16"),
+    ]
+
+
+def test_dtype_fills_in_only_where_none_is_given(read):
+    listing = read("m,n,k,dtype\n1,2,3,\n1,2,3,int8\n", dtype="bf16")
+    assert [entry.workload.dtype for entry in listing] == ["bfloat16", "int8"]
+
+
+def test_a_listing_survives_its_own_json(read):
+    listing = read("name,group,count,m,n,k,dtype\nhead,decode,4,1,2,3,int8\n")
+    assert read(json.dumps(listing.to_json())) == listing
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CSV.replace("260", "1.000"), "line 2: m: '1.000' could be a decimal or 1000"),
+        (CSV.replace(",", ";").replace("260", "1,000"), "line 2: m: '1,000' could be a decimal or 1000"),
+        (CSV.replace("4096", "4.10E+03"), "line 2: n: .* may have lost digits"),
+        (CSV.replace("4096", "4,096"), "line 2: cell 7 .* is under no heading"),
+        (CSV.replace("matmul,1,", "#REF!,1,"), "line 3: op"),
+        (CSV.replace(",n,", ",M,"), "line 1: column m is given twice"),
+        (CSV.replace("epilogue", "epilog"), "line 1: unknown column 'epilog'"),
+        ("title\n\n" + CSV.replace(",16,", ",0,"), "line 5: n: must be greater"),
+        ("matmul,1,2,3,int8\n", "line 1: neither JSON nor a table with a header row"),
+        ("op,m,n,k,dtype\n", "holds no workload"),
+        ("", "holds no workload"),
+        ("[]", "holds no workload"),
+        (LINES + '{"op": "matmul",}\n', "line 3, column 1[67]: malformed JSON"),
+        (LINES.replace("int8", "int7"), "line 2: dtype"),
+        ('{"op": "matmul", "m": 1, "m": 2}', "'m' is given twice"),
+        (json.dumps({"small": [SECOND, {**SECOND, "q": 1}]}), "group 'small', item 2: q: unknown field"),
+        ('{"m": 1, "n": 1, "k": 1, "dtype": "int8"}', "op is matmul, conv2d or matmul_chain"),
+        (json.dumps({"workload": SECOND, "count": 0}), "count must be 1 or more"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        (b"PK\x03\x04rest", "save it as CSV"),
+        (b"\x7fELF\x02\x01\x00\x00", "is not text"),
+    ],
+)
+def test_a_bad_file_names_the_place_and_the_cause(read, content, message):
+    with pytest.raises(warptune.InputFileError, match=message):
+        read(content)
+
+
+def test_the_benchmark_suite_is_a_workload_file():
+    path = Path(__file__).parents[2] / "benchmarks" / "suite.json"
+    groups = json.loads(path.read_text())
+    assert [entry.group for entry in warptune.workloads(path)] == [
+        name for name in groups for _ in groups[name]
+    ]
