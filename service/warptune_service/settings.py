@@ -50,6 +50,8 @@ class Settings(BaseModel):
     """Ask for tokens on loopback too, as a server behind a proxy must."""
     allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     """Host names that are accepted beside loopback ones where no token is needed."""
+    heartbeat_file: AbsolutePath | None = None
+    """A worker touches this file every few seconds while it is joined."""
     max_queue: int = Field(2000, ge=1)
     jobs_per_worker: int = Field(8, ge=1)
     """How many jobs take turns on one device."""

@@ -10,7 +10,6 @@ import sys
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import distributed
@@ -22,6 +21,7 @@ from warptune_service.children import exit_with_parent
 from warptune_service.fleet import engine
 from warptune_service.fleet.certificates import new_key
 from warptune_service.fleet.joining import JOIN_PATH, Admission, JoinRequest, versions
+from warptune_service.health import HEARTBEAT_SECONDS
 from warptune_service.jobs.stations import LocalStation, Report, Stop, Task
 from warptune_service.logs import configure_logs
 from warptune_service.settings import Settings, connect_host, is_loopback
@@ -112,7 +112,7 @@ async def _join(http: httpx.AsyncClient, station: LocalStation, public_key: str)
     raise JoinRefusedError(f"{http.base_url} refused this worker: {cause}")
 
 
-async def _serve_once(http: httpx.AsyncClient, station: LocalStation, scratch: Path) -> None:
+async def _serve_once(http: httpx.AsyncClient, station: LocalStation, settings: Settings) -> None:
     """Join, and work until the connection ends."""
     private_key, public_key = new_key()
     admission = await _join(http, station, public_key)
@@ -121,7 +121,7 @@ async def _serve_once(http: httpx.AsyncClient, station: LocalStation, scratch: P
         f"tls://{connect_host(http.base_url.host)}:{admission.port}",
         name=admission.worker_id,
         security=engine.security("worker", admission.authority, admission.certificate, private_key),
-        local_directory=str(scratch),
+        local_directory=str(settings.home / "scratch"),
     )
     try:
         try:
@@ -131,16 +131,20 @@ async def _serve_once(http: httpx.AsyncClient, station: LocalStation, scratch: P
                 f"no scheduler at port {admission.port}: {error.__cause__ or error}"
             ) from None
         log.info("joined", extra={"worker": station.worker.name, "device": station.worker.device})
-        await worker.finished()
+        while worker.status == distributed.Status.running:
+            if settings.heartbeat_file:
+                settings.heartbeat_file.touch()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(worker.finished(), HEARTBEAT_SECONDS)
     finally:
         await worker.close(timeout=2)
 
 
-async def _serve(http: httpx.AsyncClient, station: LocalStation, scratch: Path) -> None:
+async def _serve(http: httpx.AsyncClient, station: LocalStation, settings: Settings) -> None:
     delay, last_cause = 0.1, ""
     while True:
         try:
-            await _serve_once(http, station, scratch)
+            await _serve_once(http, station, settings)
             delay, cause = 0.1, "the connection ended"
         except (httpx.TransportError, OSError) as error:
             delay, cause = min(2 * delay, _LONGEST_RETRY_SECONDS), str(error) or type(error).__name__
@@ -154,12 +158,12 @@ async def _serve(http: httpx.AsyncClient, station: LocalStation, scratch: Path) 
         await asyncio.sleep(delay)
 
 
-async def _serve_all(http: httpx.AsyncClient, stations: list[LocalStation], scratch: Path) -> None:
+async def _serve_all(http: httpx.AsyncClient, stations: list[LocalStation], settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with http:
-        tasks = [asyncio.create_task(_serve(http, station, scratch)) for station in stations]
+        tasks = [asyncio.create_task(_serve(http, station, settings)) for station in stations]
         tasks.append(asyncio.create_task(stop.wait()))  # type: ignore[arg-type]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
@@ -197,7 +201,7 @@ def run_worker(
 ) -> None:
     """Work for a server until SIGINT or SIGTERM. Raises if it refuses this worker."""
     http = _http_client(server, token or os.environ.get("WARPTUNE_TOKEN"), verify)
-    cache_dir = (settings or Settings.from_env()).cache_dir
+    settings = settings or Settings.from_env()
     if not (slots := local_slots(arch)):
         raise HostFaultError(f"this host has no {arch} device")
     configure_logs()
@@ -205,10 +209,10 @@ def run_worker(
     with ExitStack() as stack:
         stations = []
         for slot in slots:
-            stations.append(LocalStation(slot, cache_dir))
+            stations.append(LocalStation(slot, settings.cache_dir))
             stack.callback(stations[-1].close)
             stations[-1].warm()
-        asyncio.run(_serve_all(http, stations, cache_dir.with_name("scratch")))
+        asyncio.run(_serve_all(http, stations, settings))
 
 
 def _main() -> None:

@@ -133,7 +133,7 @@ class JobRun:
         if self.claim.budget is not None:
             return self.claim.budget
         budget = self._request.trials or search.DEFAULT_TRIALS
-        # Earlier trials count towards the budget, unless they have left a bucket without a kernel.
+        # Earlier trials count towards the budget, unless all of them failed.
         if self._request.force or (min(self._counts()) >= budget and not self._can_conclude()):
             budget += max(self._counts())
         planned = sum(max(0, budget - count) for count in self._counts())
@@ -142,9 +142,7 @@ class JobRun:
         return budget
 
     def _can_conclude(self) -> bool:
-        return len({each.workload for each in search.finalists(self._workload, self._history)}) == len(
-            self._buckets
-        )
+        return bool(search.finalists(self._workload, self._history))
 
     def _is_out_of_time(self) -> bool:
         seconds = self._request.seconds
@@ -213,14 +211,13 @@ class JobRun:
 
     def _conclude(self, trials: Sequence[Trial], trials_given: int) -> None:
         """Time the finalists beside the stored best, on one device, and keep the winner."""
-        for bucket in self._buckets:
-            tried = [trial for trial in trials if trial.workload == bucket]
-            if not any(trial.status == "ok" for trial in tried):
-                last = f"; the last was {tried[-1].status}: {tried[-1].reason}" if tried else ""
-                raise WarptuneError(f"none of {len(tried)} trials of {bucket} gave a working kernel{last}")
+        if not (finalists := search.finalists(self._workload, trials)):
+            failures = [trial for trial in trials if trial.status != "ok"]
+            last = f"; the last was {failures[-1].status}: {failures[-1].reason}" if failures else ""
+            raise WarptuneError(f"none of {len(trials)} trials gave a working kernel{last}")
         best = self._best()
         task = Task(
-            candidates=search.finalists(self._workload, trials),
+            candidates=finalists,
             finish=self._workload,
             incumbent=best.record.candidates if best else [],
         )

@@ -1,0 +1,38 @@
+# From the repository's root: docker build -f docker/Dockerfile --target server (or worker) .
+
+FROM python:3.12-slim-bookworm AS build
+RUN pip install --no-cache-dir uv
+ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_PROJECT_ENVIRONMENT=/opt/warptune UV_PYTHON_DOWNLOADS=never
+WORKDIR /source
+COPY pyproject.toml uv.lock README.md ./
+RUN uv sync --frozen --no-dev --no-install-project
+COPY schemas schemas
+COPY tuner tuner
+COPY service service
+COPY client client
+RUN uv sync --frozen --no-dev --no-editable
+
+FROM python:3.12-slim-bookworm AS runtime
+# The server links kernels too: those that are predicted or imported.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home --home-dir /var/lib/warptune warptune
+COPY --from=build /opt/warptune /opt/warptune
+ENV PATH=/opt/warptune/bin:$PATH WARPTUNE_HOME=/var/lib/warptune
+USER 10001
+WORKDIR /var/lib/warptune
+VOLUME /var/lib/warptune
+ENTRYPOINT ["tini", "--", "warptune"]
+
+FROM runtime AS server
+ENV WARPTUNE_HOST=0.0.0.0 WARPTUNE_CLUSTER_PORT=8786
+EXPOSE 8000 8786
+HEALTHCHECK --interval=10s --start-period=30s CMD ["python", "-m", "warptune_service.health", "server"]
+CMD ["serve", "--no-worker"]
+
+FROM runtime AS worker
+# The NVIDIA Container Toolkit mounts the host's driver; the image holds no CUDA toolkit.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility WARPTUNE_HEARTBEAT_FILE=/tmp/warptune-heartbeat
+HEALTHCHECK --interval=10s --start-period=60s CMD ["python", "-m", "warptune_service.health", "worker"]
+CMD ["worker"]
