@@ -93,7 +93,7 @@ def time_predictions(http):
         record = http.post("/v1/best", json={"workload": workload, "predict": True}).json()
         times_ms.append(1e3 * (time.monotonic() - started))
         require(record.get("origin") == "predicted", record)
-    return f"median {statistics.median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms of {len(times_ms)} shapes"
+    return f"median {statistics.median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms"
 
 
 def count_trials(http):

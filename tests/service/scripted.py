@@ -1,0 +1,155 @@
+"""A runner that builds nothing and does as a test says. Everything around it is real."""
+
+import json
+import threading
+import time
+import zlib
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from fastapi.testclient import TestClient
+
+from warptune_schemas.job import JobRequest
+from warptune_schemas.trial import Check, Trial
+from warptune_service import service as service_module
+from warptune_service.api.app import create_app
+from warptune_service.jobs import stations
+from warptune_service.jobs.advisor import Advisor
+from warptune_service.service import Service
+from warptune_tuner.devices import Slot, local_slots, toolchain
+from warptune_tuner.kernels.registry import template_version
+from warptune_tuner.measure.builder import choice
+from warptune_tuner.measure.outcome import Outcome
+
+CPU = local_slots("cpu")[0].device
+
+
+def matmul(m=64, **changes):
+    return {"op": "matmul", "m": m, "n": 64, "k": 64, "dtype": "int8", **changes}
+
+
+def request(m=64, **options):
+    return JobRequest(workload=matmul(m), **{"arch": "cpu", "trials": 4, **options})
+
+
+def tune(service, m=64, **options):
+    job = service.wait(service.submit(request(m, **options)).id, timeout=60)
+    assert job.state == "succeeded", job
+    return job
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return found
+
+
+def latency_us(candidate):
+    return 10 + zlib.crc32(json.dumps(candidate.schedule, sort_keys=True).encode()) % 1000 / 100
+
+
+class Script:
+    def __init__(self, monkeypatch):
+        self.measured = []
+        """Each runner and candidate, in order."""
+        self.permits = None
+        """If a semaphore, each trial needs one."""
+        self.before_trial = lambda runner, candidate: None
+        """May raise, or return the status of a failure."""
+        self.incumbent_wins = False
+        self.rejects = False
+        self.toolchain = {}
+        monkeypatch.setattr(stations, "Runner", lambda slot, _cache: ScriptedRunner(self, slot))
+        monkeypatch.setattr(stations, "toolchain", lambda device: toolchain(device) | self.toolchain)
+        # Searching in this process spares each test a child.
+        monkeypatch.setattr(service_module, "ServerAdvisor", Advisor)
+
+    def hold_after(self, trials):
+        self.permits = threading.Semaphore(trials)
+
+    def resume(self):
+        self.permits = None
+
+
+class ScriptedRunner:
+    batch = 4
+
+    def __init__(self, script, slot):
+        self.script, self.device, self.ordinal = script, slot.device, slot.ordinal
+
+    def warm(self):
+        pass
+
+    def close(self):
+        pass
+
+    def _trial(self, candidate, failure):
+        return Trial(
+            **dict(candidate),
+            device=self.device,
+            template_version=template_version(candidate.schedule["template"]),
+            status=failure or "ok",
+            reason=failure and "as scripted",
+            latency_us=None if failure else latency_us(candidate),
+        )
+
+    def measure(self, candidates, cancel):
+        for candidate in candidates:
+            while (permits := self.script.permits) and not permits.acquire(timeout=0.01):
+                if cancel.is_set():
+                    return
+            failure = self.script.before_trial(self, candidate)
+            self.script.measured.append((self, candidate))
+            yield self._trial(candidate, failure)
+
+    def finish(self, workload, finalists, *, incumbent, vendor, cancel):
+        ranked = sorted(finalists, key=latency_us)
+        rejected = [self._trial(ranked.pop(0), "wrong_result")] if self.script.rejects else []
+        incumbent_won = bool(incumbent) and self.script.incumbent_wins
+        fastest = {each.workload: each for each in reversed(ranked)}.values()
+        winners = incumbent if incumbent_won else sorted(fastest, key=lambda each: each.workload.extents[1])
+        return Outcome(
+            files={"kernel.so": b"scripted", "kernel.ll": b"; scripted"},
+            workspace_bytes=0,
+            choices=[choice(each, latency_us(each)) for each in winners],
+            check=Check(passed=("reference",), error_to_bound=0),
+            toolchain=stations.toolchain(self.device),
+            host="linux-x86_64",
+            incumbent_won=incumbent_won,
+            rejected=rejected,
+        )
+
+
+@dataclass
+class Server:
+    """A fleet's service and its API, with stations in place of remote workers."""
+
+    service: Service
+    http: TestClient
+    stations: list = field(default_factory=list)
+
+    def add_worker(self, device=CPU):
+        station = stations.LocalStation(Slot(device, len(self.stations)), self.service.settings.cache_dir)
+        self.stations.append(station)
+        self.service.store.devices.add(device)
+        self.service.executor.pool.add(station)
+        return station
+
+    def bearer(self, scope):
+        return {"Authorization": f"Bearer {self.service.create_token(scope)}"}
+
+
+@contextmanager
+def serving(settings):
+    with ExitStack() as stack:
+        service = stack.enter_context(Service(settings, fleet=True))
+        http = stack.enter_context(TestClient(create_app(service), base_url="http://127.0.0.1:8000"))
+        server = Server(service, http)
+        try:
+            yield server
+        finally:
+            service.stop_jobs()
+            for station in server.stations:
+                station.close()

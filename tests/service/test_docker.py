@@ -1,0 +1,52 @@
+"""What can be checked of the images without a Docker engine."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+from typer.main import get_command
+
+from warptune.cli import app
+from warptune_service.settings import Settings
+
+DOCKER = Path(__file__).parents[2] / "docker"
+DOCKERFILE = (DOCKER / "Dockerfile").read_text()
+COMPOSE = (DOCKER / "compose.yaml").read_text()
+STAGES = {text.split()[2]: text for text in re.split(r"^FROM ", DOCKERFILE, flags=re.MULTILINE)[1:]}
+
+
+def test_copied_paths_exist_and_are_not_ignored():
+    allowed = (DOCKER / "Dockerfile.dockerignore").read_text().split()
+    copied = [
+        path
+        for line in re.findall(r"^COPY (?!--)(.*) \S+$", DOCKERFILE, re.MULTILINE)
+        for path in line.split()
+    ]
+    assert len(copied) == 7
+    assert all((DOCKER.parent / path).exists() and f"!{path}" in allowed for path in copied)
+
+
+def test_each_image_runs_a_real_command_unprivileged_with_a_health_check():
+    assert "\nUSER 10001\n" in STAGES["runtime"]
+    for target in ("server", "worker"):
+        stage = STAGES[target]
+        assert stage.startswith("runtime ") and "USER" not in stage
+        assert f'"warptune_service.health", "{target}"' in stage
+        name, *options = json.loads(re.search(r"^CMD (.*)$", stage, re.MULTILINE)[1])
+        parameters = get_command(app).commands[name].params
+        assert set(options) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+
+
+def test_every_variable_is_a_setting():
+    known = {*map(str.upper, Settings.model_fields), "SERVER", "TOKEN"}
+    assert set(re.findall(r"(?<!\$\{)WARPTUNE_(\w+)", DOCKERFILE + COMPOSE)) <= known
+
+
+def test_workers_get_gpus_and_no_database():
+    services = yaml.safe_load(COMPOSE)["services"]
+    assert {services[name]["build"]["target"] for name in ("server", "worker")} <= STAGES.keys()
+    worker = services["worker"]
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert set(worker["environment"]) == {"WARPTUNE_SERVER", "WARPTUNE_TOKEN"}
+    assert not set(worker.get("networks", ["default"])) & set(services["database"]["networks"])
