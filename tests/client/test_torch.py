@@ -181,3 +181,12 @@ def test_a_layer_is_kept_if_it_is_slower_or_would_lose_precision():
     assert epilogues(optimize(layer, x, allow_tf32=True)) == {"model": "bias"}
     slow = optimize(layer, x, allow_tf32=True, min_speedup=1000)
     assert launches(slow, x)[1] == 0 and "x the speed of PyTorch" in str(slow.warptune_report)
+
+
+def test_an_untraceable_child_stops_no_fusion_beside_it_and_a_bypassed_layer_is_not_claimed():
+    encoder = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), Mlp(branches_on_data), encoder).half().eval()
+    fast, x = optimize(model, tokens()), tokens()
+    assert epilogues(fast) == {"0": "bias+gelu_tanh", "2.up": "bias"}
+    out, count = launches(fast, x)
+    assert count == 2 and difference(out, model(x)) < 5e-3

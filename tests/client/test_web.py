@@ -78,7 +78,7 @@ def test_a_running_job_can_be_cancelled(page, service):
     job = service.submit(JobRequest(workload=workload, arch="cpu", trials=500))
     page.goto(f"/ui/jobs/{job.id}")
     expect(page.locator("#search circle").first).to_be_visible()
-    page.get_by_role("button", name="Cancel").dispatch_event("click")
+    page.get_by_role("button", name="Cancel").click()
     expect(page.locator("#state")).to_have_text("cancelled")
 
 

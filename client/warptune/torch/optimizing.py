@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from warptune.torch.sites import Candidate, Fused, find_sites
 from warptune.tuning import fetch_kernel, tune_all
 from warptune_schemas.job import JobOptions
 from warptune_schemas.workload import Workload
+
+
+_BYPASSED = "PyTorch runs a fused kernel of its own in its place"
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,14 @@ def optimize(
                 decisions.append(Decision(found.site.name, found.workload, False, obstacle))
             else:
                 candidates.append(found)
-    decisions += _swap(candidates, _kernels(candidates, options, quiet), min_speedup)
+    swaps = _swap(candidates, _kernels(candidates, options, quiet), min_speedup)
+    actual, ran = _run_and_watch(model, call, [fused for _, fused in swaps if fused is not None])
+    decisions += [
+        decision if fused is None or fused in ran else replace(decision, swapped=False, reason=_BYPASSED)
+        for decision, fused in swaps
+    ]
     decisions += _unreached(model, {decision.name for decision in decisions})
-    model.warptune_report = Report(tuple(decisions), difference(call(model), expected))
+    model.warptune_report = Report(tuple(decisions), difference(actual, expected))
     if not quiet:
         print(model.warptune_report, file=sys.stderr)
     return model
@@ -126,6 +134,9 @@ def _kernels(
     for device in {candidate.site.device for candidate in candidates}:
         listing = Listing.of_model((c.site.name, c.workload) for c in candidates if c.site.device == device)
         gpu = local_gpus()[device.index] if device.type == "cuda" else None
+        if gpu:
+            # Work that is still queued would disturb the first measurements.
+            torch.cuda.synchronize(device)
         target = options.model_copy(update={"arch": gpu.arch, "device": gpu.key} if gpu else {"arch": "cpu"})
         with open_backend() as backend:
             results = tune_all(
@@ -139,14 +150,15 @@ def _kernels(
 
 def _swap(
     candidates: list[Candidate], kernels: dict[tuple[Any, str], Kernel | str], min_speedup: float
-) -> list[Decision]:
-    decisions, regions = [], {}
+) -> list[tuple[Decision, Fused | None]]:
+    decisions: list[tuple[Decision, Fused | None]] = []
+    regions = {}
     gains: dict[str, tuple[float, str]] = {}
     for candidate in candidates:
         site, workload = candidate.site, candidate.workload
         kernel = kernels[site.device, workload.key]
         if isinstance(kernel, str):
-            decisions.append(Decision(site.name, workload, False, kernel))
+            decisions.append((Decision(site.name, workload, False, kernel), None))
             continue
         fused, vendor = Fused(site, workload, register(kernel)), kernel.record.vendor
         if kernel.record.id not in gains:
@@ -155,7 +167,8 @@ def _swap(
             )
         speedup, rival = gains[kernel.record.id]
         wins = speedup > min_speedup
-        decisions.append(Decision(site.name, workload, wins, f"{speedup:.2f}x the speed of {rival}", speedup))
+        decision = Decision(site.name, workload, wins, f"{speedup:.2f}x the speed of {rival}", speedup)
+        decisions.append((decision, fused if wins else None))
         if wins:
             site.swap(fused)
             regions[id(site.region)] = site.region
@@ -163,6 +176,16 @@ def _swap(
         region.graph.recompile()
         Dispatcher.install(region)
     return decisions
+
+
+def _run_and_watch(model: Any, call: Call, parts: list[Fused]) -> tuple[Any, set[Fused]]:
+    """The model's result, and those of `parts` that ran for it."""
+    ran: set[Fused] = set()
+    hooks = [part.register_forward_pre_hook(lambda part, _: ran.add(part)) for part in parts]
+    result = call(model)
+    for hook in hooks:
+        hook.remove()
+    return result, ran
 
 
 def _race(candidate: Candidate, fused: Fused) -> float:

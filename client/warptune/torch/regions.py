@@ -4,7 +4,7 @@ A trace holds only for inputs like the example's, so anything else takes the mod
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,16 @@ class Region:
 def find_regions(module: Any, call: Call, name: str = "") -> Iterator[Region]:
     if not any(type(part) in LAYERS for part in module.modules()):
         return
-    if (graph := _trace(module, call)) is not None:
+    if (graph := _trace(module, call, {})) is not None:
         yield Region(name, module, call, graph)
         return
-    for child_name, child, child_call in _inner_calls(module, call):
+    inner = _inner_calls(module, call)
+    # The fault may lie in a child. With its composite children left whole, the module may still trace.
+    whole = {child_name: child for child_name, child, _ in inner if not _is_plain(child)}
+    if whole and (graph := _trace(module, call, whole)) is not None:
+        yield Region(name, module, call, graph)
+        inner = [each for each in inner if each[0] in whole]
+    for child_name, child, child_call in inner:
         yield from find_regions(child, child_call, f"{name}.{child_name}".lstrip("."))
 
 
@@ -69,10 +75,19 @@ def _inner_calls(module: Any, call: Call) -> list[tuple[str, Any, Call]]:
     return [(names[part], part, each) for part, seen in calls.items() for each in seen.values()]
 
 
+def _is_plain(module: Any) -> bool:
+    """One of PyTorch's own, with no layer inside."""
+    holds_layers = any(type(part) in LAYERS for part in module.modules() if part is not module)
+    return not holds_layers and bool(fx.Tracer().is_leaf_module(module, ""))
+
+
 class _Tracer(fx.Tracer):  # type: ignore[misc]
+    def __init__(self, whole: Collection[str]) -> None:
+        super().__init__()
+        self._whole = whole
+
     def is_leaf_module(self, module: Any, name: str) -> bool:
-        holds_layers = any(type(part) in LAYERS for part in module.modules() if part is not module)
-        return not holds_layers and bool(super().is_leaf_module(module, name))
+        return name in self._whole or _is_plain(module)
 
 
 def _state(module: Any) -> list[object]:
@@ -103,7 +118,7 @@ def _can_trace(module: Any, call: Call) -> bool:
     return not any("forward" in vars(part) for part in module.modules())
 
 
-def _trace(module: Any, call: Call) -> Any:
+def _trace(module: Any, call: Call, whole: Mapping[str, Any]) -> Any:
     """None if the module keeps state, cannot be traced, or computes something else when traced."""
     if not _can_trace(module, call):
         return None
@@ -118,7 +133,9 @@ def _trace(module: Any, call: Call) -> Any:
     twin._forward_pre_hooks.clear()
     root = nn.Sequential(twin) if type(module) in LAYERS else twin
     try:
-        graph = fx.GraphModule(root, _Tracer().trace(root)).eval()
+        graph = fx.GraphModule(root, _Tracer(whole).trace(root)).eval()
+        for name, child in whole.items():
+            graph.add_submodule(name, child)
         actual = call(graph)
     except Exception:
         # Tracing runs the user's code on stand-ins, which can fail in any way.

@@ -12,7 +12,7 @@ from warptune_schemas.trial import Trial
 from warptune_tuner.kernels.cuda.devices import rates
 
 WIDTH, HEIGHT = 880, 330
-LEFT, RIGHT, TOP, BOTTOM = 64, 864, 14, 284
+LEFT, RIGHT, TOP, BOTTOM = 72, 864, 14, 284
 
 _CPU_CYCLES_PER_US = 3000
 _CPU_BYTES_PER_US = 15_000

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC
+from warptune_schemas.errors import WarptuneError
 from warptune_schemas.job import BestRequest, Job, StoredTrial
 from warptune_schemas.problem import InvalidRequestError, NotFoundError, ServiceError
 from warptune_schemas.record import KernelFilter, KernelRecord
@@ -169,7 +170,11 @@ def kernels(request: Request, cursor: str | None = None) -> Response:
 @_page("/ui/kernels/{kernel_id}")
 def kernel(request: Request, kernel_id: str) -> Response:
     service = _service(request)
-    record, source = service.kernel(kernel_id), service.source(kernel_id)
+    record = service.kernel(kernel_id)
+    try:
+        source = service.source(kernel_id)
+    except WarptuneError as error:
+        source = f"The source cannot be generated here: {error}"
     return _render(
         "kernel.html",
         record=record,

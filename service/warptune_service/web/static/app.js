@@ -71,6 +71,8 @@ async function refresh() {
     // The notice below says so, and the caller tries again.
   }
   document.getElementById("offline").hidden = Boolean(fresh);
+  // Replacing a link or a button between press and release would swallow the click.
+  while (live().matches(":active")) await pause(100);
   if (fresh && !fresh.isEqualNode(live())) live().replaceWith(fresh);
   return Boolean(fresh);
 }
