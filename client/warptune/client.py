@@ -97,7 +97,8 @@ class Client:
         return self._ask(Job, "POST", "/v1/jobs", body=_for_own_gpu(request))
 
     def submit_batch(self, request: BatchRequest) -> list[Job]:
-        return self._ask(Page[Job], "POST", "/v1/jobs/batch", body=_for_own_gpu(request)).items
+        batch = BatchRequest(workloads=[_for_own_gpu(item) for item in request.requests()])
+        return self._ask(Page[Job], "POST", "/v1/jobs/batch", body=batch).items
 
     def job(self, job_id: str) -> Job:
         return self._ask(Job, "GET", _job(job_id))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from warptune.runtime.memory import is_torch
 from warptune_schemas import dtypes
+from warptune_tuner.measure import inputs
 
 Array = TypeVar("Array")
 
@@ -19,17 +20,9 @@ def pack(values: Array, dtype: str) -> Array:
     Takes a NumPy array or a PyTorch tensor and returns the same kind, on the same device.
     """
     dtype = _subbyte(dtype)
-    bits = dtypes.BITS[dtype]
     array = _to_numpy(values, "values")
     _check_range(array, dtype)
-    length = array.shape[-1]
-    padded = np.zeros((*array.shape[:-1], dtypes.storage_length(dtype, length) * 32 // bits), np.uint8)
-    padded[..., :length] = array.astype(np.int8).view(np.uint8) & (2**bits - 1)
-    if bits == 1:
-        octets = np.packbits(padded, axis=-1, bitorder="little")
-    else:
-        octets = padded[..., 0::2] | padded[..., 1::2] << np.uint8(4)
-    return _like(values, octets.view("<i4"))
+    return _like(values, inputs.pack(array, dtype))
 
 
 def unpack(words: Array, dtype: str, k: int | None = None) -> Array:
@@ -41,15 +34,8 @@ def unpack(words: Array, dtype: str, k: int | None = None) -> Array:
     count = array.shape[-1]
     if k is not None and (operator.index(k) < 0 or dtypes.storage_length(dtype, k) != count):
         raise ValueError(f"k = {k} does not fit rows of {count} words of {dtype}")
-    octets = np.ascontiguousarray(array).view(np.uint8)
-    if dtype == "int1":
-        values = np.unpackbits(octets, axis=-1, bitorder="little").view(np.int8)
-    else:
-        nibbles = np.stack([octets & 15, octets >> 4], axis=-1)
-        values = nibbles.reshape(*array.shape[:-1], count * 8).view(np.int8)
-        if dtype == "int4":
-            values = (values ^ 8) - 8
-    return _like(words, np.ascontiguousarray(values[..., :k]))
+    values = inputs.unpack(array, dtype, count * 32 // dtypes.BITS[dtype] if k is None else k)
+    return _like(words, np.ascontiguousarray(values))
 
 
 def _subbyte(dtype: str) -> str:

@@ -3,12 +3,12 @@
 import os
 import shutil
 import subprocess
-from importlib import util
 from pathlib import Path
 
 from warptune.saving import write_atomically
 from warptune_schemas.bundle import LIBRARY, Bundle, BundleError
-from warptune_schemas.errors import CompileError, HostFaultError
+from warptune_schemas.errors import CompileError
+from warptune_tuner.kernels.cuda.toolchain import ffi_folder, gpu_code
 
 _SOURCE = "kernel.cu"
 
@@ -32,17 +32,8 @@ def find_nvcc() -> str | None:
     )
 
 
-def ffi_folder() -> Path:
-    """Where apache-tvm-ffi keeps `include` and `lib`. Importing it would import PyTorch too."""
-    spec = util.find_spec("tvm_ffi")
-    if spec is None or spec.origin is None:
-        raise HostFaultError("apache-tvm-ffi is not installed; reinstall warptune")
-    return Path(spec.origin).parent
-
-
 def build_library(nvcc: str, source: Path, arch: str) -> Path:
-    # Hopper's warpgroup instructions exist only in its architecture-specific target.
-    target = "90a" if arch == "sm_90" else arch.removeprefix("sm_")
+    target = gpu_code(arch).removeprefix("sm_")
     library, ffi = source.with_suffix(".so"), ffi_folder()
     command = [nvcc, "-std=c++17", "-O3", "-gencode", f"arch=compute_{target},code=sm_{target}"]
     command += ["-shared", "-Xcompiler", "-fPIC", f"-I{ffi / 'include'}", str(source), "-o", str(library)]

@@ -135,6 +135,10 @@ def _read(read: Callable[[str], bytes | None]) -> Bundle:
 
     manifest = _parse_manifest(required(MANIFEST))
     _check_names(manifest)
+    workload = manifest.record.workload
+    expected = [(argument.dtype, argument.shape) for argument in (*workload.inputs, workload.output)]
+    if [(argument.dtype, argument.shape) for argument in manifest.arguments] != expected:
+        raise BundleError(f"{MANIFEST}: the arguments are not those of {workload}")
     files = {name: required(name) for name in manifest.checksums}
     for name, digest in checksums(files).items():
         if digest != manifest.checksums[name]:

@@ -56,6 +56,8 @@ class BatchItem(JobRequest):
     """A job request, or a bare workload. Options that it leaves out are the batch's."""
 
     count: int = Field(1, ge=1, le=10**9, description="How often the model runs this workload")
+    names: list[str] = Field([], description="Ignored, as is `group`: a model's listing has them")
+    group: str = ""
 
     @model_validator(mode="before")
     @classmethod

@@ -65,6 +65,7 @@ def test_unknown_fields_are_ignored():
         (lambda: altered(lambda m: m["record"]["hardware"].update(isa="future")), "needs a cpu with future"),
         (lambda: altered(lambda m: m["checksums"].pop("kernel.so")), "no checksum for kernel.so"),
         (lambda: altered(lambda m: m["checksums"].update({"../x": "0"})), "'../x' is a path"),
+        (lambda: altered(lambda m: m["arguments"].pop()), "arguments are not those of matmul 3x4x5"),
         (lambda: altered(lambda m: m.pop("arguments")), "manifest.json: arguments"),
         (lambda: altered(**{"../outside": b""}), "'../outside' is a path"),
         (lambda: altered(**{"kernel.so": b"other"}), "kernel.so does not match its checksum"),

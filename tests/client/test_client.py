@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import warptune
-from warptune_schemas.job import JobRequest
+from warptune_schemas.job import BatchRequest, JobRequest
 
 WORKLOAD = {"op": "matmul", "m": 9, "n": 10, "k": 11, "dtype": "int8"}
 
@@ -23,6 +23,16 @@ def test_events_give_each_trial_once(client):
     events = list(client.events(job.id))
     assert [trial for event in events for trial in event.new_trials] == client.trials(job.id).items
     assert (events[-1].trials_done, client.wait(job.id).state) == (3, "succeeded")
+
+
+def test_a_listing_is_a_batch_whose_options_reach_every_job(client, tmp_path):
+    (tmp_path / "model.csv").write_text(
+        "name,group,count,m,n,k,dtype\nup,mlp,2,3,10,11,int8\n,,,4,10,11,int8"
+    )
+    listing = warptune.workloads(tmp_path / "model.csv")
+    jobs = client.submit_batch(BatchRequest(workloads=listing.to_json(), trials=1, arch="cpu", force=True))
+    assert [(job.workload.m, job.trials, job.force) for job in jobs] == [(3, 1, True), (4, 1, True)]
+    assert {client.wait(job.id).state for job in jobs} == {"succeeded"}
 
 
 def test_refusals_carry_the_cause_and_the_status(client):

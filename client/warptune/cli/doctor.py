@@ -13,9 +13,11 @@ from warptune.backend import open_backend
 from warptune.cli import show
 from warptune.cli.options import Json, Server
 from warptune.runtime.library import local_gpus
-from warptune.standalone import ffi_folder, find_nvcc
+from warptune.standalone import find_nvcc
 from warptune_schemas.bundle import this_host
 from warptune_schemas.errors import HostFaultError, WarptuneError
+from warptune_tuner.kernels.cpu import host
+from warptune_tuner.kernels.cuda import toolchain
 
 
 @dataclass(frozen=True)
@@ -85,9 +87,7 @@ def _version(package: str) -> str | None:
 
 
 def _cpu() -> str:
-    from warptune_tuner.kernels.cpu.host import cpu_device
-
-    device = cpu_device()
+    device = host.cpu_device()
     return f"{device.key}, {device.cores} cores, {device.memory_bytes / 2**30:.0f} GiB"
 
 
@@ -107,18 +107,12 @@ def _driver() -> str:
 
 
 def _compiler() -> str:
-    from warptune_tuner.kernels.cpu import host
-
     return f"g++ {host.compiler_version()} at {host.compiler()}"
 
 
 def _cuda_compiler() -> str:
-    from warptune_tuner.kernels.cuda import toolchain
-
     try:
-        return ", ".join(
-            f"{name} {version}" for name, version in toolchain.versions().items() if name != "g++"
-        )
+        return f"NVRTC {toolchain.versions()['nvrtc']}"
     except HostFaultError as error:
         if local_gpus():
             raise
@@ -126,10 +120,7 @@ def _cuda_compiler() -> str:
 
 
 def _headers() -> str:
-    folder = ffi_folder() / "include"
-    if not (folder / "tvm/ffi/c_api.h").is_file():
-        raise HostFaultError(f"{folder} lacks TVM-FFI's headers; reinstall apache-tvm-ffi")
-    return f"TVM-FFI's in {folder}; kernels need no CUDA header"
+    return f"TVM-FFI's in {toolchain.ffi_folder() / 'include'}; kernels need no CUDA header"
 
 
 def _nvcc() -> str:

@@ -46,9 +46,7 @@ def import_(
     if as_json:
         show.print_json(report)
     else:
-        print(
-            f"Imported {report.kernels} kernels and {report.trials} trials; {report.skipped} were here already."
-        )
+        print(f"Imported {report.kernels} kernels and {report.trials} trials; had {report.skipped} already.")
 
 
 def standalone(

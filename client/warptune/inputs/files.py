@@ -12,15 +12,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from warptune.errors import InputFileError
 from warptune.inputs.listing import Entry, Listing
-from warptune.inputs.tables import read_table
+from warptune.inputs.tables import FIELDS, read_table
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.fields import Size
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, parse_workload
+from warptune_schemas.workload import parse_workload
 
 Located = tuple[str, Any, str]
 """Where an item stands in its file, the item, and its group."""
 
-_FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields}
 _COUNT: TypeAdapter[int] = TypeAdapter(Size)
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*$", re.MULTILINE)
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
@@ -125,7 +124,7 @@ def _is_groups(value: Any) -> bool:
         return False
     # A group may be called `batch`, so only a field that holds no workloads marks a workload.
     return not any(
-        name.strip().lower() in _FIELDS
+        name.strip().lower() in FIELDS
         and not (isinstance(item, list) and all(isinstance(member, dict) for member in item))
         for name, item in value.items()
     )

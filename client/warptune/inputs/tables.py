@@ -10,10 +10,10 @@ from typing import Any
 from warptune.errors import InputFileError
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 
-_FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields}
+FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields}
 _ABOUT = {"name", "group", "count"}
 _REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
-_COLUMNS = {name.replace("_", ""): name for name in _FIELDS | _ABOUT | _REMARKS}
+_COLUMNS = {name.replace("_", ""): name for name in FIELDS | _ABOUT | _REMARKS}
 _PAIRS = {"kernel", "stride", "padding", "dilation"}
 _NUMBERS = {"m", "n", "k", "batch", "height", "width", "in_channels", "out_channels", "groups", "count"}
 _BLANKS = {"", "-", "n/a", "na", "#n/a", "null", "nan", "none"}
@@ -65,7 +65,7 @@ def _find_header(text: str) -> tuple[str, int]:
     for line, content in enumerate(text.split("\n", 100)[:100], 1):
         for delimiter in _DELIMITERS:
             cells = [cell for cell in content[:4000].split(delimiter) if cell.strip(" \"'#")]
-            known = {_column(cell) for cell in cells} & _FIELDS
+            known = {_column(cell) for cell in cells} & FIELDS
             # A title such as "sizes: m, n, k" names fields too, but neither an op nor a dtype.
             is_title = not known & {"op", "dtype"} and not all(map(_column, cells))
             names_fields = len(known) >= 3 and 2 * len(known) >= len(cells)
@@ -77,7 +77,7 @@ def _find_header(text: str) -> tuple[str, int]:
 def _is_followed_by_header(text: str, line: int) -> bool:
     following = text.split("\n", line)[line:]
     first = following[0].lstrip(_DELIMITERS + "\n").partition("\n")[0] if following else ""
-    return len({_column(word) for word in re.split(r"[,;\t| ]", first)} & _FIELDS) >= 4
+    return len({_column(word) for word in re.split(r"[,;\t| ]", first)} & FIELDS) >= 4
 
 
 def _columns(line: int, headings: list[str]) -> list[str | None]:

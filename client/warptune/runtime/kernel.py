@@ -10,12 +10,13 @@ import numpy as np
 from warptune.errors import ArgumentError
 from warptune.runtime.checks import check_arguments, check_count
 from warptune.runtime.library import Run, ffi, open_library
-from warptune.runtime.memory import allocate, is_torch, numpy_dtype, workspaces
+from warptune.runtime.memory import allocate, is_torch, workspaces
 from warptune.saving import write_atomically
 from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.bundle import Bundle, pack_bundle, read_bundle
 from warptune_schemas.record import KernelRecord
 from warptune_schemas.workload import Workload
+from warptune_tuner.measure.inputs import numpy_dtype
 
 
 class Kernel:
@@ -44,18 +45,17 @@ class Kernel:
                 check_count(self.manifest, inputs)
             if out is None:
                 out = self._new_output(inputs[0])
-            for value in inputs:
-                if value is out:
-                    raise ArgumentError("out must not be one of the inputs")
             self._launch(inputs, out, workspace)
         except ArgumentError:
             raise
-        except Exception:
+        except Exception as refusal:
             # The library has refused before launching, or a value was no tensor. Find out which.
             try:
                 check_arguments(self.manifest, inputs, given, workspace)
             except ArgumentError as error:
                 raise error from None
+            if isinstance(refusal, ValueError):
+                raise ArgumentError(str(refusal)) from None
             raise
         return out
 
@@ -88,7 +88,8 @@ class Kernel:
         return allocate("out", output.shape_at(m), output.dtype, first)
 
     def _launch_on_gpu(self, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
-        if workspace is None:
+        # A library that needs no workspace does not look at it.
+        if workspace is None and self.workspace_bytes:
             if is_torch(out) and out.is_cuda:
                 workspace = workspaces.beside_torch(self.workspace_bytes, out)
             else:
@@ -103,10 +104,9 @@ class Kernel:
                 raise ArgumentError("out is read-only")
             if not flags.aligned and flags.c_contiguous:
                 target = np.empty_like(out)
-            for argument, value in zip(self.arguments, inputs, strict=False):
-                is_view = isinstance(value, np.ndarray) and not (flags.owndata and value.base is None)
-                if is_view and np.may_share_memory(value, out):
-                    raise ArgumentError(f"out must not overlap {argument.name}")
+        for argument, value in zip(self.arguments, inputs, strict=False):
+            if _overlap(value, out):
+                raise ArgumentError(f"out must not overlap {argument.name}")
         if workspace is None:
             workspace = workspaces.beside_numpy(self.workspace_bytes)
         elif isinstance(workspace, np.ndarray) and not workspace.flags.writeable:
@@ -114,6 +114,16 @@ class Kernel:
         self._run(*map(_for_cpu, (*inputs, target), self._dtypes), workspace)
         if target is not out:
             out[...] = target
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return (first.base is not None or second.base is not None) and np.may_share_memory(first, second)
+    if is_torch(first) and is_torch(second):
+        return bool(-second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes)
+    return False
 
 
 def _for_cpu(value: Any, dtype: np.dtype[Any]) -> Any:

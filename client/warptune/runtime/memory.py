@@ -1,23 +1,17 @@
 """Outputs and workspaces, from the caller's own framework."""
 
-import functools
 import sys
 import threading
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from warptune.errors import ArgumentError
 from warptune.runtime.library import ffi
+from warptune_tuner.measure.inputs import numpy_dtype
 
 KEPT_WORKSPACE_BYTES = 32 * 2**20
 """A larger workspace is allocated for each call, whose time then dwarfs the allocation's."""
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def is_torch(value: object) -> bool:
@@ -54,12 +48,10 @@ class Workspaces(threading.local):
     def beside_torch(self, size: int, like: Any) -> Any:
         """For a PyTorch tensor on a GPU. A fresh one is safe too: PyTorch frees in stream order."""
         torch, ordinal = sys.modules["torch"], like.get_device()
-        key = ordinal
-        if size:
-            # A graph owns what its capture allocates, and may be replayed on any stream.
-            if torch._C._cuda_isCurrentStreamCapturing():
-                return like.new_empty(size, dtype=torch.uint8)
-            key = ordinal, torch._C._cuda_getCurrentRawStream(ordinal)
+        # A graph owns what its capture allocates, and may be replayed on any stream.
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return like.new_empty(size, dtype=torch.uint8)
+        key = ordinal, torch._C._cuda_getCurrentRawStream(ordinal)
         kept = self._kept.get(key)
         if kept is not None and kept[0] >= size:
             return kept[1]

@@ -51,14 +51,14 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name in _RESHAPES and args[0] in self.values:
             self.values[result] = self.values[args[0]]
             return result
-        self._note_uses(name, args, kwargs, first)
+        self.note_uses(name, args, kwargs, first)
         if name in _MATMULS or name == "convolution":
             self._note_product(name, args, result)
         elif any(word in name for word in _NO_WORKLOAD) or func.namespace == "quantized":
             self.found.append((self.scope[-1], SkipError(f"{name.strip('_')} has no workload"), _Value(None)))
         return result
 
-    def _note_uses(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def note_uses(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         tracked = [
             leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf in self.values
         ]
@@ -160,7 +160,7 @@ def module_workloads(module: Any, example_inputs: Any, dtype: str | None) -> Lis
         part.register_forward_hook(leave)
     with _without_fused_transformers(), recorder:
         result = Call.of(example_inputs)(twin)
-        recorder._note_uses("return", result, {}, None)
+        recorder.note_uses("return", result, {}, None)
     layers: list[tuple[str, Workload] | Skipped] = [
         layer(name, _with_epilogue, (fields, value)) for name, fields, value in recorder.found
     ]

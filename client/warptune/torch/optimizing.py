@@ -22,7 +22,6 @@ from warptune.tuning import fetch_kernel, tune_all
 from warptune_schemas.job import JobOptions
 from warptune_schemas.workload import Workload
 
-
 _BYPASSED = "PyTorch runs a fused kernel of its own in its place"
 
 
