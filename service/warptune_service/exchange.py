@@ -74,10 +74,14 @@ def _check_header(fields: Any) -> None:
 def _check_device(device: Device) -> None:
     if canonical_arch(device.arch) != device.arch:
         raise ValueError(f"arch must be spelt {canonical_arch(device.arch)}")
-    if not (device.name + device.isa).isprintable() or len(device.name + device.isa) > 400:
-        raise ValueError("a device's name and instruction set must be short printable text")
-    if min(device.cores, device.memory_bytes) < 1 or min(device.l2_bytes, device.shared_bytes) < 0:
-        raise ValueError("a device's cores and memory must be positive")
+    if not device.name.isprintable() or len(device.name) > 150:
+        raise ValueError("a device's name must be short printable text")
+    # It reaches the compiler and the generated source.
+    if not re.fullmatch(r"" if device.is_gpu else r"[a-z0-9][a-z0-9_.-]{0,30}", device.isa):
+        raise ValueError("a CPU's isa must be a name such as x86-64-v3, and a GPU has none")
+    sizes = (device.memory_bytes - 1, device.l2_bytes, device.shared_bytes)
+    if not 1 <= device.cores <= 2**16 or not all(0 <= size < 2**50 for size in sizes):
+        raise ValueError("a device's cores or memory sizes are out of range")
 
 
 def _check_kernel(line: KernelLine) -> None:

@@ -28,6 +28,7 @@ def configure_logs() -> None:
     logging.captureWarnings(True)
     logging.getLogger("warptune_service").setLevel(logging.INFO)
     # Dask reports a lost peer with tracebacks; we report it in a line.
-    dask = logging.getLogger("distributed")
-    dask.handlers, dask.propagate = [], True
-    dask.setLevel(logging.CRITICAL)
+    for name in ("distributed", "distributed.client", "distributed.gc", "tornado", "tornado.application"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.CRITICAL)

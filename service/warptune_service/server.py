@@ -124,7 +124,7 @@ def serve(
             server_header=False,
             proxy_headers=False,
             ws="none",
-            timeout_graceful_shutdown=3,
+            timeout_graceful_shutdown=2,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )

@@ -56,7 +56,9 @@ class Service:
         self.signals = Signals()
         self.tally: Counter[str] = Counter()
         self.executor: Executor = FleetExecutor(self.store) if fleet else LocalExecutor(self.settings)
-        self.advisor = (ServerAdvisor if fleet else Advisor)(self.store, self.settings.database)
+        self.advisor = (ServerAdvisor if fleet else Advisor)(
+            self.store, self.settings.database, self.executor.pool.is_busy
+        )
         context = Context(self.store, self.executor.pool, self.advisor, self.signals, self.tally)
         self._dispatcher = Dispatcher(context, self.settings, private=not fleet)
         self._builder = records.BundleBuilder(self.settings.cache_dir)
@@ -252,7 +254,7 @@ class Service:
     def import_lines(self, lines: Iterable[bytes]) -> ImportReport:
         report, arches = exchange.import_lines(self.store, lines)
         for arch in arches if report.trials else ():
-            self.advisor.note_trials(arch)
+            self.advisor.prepare(arch)
         return report
 
     def _resolve(self, target: Target) -> tuple[str, Device | None]:

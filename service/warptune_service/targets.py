@@ -1,5 +1,6 @@
 """Which device a request means."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from warptune_schemas.device import Device
@@ -13,10 +14,13 @@ def identity(device: Device) -> tuple[str, str]:
 
 
 def named(devices: Iterable[Device], name: str | None) -> list[Device]:
-    """The devices with this name or key, else those whose key holds it."""
+    """The devices with this name or key, else those whose key holds it as whole words: A10 is no A100."""
     wanted, devices = (name or "").lower(), list(devices)
+    if not wanted:
+        return devices
     exact = [device for device in devices if wanted in (device.name.lower(), device.key.lower())]
-    return exact or [device for device in devices if wanted in device.key.lower()]
+    words = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])")
+    return exact or [device for device in devices if words.search(device.key.lower())]
 
 
 def matching(devices: Iterable[Device], target: Target, *, knows_gpu: bool) -> list[Device]:

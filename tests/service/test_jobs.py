@@ -1,5 +1,6 @@
 """The job loop, through the service's own calls."""
 
+import threading
 import time
 
 import pytest
@@ -8,8 +9,11 @@ from tests.service.scripted import CPU, latency_us, matmul, request, serving, tu
 from warptune_schemas.errors import HostFaultError, UnsupportedWorkloadError
 from warptune_schemas.job import BatchRequest, BestRequest, JobRequest, RevalidateRequest
 from warptune_schemas.problem import AmbiguousDeviceError, ConflictError, InvalidRequestError, NotFoundError
-from warptune_service.jobs.advisor import ServerAdvisor, edition
+from warptune_service.jobs.advisor import ServerAdvisor
+from warptune_service.jobs.priors import edition
 from warptune_service.service import Service
+from warptune_service.targets import named
+from warptune_tuner.kernels.cuda.devices import reference_device
 
 OTHER_CPU = CPU.model_copy(update={"name": "Another processor"})
 
@@ -178,10 +182,10 @@ def test_a_gpu_prediction_does_not_change_what_no_arch_means(server):
 def test_a_server_refits_its_prior_by_itself(service, settings):
     tune(service, trials=8)
     before = service.store.trials.prior("cpu", edition())
-    advisor = ServerAdvisor(service.store, settings.database)
+    advisor = ServerAdvisor(service.store, settings.database, lambda: False)
     try:
         assert advisor.prior("cpu") == before.content
-        advisor.note_trials("cpu")
+        advisor.prepare("cpu")
         after = until(lambda: service.store.trials.prior("cpu", edition(), before) != before)
         assert after and service.store.trials.prior("cpu", edition()).trials == before.trials + 8
     finally:
@@ -208,6 +212,13 @@ def test_devices_keep_their_own_kernels(server):
         best(server.service, device=CPU.name)
 
 
+def test_a_part_of_a_name_is_whole_words():
+    a100, ti = (CPU.model_copy(update={"name": name}) for name in ("NVIDIA A100-SXM4", "RTX 4070 Ti"))
+    plain = CPU.model_copy(update={"name": "RTX 4070"})
+    found = [named([a100, ti, plain], text) for text in ("a100", "NVIDIA A10", "rtx 4070", "4070")]
+    assert found == [[a100], [], [plain], [ti, plain]]
+
+
 def test_one_job_uses_every_identical_device(server, script):
     server.add_worker(), server.add_worker()
     tune(server.service, trials=8)
@@ -221,6 +232,20 @@ def test_a_short_job_does_not_wait_for_a_long_one(server):
     until(lambda: server.service.job(long.id).trials_done)
     tune(server.service, 32)
     assert server.service.job(long.id).state == "running"
+
+
+def test_a_gpu_takes_a_few_jobs_at_once_and_only_its_own(server, script):
+    server.add_worker(reference_device("sm_90"))
+    together = threading.Barrier(3, timeout=30)
+
+    def meet(*_):
+        together.wait()
+
+    script.before_trial = meet
+    for_cpu = server.service.submit(request(arch="cpu"))
+    jobs = [server.service.submit(request(m, arch=None, trials=1)) for m in (64, 128, 256)]
+    assert [server.service.wait(job.id).kernel.arch for job in jobs] == ["sm_90"] * 3
+    assert server.service.job(for_cpu.id).state == "queued"
 
 
 def test_a_faulty_host_is_avoided_and_kept_out_of_the_trials(server, script):

@@ -62,6 +62,7 @@ def create_app(
     app.state.service, app.state.cluster, app.state.quick = service, cluster, quick
     app.state.registry, app.state.is_closing = registry, lambda: False
     problems.install_handlers(app)
+    best.add_get_route(app)
     for router in (operations.health, best.router, jobs.router, kernels.router, operations.router):
         app.include_router(router)
     app.include_router(web.router, include_in_schema=False)

@@ -1,9 +1,12 @@
 """The best kernel of a workload: the route that callers hit most, so a hit never leaves the event loop."""
 
 import json
+from collections.abc import Callable, Coroutine
 from typing import Any
+from urllib.parse import unquote_plus
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 
@@ -16,6 +19,14 @@ from warptune_service.api.guard import require
 from warptune_service.targets import matching, only
 
 router = APIRouter(prefix="/v1", tags=["kernels"])
+
+
+class DirectRoute(APIRoute):
+    """For an endpoint that takes a request and returns a response: FastAPI's parsing would be wasted."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
 
 _OPTIONS = ("arch", "device", "predict")
 _LISTS = ("epilogue", "widths")
@@ -41,10 +52,14 @@ def _value(name: str, text: str) -> Any:
     return text
 
 
-def _read_query(request: Request) -> BestRequest:
+def _read_query(query: str) -> BestRequest:
     fields: dict[str, Any] = {}
-    for spelling, text in request.query_params.multi_items():
-        name = spelling.lower()
+    escaped = "%" in query or "+" in query
+    for pair in filter(None, query.split("&")):
+        name, _, text = pair.partition("=")
+        if escaped:
+            name, text = unquote_plus(name), unquote_plus(text)
+        name = name.lower()
         value = _value(name, text)
         if name not in fields:
             fields[name] = value
@@ -76,10 +91,21 @@ async def _best(request: Request, wanted: BestRequest) -> Response:
     return Response(record.model_dump_json(), media_type="application/json")
 
 
-@router.get("/best", response_model=KernelRecord, openapi_extra={"parameters": _PARAMETERS})
 async def get_best(request: Request) -> Response:
     """The workload's fields are the query. Lists take commas, and a dynamic m is `1..4096`."""
-    return await _best(request, _read_query(request))
+    return await _best(request, _read_query(request.scope["query_string"].decode(errors="replace")))
+
+
+def add_get_route(app: FastAPI) -> None:
+    """Call this first: routes are tried in order, and one outside a router is reached soonest."""
+    app.router.add_api_route(
+        "/v1/best",
+        get_best,
+        response_model=KernelRecord,
+        tags=["kernels"],
+        openapi_extra={"parameters": _PARAMETERS},
+        route_class_override=DirectRoute,
+    )
 
 
 @router.post("/best", response_model=KernelRecord)

@@ -17,7 +17,7 @@ from warptune_service.api.guard import IMPORT_PATH, read_limited
 from warptune_service.fleet.joining import JOIN_PATH, Admission, JoinRequest
 
 MAX_IMPORT_BYTES = 2**30
-_JSON_LINES = {"content": {"application/jsonl": {"schema": {"type": "string"}}}}
+_JSON_LINES = {"content": {"text/plain": {"schema": {"type": "string", "description": "JSON Lines"}}}}
 
 health = APIRouter(tags=["operations"])
 router = APIRouter(tags=["operations"])
@@ -57,7 +57,7 @@ def export(service: TheService) -> StreamingResponse:
         while chunk := "".join(islice(lines, 500)):
             yield chunk
 
-    return StreamingResponse(chunks(), media_type="application/jsonl")
+    return StreamingResponse(chunks(), media_type="text/plain")
 
 
 @router.post(IMPORT_PATH, openapi_extra={"requestBody": _JSON_LINES})

@@ -156,6 +156,9 @@ class Cluster:
     def _stop_scheduler(self) -> None:
         with self._lock:
             stations = list(self._stations.values())
+        # All leave the pool first, or a job would pass from each lost station to the next.
+        for station in stations:
+            self._pool.remove(station.worker.id)
         for station in stations:
             self._drop(station)
         try:

@@ -39,6 +39,7 @@ class Dispatcher:
         self._thread.start()
 
     def adopt(self, job_id: str) -> None:
+        self.fault = None
         if self._adopted is not None:
             self._adopted.add(job_id)
         self._wake.set()

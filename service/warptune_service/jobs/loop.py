@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 MAX_WORKERS_LOST = 8
+"""Losses in a row, with no trial between them, after which the job itself is suspected."""
 REVALIDATED_PER_BUCKET = 4
 _TICK_SECONDS = 0.1
 
@@ -201,12 +202,13 @@ class JobRun:
     def _record(self, trials: list[Trial]) -> None:
         self._history += trials
         self._own += trials
+        self._workers_lost = 0
         largest = self._buckets[-1]
         times = [t.latency_us for t in self._history if t.latency_us and t.workload == largest]
         progress = Progress(self._seconds_used, min(times, default=None))
         self._patiently(partial(self._store.jobs.record, self.claim, trials, progress))
         self._context.tally.update(trial.status for trial in trials)
-        self._context.advisor.note_trials(self.claim.device.arch)
+        self._context.advisor.prepare(self.claim.device.arch)
         self._context.signals.send(self.claim.id)
 
     def _conclude(self, trials: Sequence[Trial], trials_given: int) -> None:
@@ -245,6 +247,7 @@ class JobRun:
         """Run a task on each station, and yield what has arrived at least every tick."""
         inbox: queue.SimpleQueue[tuple[Station, Report]] = queue.SimpleQueue()
         busy: dict[Station, Stop] = dict.fromkeys(stations, lambda: None)
+        lost_before = self._workers_lost
         try:
             for station, task in zip(stations, tasks, strict=True):
                 busy[station] = station.start(task, partial(_post, inbox, station))
@@ -258,13 +261,13 @@ class JobRun:
                     self._context.pool.give_back(station, self._need)
                 yield [report for _, report in arrived]
                 for station, report in endings:
-                    self._note_fault(station, report)
+                    self._note_fault(station, report, lost_before)
         finally:
             for station, stop in busy.items():
                 stop()
                 self._context.pool.give_back(station, self._need)
 
-    def _note_fault(self, station: Station, report: Report) -> None:
+    def _note_fault(self, station: Station, report: Report, lost_before: int) -> None:
         if report.fault is None:
             return
         if report.fault == "job":
@@ -275,7 +278,8 @@ class JobRun:
         if report.fault == "host":
             self._host_faults[station.worker.id] = f"{station.worker.name}: {report.cause}"
             return
-        self._workers_lost += 1
+        # One host takes all of its GPUs with it, so a round counts once.
+        self._workers_lost = min(self._workers_lost, lost_before) + 1
         if self._workers_lost >= MAX_WORKERS_LOST:
             raise WarptuneError(
                 f"{self._workers_lost} workers were lost while running this job: {report.cause}"

@@ -48,6 +48,9 @@ class Pool:
             jobs = {station: need.job_id for station, need in reversed(self._loans)}
             return [s.worker.model_copy(update={"job": jobs.get(s)}) for s in self._stations.values()]
 
+    def is_busy(self) -> bool:
+        return bool(self._loans or self._waiting)
+
     def fitting(self, need: Need) -> list[Station]:
         with self._changed:
             return [station for station in self._stations.values() if need.fits(station)]

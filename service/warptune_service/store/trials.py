@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import sqlalchemy as sa
 from warptune_schemas.device import Device
 from warptune_schemas.job import Page, StoredTrial
 from warptune_schemas.trial import Trial
-from warptune_schemas.workload import Workload
+from warptune_schemas.workload import Workload, parse_workload
 from warptune_service.store.database import Database
 from warptune_service.store.devices import id_of, read_device
 from warptune_service.store.paging import fetch_page
@@ -98,14 +99,16 @@ class Trials:
         """The newest trials of an arch, oldest first, and the sequence number of the last."""
         query = _WITH_DEVICE.where(_of_arch(arch)).order_by(trials.c.seq.desc()).limit(limit)
         workloads: dict[str, Workload] = {}
-        found, last = [], 0
+        found, last, named = [], 0, set(Trial.model_fields)
         with self._database.read() as connection:
-            for row in connection.execute(query):
-                # Trials of one workload share its object, which saves both parsing and memory.
+            for row in connection.execute(query.execution_options(yield_per=_CHUNK)):
+                # These were validated when stored. Sharing their parts takes a third of the memory.
                 fields = json.loads(row.body)
-                fields["workload"] = workloads.get(row.workload_key, fields["workload"])
-                found.append(Trial(**fields, device=read_device(row.spec)))
-                workloads[row.workload_key] = found[-1].workload
+                if row.workload_key not in workloads:
+                    workloads[row.workload_key] = parse_workload(fields["workload"])
+                fields["workload"], fields["device"] = workloads[row.workload_key], read_device(row.spec)
+                fields["schedule"] = {sys.intern(name): knob for name, knob in fields["schedule"].items()}
+                found.append(Trial.model_construct(named, **fields))
                 last = max(last, row.seq)
         return found[::-1], last
 

@@ -1,0 +1,117 @@
+"""One stored prior for each arch, refitted behind the jobs that use it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from warptune_schemas.errors import WarptuneError
+from warptune_service.jobs.sidecar import Sidecar
+from warptune_service.store import Store
+from warptune_service.store.trials import StoredPrior
+from warptune_tuner import search
+
+log = logging.getLogger(__name__)
+
+MAX_FIT_TRIALS = 40_000
+"""The newest stored trials that a fit reads, which bounds its time and memory."""
+
+_QUIET_SECONDS = 1.0
+_OVERDUE_SECONDS = 120.0
+
+
+@cache
+def edition() -> str:
+    """A prior of another edition is not read: its features, trials or file format may differ."""
+    try:
+        xgboost = metadata.version("xgboost-cpu")
+    except metadata.PackageNotFoundError:
+        xgboost = metadata.version("xgboost")
+    return f"{search.MODEL_VERSION} warptune {metadata.version('warptune')} xgboost {xgboost}"
+
+
+def _fit(location: str | Path, arch: str) -> None:
+    store = Store(location)
+    try:
+        stored, last_trial = store.trials.newest(arch, MAX_FIT_TRIALS)
+        trials = [*search.shipped_trials(arch), *stored]
+        store.trials.add_prior(arch, edition(), last_trial, len(trials), search.Prior.fit(trials).dumps())
+    finally:
+        store.close()
+
+
+class Priors:
+    """Refits run in a child process, at a low priority, once `is_busy` has been false for a moment."""
+
+    def __init__(
+        self, store: Store, location: str | Path, is_busy: Callable[[], bool], ready: Callable[[bytes], None]
+    ) -> None:
+        self._store, self._location, self._is_busy, self._ready = store, location, is_busy, ready
+        self._held: dict[str, StoredPrior] = {}
+        self._fitter, self._fitting = Sidecar(niceness=10), threading.Lock()
+        self._changed = threading.Condition()
+        self._due: dict[str, float] = {}
+        self._closed = False
+        self._thread = threading.Thread(target=self._refit_in_turn, name="refit", daemon=True)
+        self._thread.start()
+
+    def newest(self, arch: str) -> StoredPrior | None:
+        if prior := self._store.trials.prior(arch, edition(), self._held.get(arch)):
+            self._held[arch] = prior
+        return prior
+
+    def refit(self, arch: str, *, here: bool = False, unless_any: bool = False) -> StoredPrior:
+        """Fit now, in the child or `here`, unless the newest prior has seen every trial."""
+        with self._fitting:
+            prior = self.newest(arch)
+            if prior and (unless_any or not self._store.trials.count_after(arch, prior.last_trial, 1)):
+                return prior
+            started = time.monotonic()
+            if here:
+                _fit(self._location, arch)
+            else:
+                try:
+                    self._fitter.call(_fit, self._location, arch)
+                finally:
+                    self._fitter.rest()
+            log.info("prior refitted", extra={"arch": arch, "seconds": round(time.monotonic() - started, 2)})
+            prior = self.newest(arch)
+        assert prior is not None
+        return prior
+
+    def refit_later(self, arch: str) -> None:
+        with self._changed:
+            self._due.setdefault(arch, time.monotonic())
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._fitter.close()
+        self._thread.join()
+
+    def _next_arch(self) -> str | None:
+        """Wait for a lull, as a fit slows builds and disturbs timings on the CPU, but not for ever."""
+        busy_at = 0.0
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                busy_at = now if self._is_busy() else busy_at
+                for arch, since in self._due.items():
+                    if now - busy_at > _QUIET_SECONDS or now - since > _OVERDUE_SECONDS:
+                        del self._due[arch]
+                        return arch
+                self._changed.wait(_QUIET_SECONDS / 4 if self._due else None)
+        return None
+
+    def _refit_in_turn(self) -> None:
+        while arch := self._next_arch():
+            try:
+                self._ready(self.refit(arch).content)
+            except Exception as error:
+                if not self._closed:
+                    log.warning("refit failed: %s", error, exc_info=not isinstance(error, WarptuneError))
