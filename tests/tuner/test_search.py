@@ -15,6 +15,7 @@ from warptune_tuner.kernels.registry import buckets, check_supported, template_v
 from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.search import archive, shipped
+from warptune_tuner.search.prior import observations
 
 CPU = Device(arch="cpu", name="Model", cores=4, memory_bytes=2**34, l2_bytes=2**20, isa="x86-64-v4")
 WORKLOAD = Matmul(m=512, n=512, k=512, dtype="float16")
@@ -165,14 +166,17 @@ def test_an_archive_of_format_1_still_opens():
     assert (second.status, second.latency_us, second.device) == ("crashed", None, CPU)
 
 
-def test_the_shipped_prior_is_fitted_once(history, tmp_path, monkeypatch):
-    monkeypatch.setattr(shipped, "shipped_path", lambda arch: tmp_path / f"{arch}.jsonl.xz")
-    assert (search.shipped_trials("sm_80"), search.shipped_prior("sm_80", tmp_path)) == ([], None)
+def test_shipped_trials_are_found_by_arch(history, tmp_path, monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
     archive.write(tmp_path / "cpu.jsonl.xz", history)
-    fitted = search.shipped_prior("cpu", tmp_path)
-    search.shipped_prior.cache_clear()
-    monkeypatch.delattr(search.Prior, "fit")
-    assert search.predict(WORKLOAD, CPU, search.shipped_prior("cpu", tmp_path)) == search.predict(
-        WORKLOAD, CPU, fitted
-    )
-    assert fitted.trial_count == 64
+    assert search.shipped_trials("sm_80") == []
+    assert search.Prior.fit(search.shipped_trials("CPU")).trial_count == 64
+
+
+@pytest.mark.parametrize("path", sorted(shipped.FOLDER.glob("*.xz")), ids=lambda path: path.name)
+def test_shipped_trials_are_small_and_still_plan(path):
+    """Fails when a change of knobs or versions has retired them: collect them again."""
+    sample = archive.read(path)[::50]
+    assert path.stat().st_size <= 1_500_000
+    usable = sum(len(observations(Space(trial.workload, trial.device), [trial])) for trial in sample)
+    assert usable >= 0.8 * len(sample)

@@ -63,11 +63,15 @@ class Space:
         return {"template": foreign["template"], **nearest}
 
     def neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
-        """One knob changed: a number by one step, a name to any other."""
+        """One knob changed: a number by one step or a factor of two, a name to any other."""
         for name, values in self.knobs[schedule["template"]].items():
-            at = values.index(schedule[name])
+            own = schedule[name]
+            at = values.index(own)
             for position, value in enumerate(values):
-                if position != at and (abs(position - at) == 1 or isinstance(value, str)):
+                near = (
+                    abs(position - at) == 1 or isinstance(value, str) or 2 * value == own or value == 2 * own
+                )
+                if near and position != at:
                     yield schedule | {name: value}
 
     def mutate(self, schedule: Schedule, rng: random.Random) -> Schedule:

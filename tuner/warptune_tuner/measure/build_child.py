@@ -46,10 +46,12 @@ class _Parent:
 
     def fork(self, gpu: bool) -> int:
         descriptor = reduction.recv_handle(self._connection)
-        # A builder that cannot import these reports why in its own answer.
+        # Done here, this is done once for all builders. If it fails, a builder reports why.
         with contextlib.suppress(Exception):
-            importlib.import_module(_BUILD_MODULES[gpu])
+            module = importlib.import_module(_BUILD_MODULES[gpu])
             templates(gpu)
+            if gpu:
+                module.launcher_object()
         # Otherwise each builder's collector would copy every page of the imports.
         gc.freeze()
         parent, pid = os.getpid(), os.fork()

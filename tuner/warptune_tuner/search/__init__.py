@@ -1,7 +1,7 @@
 """Chooses what to measure next. Takes values and returns values."""
 
 from warptune_tuner.search.prior import MODEL_VERSION, Prior
-from warptune_tuner.search.shipped import shipped_prior, shipped_trials
+from warptune_tuner.search.shipped import shipped_trials
 from warptune_tuner.search.strategy import DEFAULT_TRIALS, finalists, predict, propose
 
 __all__ = [
@@ -11,6 +11,5 @@ __all__ = [
     "finalists",
     "predict",
     "propose",
-    "shipped_prior",
     "shipped_trials",
 ]

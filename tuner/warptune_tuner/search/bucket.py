@@ -36,12 +36,12 @@ class Model:
             # Each split sees few features, which spreads credit when trials cannot tell features apart.
             self._refitted = ranker.train(
                 examples,
-                rounds=40,
-                eta=0.12,
-                max_depth=3,
+                rounds=60,
+                eta=0.2,
+                max_depth=2,
                 min_child_weight=0.1,
-                reg_lambda=2,
-                colsample_bynode=0.3,
+                reg_lambda=1,
+                colsample_bynode=0.15,
             )
 
     def scores(self, points: Sequence[Point]) -> Floats:
@@ -94,6 +94,16 @@ class BucketSearch:
             leaps = (space.mutate(self._rng.choice(parents), self._rng) for _ in range(plans // 6))
             self.add(itertools.chain(itertools.islice(steps, plans // 12), leaps), plans // 7)
 
+    def glance(self, plans: int, hints: Sequence[Schedule]) -> None:
+        """For a budget too small to climb with: only similar workloads' best, if any of them is legal."""
+        nearby = self._prior.nearby(self._space.workload, _NEARBY_WORKLOADS)
+        ranked = filter(None, itertools.chain(*itertools.zip_longest(*nearby)))
+        self.add(filter(None, map(self._space.adapt, ranked)), plans)
+        if self._points:
+            self.add(filter(None, map(self._space.adapt, hints)))
+        else:
+            self.gather(2 * plans, hints)
+
     def best(self) -> Schedule | None:
         return self._points[int(self._scores.argmin())].schedule if self._points else None
 
@@ -115,7 +125,7 @@ class BucketSearch:
             return []
         gambles = max(int(count >= 4), int(count * explore + self._rng.random() * (count < 4)))
         # With no model the estimate is wrong in ways that near-twins share, so a batch spreads wider.
-        spread = 0.06 if self._prior.model else 0.15 if self._seen else 0.4
+        spread = 0.06 if self._prior.model else 0.15 if self._seen else 0.8
         picks = _Picks(self._points, self._scores, spread)
         picks.take_best()
         if not self._seen:

@@ -87,11 +87,6 @@ def traits(workload: Workload) -> dict[str, float]:
     return {f"workload.{name}": value for name, value in found.items()}
 
 
-def distance(one: dict[str, float], other: dict[str, float]) -> float:
-    """Between two workloads' traits."""
-    return math.sqrt(sum((one.get(name, 0) - other.get(name, 0)) ** 2 for name in one.keys() | other.keys()))
-
-
 def feature_names(points: Iterable[Point]) -> list[str]:
     names: set[str] = set()
     for point in points:

@@ -1,6 +1,7 @@
 """What earlier workloads teach about a new one."""
 
 import collections
+import functools
 import gzip
 import json
 import math
@@ -17,7 +18,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cpu.host import usable_cores
 from warptune_tuner.kernels.space import Identity, Space, identity
 from warptune_tuner.search import ranker
-from warptune_tuner.search.features import Floats, Point, distance, feature_names, matrix, plan_point, traits
+from warptune_tuner.search.features import Floats, Point, feature_names, matrix, plan_point, traits
 
 MODEL_VERSION = 1
 """Raised when features or the format change. A stored prior of another version must be refitted."""
@@ -110,9 +111,16 @@ class Prior:
 
     def nearby(self, workload: Workload, count: int) -> list[list[Schedule]]:
         """The fastest schedules of each of the `count` most similar workloads, nearest first."""
-        own = traits(workload)
-        nearest = sorted(self.winners, key=lambda winner: distance(own, winner[0]))[:count]
-        return [schedules for _, schedules in nearest]
+        if not self.winners:
+            return []
+        (names, known), own = self._traits, traits(workload)
+        distances = ((known - np.array([own.get(name, 0.0) for name in names])) ** 2).sum(axis=1)
+        return [self.winners[at][1] for at in np.argsort(distances, kind="stable")[:count]]
+
+    @functools.cached_property
+    def _traits(self) -> tuple[list[str], Floats]:
+        names = sorted({name for found, _ in self.winners for name in found})
+        return names, np.array([[found.get(name, 0.0) for name in names] for found, _ in self.winners])
 
     def dumps(self) -> bytes:
         header = {

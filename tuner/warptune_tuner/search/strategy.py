@@ -16,8 +16,9 @@ from warptune_tuner.search.prior import Observation, Prior, fastest, observation
 DEFAULT_TRIALS = 48
 
 _PLANS_PER_BATCH = 1200
-_PLANS_WITHOUT_MODEL = 3000
-_PLANS_PER_PREDICTION = 400
+_PLANS_WITHOUT_MODEL = 2000
+_PLANS_PER_PREDICTION = 300
+_LEAST_PLANS_TO_CLIMB = 75
 _FINALISTS = 4
 _FINALIST_SLOWDOWN = 1.15
 
@@ -84,12 +85,13 @@ def predict(
     chosen: list[Candidate] = []
     for bucket in parts:
         search = BucketSearch(space_for(bucket, device), prior or Prior(), [], random.Random(0))
-        if among is None:
-            search.gather(
-                max(48, _PLANS_PER_PREDICTION // len(parts)), [each.schedule for each in chosen[-1:]]
-            )
-        else:
+        plans, hints = _PLANS_PER_PREDICTION // len(parts), [each.schedule for each in chosen[-1:]]
+        if among is not None:
             search.add(among)
+        elif plans < _LEAST_PLANS_TO_CLIMB:
+            search.glance(plans, hints)
+        else:
+            search.gather(plans, hints)
         if (schedule := search.best()) is None:
             check_supported(workload, device)
             raise UnsupportedWorkloadError(f"no schedule serves {bucket} on {device.arch}")
