@@ -333,6 +333,16 @@ class MatmulChain(_Workload):
         """(n, k) of each layer."""
         return tuple(zip(self.widths, (self.k, *self.widths), strict=False))
 
+    def layer(self, index: int) -> Matmul:
+        """One layer as a matmul of its own. No matmul writes int4, so such a layer writes int8."""
+        n, k = self.layers[index]
+        fields = {"m": self.m, "n": n, "k": k, "dtype": self.dtype, "out_dtype": self.out_dtype}
+        if index + 1 == len(self.widths):
+            return Matmul.model_validate(fields)
+        integer = dtypes.is_integer(self.dtype)
+        steps = ["scale"] * integer + [self.activation] * (self.activation != "none")
+        return Matmul.model_validate(fields | {"out_dtype": "int8" if integer else None, "epilogue": steps})
+
     @property
     def extents(self) -> tuple[int, int, int, int]:
         return 1, self.m, self.widths[-1], self.k

@@ -1,0 +1,145 @@
+"""Check random schedules of random workloads, and the hard cases, on a GPU.
+
+    python -m benchmarks.correctness --matmul 200 --conv2d 100 --subbyte 40 --chain 30 --hard
+
+Each kernel passes a winner's full check. With PyTorch, each is also loaded as a bundle's library and compared
+with `torch.nn.functional` in float64. `--keep DIR` saves a few libraries of each template, and
+`compute-sanitizer python -m benchmarks.correctness --replay DIR` runs those alone.
+"""
+
+import argparse
+import collections
+import json
+import pickle
+import random
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from warptune_schemas.errors import WrongResultError
+from warptune_schemas.trial import Candidate
+from warptune_schemas.workload import Matmul, Range, parse_workload
+from warptune_tuner import devices
+from warptune_tuner.kernels.cuda.templates import TEMPLATES
+from warptune_tuner.kernels.template import Built
+from warptune_tuner.measure.builder import Failure
+from warptune_tuner.measure.cuda.gpu import Gpu, Memory
+from warptune_tuner.measure.cuda.library import Library
+from warptune_tuner.measure.runner import Runner
+
+_LARGEST_FOR_TORCH = 2**28
+_KEPT_PER_KIND = 4
+
+
+def candidates(options, device):
+    rng = random.Random(options.seed)
+    if options.hard:
+        groups = json.loads(Path(__file__).with_name("hard-cases.json").read_text())
+        for workload in (parse_workload(fields) for group in groups.values() for fields in group):
+            for template in TEMPLATES:
+                if schedule := random_schedule(rng, template, workload, device, moves=0):
+                    yield "hard", Candidate(workload=workload, schedule=schedule)
+    for kind in KINDS:
+        left = getattr(options, kind)
+        while left:
+            workload = random_workload(rng, kind, scale=rng.choice((1, 3, 8)))
+            template = rng.choice((TEMPLATES[0], *TEMPLATES))
+            if schedule := random_schedule(rng, template, workload, device):
+                left -= 1
+                yield kind, Candidate(workload=workload, schedule=schedule)
+
+
+def sizes_of(workload):
+    if isinstance(workload, Matmul) and isinstance(workload.m, Range):
+        return sorted({workload.m.min, (workload.m.min + workload.m.max) // 2, workload.m.max})
+    return []
+
+
+def check(options):
+    slot, never = devices.local_slots()[0], threading.Event()
+    passed, failed, by_torch, kept = (
+        collections.Counter(),
+        0,
+        collections.Counter(),
+        collections.defaultdict(list),
+    )
+    with tempfile.TemporaryDirectory() as cache, Runner(slot, cache) as runner:
+        runner.warm()
+        started = [(kind, each, runner.start([each])) for kind, each in candidates(options, slot.device)]
+        deadline, worst = time.monotonic() + options.seconds, 0.0
+        from benchmarks.torch_reference import compare_with_torch
+
+        for kind, candidate, batch in started:
+            workload, name = candidate.workload, candidate.schedule["template"]
+            answer = built = next(iter(batch.builds)).result()
+            if isinstance(built, Built):
+                answer = runner.run("verify", workload, built, sizes_of(workload), cancel=never, effort=4)
+            try:
+                if isinstance(answer, Failure):
+                    raise WrongResultError(f"{answer.status}: {answer.reason}")
+                if kind != "chain" and workload.tensor_bytes < _LARGEST_FOR_TORCH:
+                    by_torch[kind] += compare_with_torch(workload, built)
+                passed[kind, name] += 1
+                worst = max(worst, answer.error_to_bound)
+            except WrongResultError as error:
+                failed += 1
+                print(f"FAILED {workload} {json.dumps(candidate.schedule)}\n  {error!s:.300}", flush=True)
+                continue
+            if options.keep and kind != "hard" and len(kept[kind, name]) < _KEPT_PER_KIND:
+                folder = shutil.copytree(built.folder, options.keep / f"{kind}-{name}-{passed[kind, name]}")
+                kept[kind, name].append((workload, name, Built(folder, built.workspace_bytes)))
+            if time.monotonic() > deadline or failed >= options.most_failures:
+                break
+    if options.keep:
+        (options.keep / "cases.pickle").write_bytes(
+            pickle.dumps([case for cases in kept.values() for case in cases])
+        )
+    print(*(f"{kind} {name}: {count}" for (kind, name), count in sorted(passed.items())), sep="; ")
+    print(f"also compared with PyTorch: {dict(by_torch)}; worst error {worst:.3f} of its bound")
+    print(f"{passed.total()} passed, {failed} failed, of {len(started)}")
+    return failed == 0 and passed.total() == len(started)
+
+
+def replay(folder):
+    """Every tensor is an allocation of its exact size, so that the sanitizer sees any overrun."""
+    gpu, counts = Gpu(0), collections.Counter()
+    for workload, name, built in pickle.loads((folder / "cases.pickle").read_bytes()):
+        for m in sizes_of(workload) or [workload.extents[1]]:
+            sizes = [
+                *(each.bytes_at(m) for each in (*workload.inputs, workload.output)),
+                built.workspace_bytes,
+            ]
+            memory = [Memory(size) for size in sizes]
+            with Library(gpu, built, workload, m) as library:
+                library.run([each.address for each in memory])
+        counts[name] += 1
+    print("replayed", dict(counts))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for kind in KINDS:
+        parser.add_argument(f"--{kind}", type=int, default=0, metavar="COUNT")
+    parser.add_argument(
+        "--hard", action="store_true", help="hard-cases.json, with every template that serves each"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--most-failures", type=int, default=20)
+    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--replay", type=Path)
+    options = parser.parse_args()
+    if options.replay:
+        replay(options.replay)
+    elif not check(options):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Seeded random workloads of the whole contract, each with a random legal schedule."""
+
+import random
+
+from warptune_schemas import dtypes
+from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.workload import parse_workload
+from warptune_tuner.kernels.steps import STEPS
+from warptune_tuner.kernels.template import Rejected
+
+WIDE = ("float16", "bfloat16", "tfloat32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
+OUTPUTS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8")
+KINDS = ("matmul", "conv2d", "subbyte", "chain")
+
+
+def _size(rng, largest):
+    """Aligned and odd sizes are equally likely, as they take different paths."""
+    unit = min(largest, rng.choice((1, 1, 2, 16, 16, 64)))
+    return unit * max(1, round(largest // unit * rng.random() ** 1.5))
+
+
+def _ending(rng, dtype):
+    steps = rng.choices(list(STEPS), k=rng.choice((0, 0, 1, 2, 4)))
+    named = (steps and dtypes.is_integer(dtype)) or rng.random() < 0.3
+    choices = OUTPUTS + ("int32",) * dtypes.is_integer(dtype)
+    return {"dtype": dtype, "epilogue": steps, "out_dtype": rng.choice(choices) if named else None}
+
+
+def _matmul(rng, scale, dtype):
+    m, stretch = _size(rng, 300 * scale), max(1, 8 // dtypes.BITS[dtype])
+    fields = {"op": "matmul", "n": _size(rng, 300 * scale), "k": _size(rng, 400 * scale) * stretch}
+    fields["m"] = {"min": 1, "max": m} if rng.random() < 0.2 else m
+    fields["batch"] = rng.choice((1, 1, 1, 2, 3))
+    if dtypes.is_subbyte(dtype):
+        fields["k"] += rng.choice((0, 0, 3))
+        fields["bit_op"] = rng.choice(("xor", "and")) if dtype == "int1" else "xor"
+    else:
+        fields |= {"a_layout": rng.choice(("mk", "mk", "km")), "b_layout": rng.choice(("nk", "nk", "kn"))}
+    return fields | _ending(rng, dtype)
+
+
+def _conv(rng, scale):
+    groups = rng.choice((1, 1, 1, 2, 3))
+    fields = {
+        "op": "conv2d",
+        "batch": rng.randint(1, 2 * scale),
+        "height": rng.randint(1, 8 + 6 * scale),
+        "width": rng.randint(1, 12 + 6 * scale),
+        "in_channels": groups * rng.choice((1, 3, 3, _size(rng, 64 * scale), _size(rng, 64 * scale), 64)),
+        "out_channels": groups * _size(rng, 72 * scale),
+        "groups": groups,
+        "layout": rng.choice(("nhwc", "nhwc", "nchw")),
+    }
+    options = {
+        "kernel": (1, 2, 3, 3, 5),
+        "stride": (1, 1, 1, 2, 3),
+        "padding": (0, 1, 2),
+        "dilation": (1, 1, 1, 2),
+    }
+    fields |= {name: rng.choices(values, k=2) for name, values in options.items()}
+    return fields | _ending(rng, rng.choice(WIDE))
+
+
+def _chain(rng, scale):
+    widest = min(256, 96 * scale)
+    return {
+        "op": "matmul_chain",
+        "m": _size(rng, 200 * scale**2),
+        "k": _size(rng, widest),
+        "widths": [_size(rng, widest) for _ in range(rng.choice((2, 2, 3, 4, 2 * min(scale, 4))))],
+        "dtype": rng.choice(("float16", "bfloat16", "int8", "int4")),
+        "activation": rng.choice(("none", "relu", "relu", "gelu", "gelu_tanh", "silu", "sigmoid")),
+        "out_dtype": rng.choice((None, None, "float16", "float32")),
+    }
+
+
+def random_workload(rng: random.Random, kind: str, scale: int = 1):
+    makers = {
+        "matmul": lambda: _matmul(rng, scale, rng.choice(WIDE + WIDE[:2])),
+        "subbyte": lambda: _matmul(rng, scale, rng.choice(("int4", "uint4", "int1", "int1"))),
+        "conv2d": lambda: _conv(rng, scale),
+        "chain": lambda: _chain(rng, scale),
+    }
+    while True:
+        try:
+            return parse_workload(makers[kind]())
+        except InvalidWorkloadError:
+            continue
+
+
+def random_schedule(rng: random.Random, template, workload, device, moves: int = 60):
+    """A random walk over legal schedules from a seed, or None if the template has none."""
+    knobs = template.knobs(workload, device)
+    if isinstance(knobs, Rejected):
+        return None
+
+    def legal(schedule):
+        return not isinstance(template.plan(workload, schedule, device), Rejected)
+
+    seeds = list(template.seeds(workload, device))
+    rng.shuffle(seeds)
+    schedule = next(filter(legal, seeds), None)
+    for _ in range(moves if schedule else 0):
+        moved = schedule | {
+            name: rng.choice(knobs[name]) for name in rng.sample(list(knobs), rng.choice((1, 2, 3)))
+        }
+        schedule = moved if legal(moved) else schedule
+    return schedule

@@ -1,0 +1,88 @@
+"""A second opinion on a GPU kernel: `torch.nn.functional` in float64, on PyTorch's own tensors."""
+
+import numpy as np
+import torch
+import tvm_ffi
+from torch.nn import functional
+
+from warptune_schemas import dtypes
+from warptune_schemas.errors import WrongResultError
+from warptune_schemas.workload import Conv2d
+from warptune_tuner.measure.inputs import make_inputs, unpack
+
+_ACTIVATIONS = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def to_torch(array, dtype, device):
+    raw = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
+    return raw.to(device).view(getattr(torch, dtype)).view(array.shape)
+
+
+def _product(workload, a, b):
+    if isinstance(workload, Conv2d):
+        last = workload.layout == "nhwc"
+        a, b = (x.permute(0, 3, 1, 2) if last else x for x in (a, b))
+        out = functional.conv2d(
+            a, b, None, workload.stride, workload.padding, workload.dilation, workload.groups
+        )
+        return out.permute(0, 2, 3, 1) if last else out
+    a, b = a if workload.a_layout == "mk" else a.mT, b.mT if workload.b_layout == "nk" else b
+    return a @ (1 - b) + (1 - a) @ b if workload.dtype == "int1" and workload.bit_op == "xor" else a @ b
+
+
+def expected(workload, values):
+    """The result, and the size of the terms behind each element."""
+    x, size = _product(workload, *values[:2]), _product(workload, values[0].abs(), values[1].abs())
+    planar, operands = isinstance(workload, Conv2d) and workload.layout == "nchw", iter(values[2:])
+    column = (-1, 1, 1) if planar else (-1,)
+    row = (x.shape[0], 1, *x.shape[2:]) if planar else (*x.shape[:-1], 1) if x.dim() == 4 else (-1, 1)
+    for step in workload.steps:
+        if step in _ACTIVATIONS:
+            x, size = _ACTIVATIONS[step](x), size * 1.2 + 1
+        elif step in ("scale", "row_scale", "tensor_scale"):
+            scale = next(operands).reshape(row if step == "row_scale" else column)
+            x, size = x * scale, size * scale.abs()
+        else:
+            term = next(operands).reshape(column) if step == "bias" else next(operands)
+            term = term * next(operands) if step == "scaled_residual" else term
+            x, size = x + term, size + term.abs()
+    return x, size
+
+
+def assert_close(workload, out, x, size):
+    got, result = out.double(), workload.result_dtype
+    relative = 2**-9 if workload.dtype == "tfloat32" or dtypes.is_fp8(workload.dtype) else 2**-15
+    if dtypes.is_integer(workload.dtype):
+        relative = 2**-19 if workload.steps or result != "int32" else 0
+    if dtypes.is_integer(result):
+        x, rounding = x.clamp(*dtypes.INTEGER_RANGE[result]), 0.5 * bool(relative)
+    else:
+        limits = torch.finfo(out.dtype)
+        x, got = x.clamp(limits.min, limits.max), got.clamp(limits.min, limits.max)
+        rounding = (x.abs() + limits.smallest_normal) * limits.eps
+    if wrong := int((~((got - x).abs() <= size * relative + rounding)).sum()):
+        raise WrongResultError(f"{wrong} of {x.numel()} elements differ from PyTorch's")
+
+
+def compare_with_torch(workload, built, device="cuda"):
+    m, k = workload.extents[1], workload.extents[3]
+    arrays = make_inputs(workload, m, np.random.default_rng(0))
+    tensors = [
+        to_torch(array, each.dtype, device) for array, each in zip(arrays, workload.inputs, strict=True)
+    ]
+    values = [tensor.double() for tensor in tensors]
+    if dtypes.is_subbyte(workload.dtype):
+        values[:2] = (
+            torch.from_numpy(unpack(array, workload.dtype, k)).to(device).double() for array in arrays[:2]
+        )
+    out = torch.empty(workload.output.shape_at(m), dtype=getattr(torch, workload.output.dtype), device=device)
+    workspace = torch.empty(built.workspace_bytes, dtype=torch.uint8, device=device)
+    tvm_ffi.load_module(str(built.library))["run"](*tensors, out, workspace)
+    assert_close(workload, out, *expected(workload, values))
+    return True

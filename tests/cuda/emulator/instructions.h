@@ -1,0 +1,235 @@
+// The PTX that the kernels use.
+#pragma once
+#include <regex.h>
+
+#include "numbers.h"
+#include "tma.h"
+
+struct Operands {
+  const std::vector<long>& places;  // An argument's number, or the complement of an immediate.
+  const Argument* arguments;
+
+  size_t size() const { return places.size(); }
+  uint64_t operator[](size_t i) const {
+    uint64_t value = places[i] < 0 ? ~places[i] : 0;
+    if (places[i] >= 0) memcpy(&value, arguments[places[i]].at, arguments[places[i]].size);
+    return value;
+  }
+  float Float(size_t i) const { return __builtin_bit_cast(float, uint32_t((*this)[i])); }
+  void* Place(size_t i) const { return const_cast<void*>(arguments[places[i]].at); }
+  void Set(size_t i, uint64_t value) const { memcpy(Place(i), &value, arguments[places[i]].size); }
+  void SetFloat(size_t i, float value) const { Set(i, __builtin_bit_cast(uint32_t, value)); }
+};
+using Action = std::function<void(const Operands&)>;
+
+// Every lane offers some words, and then reads the others'.
+template <class Read>
+void Exchange(const Operands& o, size_t first, size_t count, Read read) {
+  Warp& warp = ThisWarp();
+  for (size_t i = 0; i < count; ++i) warp.slots[Lane()][i] = o[first + i];
+  Pass(warp.gate, 32);
+  read(warp.slots);
+  Pass(warp.gate, 32);
+}
+
+// Word `word` of the 32 bytes of k that a matrix descriptor names in `row`.
+inline uint32_t Described(uint64_t descriptor, unsigned rank, bool transposed, unsigned row, unsigned word) {
+  unsigned start = rank << 24 | (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
+  unsigned stride = (descriptor >> 32 & 0x3fff) << 4, line = 256 >> (descriptor >> 62);
+  uint32_t value = 0;
+  for (unsigned half : {0, 1}) {
+    unsigned k = 2 * word + half;
+    unsigned at = transposed ? row / 64 * leading + k / 8 * stride + k % 8 * line + row % 64 * 2
+                             : row / 8 * stride + row % 8 * line + 2 * k;
+    value |= *reinterpret_cast<uint16_t*>(Shared(Swizzle(start + at, line), 2, 2)) << 16 * half;
+  }
+  return value;
+}
+
+inline Action Wgmma(int width, Format format) {
+  return [=](const Operands& o) {
+    size_t count = width / 2;
+    std::vector<uint32_t*> sums;
+    for (size_t i = 0; i < count; ++i) sums.push_back(static_cast<uint32_t*>(o.Place(i)));
+    uint64_t p = o[count], q = o[count + 1];
+    bool add = o[count + 2], flips = format.bits == 16, flip_p = flips && o[count + 5], flip_q = flips && o[count + 6];
+    unsigned thread = machine.thread->index % 128, rank = machine.thread->rank;
+    machine.thread->multiplies.open.push_back([=] {
+      for (size_t i = 0; i < count; ++i) {
+        unsigned row = thread / 32 * 16 + thread % 32 / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + thread % 4 * 2 + i % 2;
+        double sum = 0;
+        for (int w = 0; w < 8; ++w) sum += Dot(Described(p, rank, flip_p, row, w), Described(q, rank, flip_q, column, w), format, false);
+        *sums[i] = Accumulate(add ? *sums[i] : 0, sum, format);
+      }
+    });
+  };
+}
+
+inline Action Mma(Format format, bool is_xor) {
+  return [=](const Operands& o) {
+    Exchange(o, 4, 6, [&](auto slots) {
+      for (int i = 0; i < 4; ++i) {
+        double sum = 0;
+        for (int w = 0; w < 8; ++w) {
+          uint32_t p = slots[Lane() / 4 * 4 + w % 4][i / 2 + w / 4 * 2];
+          sum += Dot(p, slots[(Lane() % 4 * 2 + i % 2) * 4 + w % 4][4 + w / 4], format, is_xor);
+        }
+        o.Set(i, Accumulate(o[10 + i], sum, format));
+      }
+    });
+  };
+}
+
+inline Action MoveMatrices(bool loads, bool transposed) {
+  return [=](const Operands& o) {
+    Exchange(o, loads ? o.size() - 1 : 0, 1, [&](auto slots) {
+      for (size_t matrix = 0; matrix + 1 < o.size(); ++matrix) {
+        uint32_t word = 0;
+        for (int half : {0, 1}) {
+          unsigned row = Lane() / 4, column = Lane() % 4 * 2 + half;
+          if (transposed) std::swap(row, column);
+          uint16_t* element = reinterpret_cast<uint16_t*>(Shared(slots[8 * matrix + row][0], 16, 16)) + column;
+          if (loads) word |= *element << 16 * half;
+          else *element = o[1 + matrix] >> 16 * half;
+        }
+        if (loads) o.Set(matrix, word);
+      }
+    });
+  };
+}
+
+inline Action Access(bool loads, bool global, unsigned item) {
+  return [=](const Operands& o) {
+    unsigned count = o.size() - 1, size = item * count;
+    uint64_t address = o[loads ? count : 0];
+    if (global) RequireWait();
+    uint8_t* at = global ? Global(address, size) : Shared(address, size, size);
+    for (unsigned i = 0; i < count; ++i) {
+      uint64_t value = loads ? 0 : o[1 + i];
+      if (loads) memcpy(&value, at + i * item, item), o.Set(i, value);
+      else memcpy(at + i * item, &value, item);
+    }
+  };
+}
+
+inline void CopyAsync(const Operands& o) {
+  unsigned size = o[2];
+  RequireWait();
+  uint8_t *target = Shared(o[0], size, size), *source = o.size() == 3 || o[3] ? Global(o[1], size) : nullptr;
+  memset(target, 0xff, size);
+  machine.thread->copies.open.push_back([=] { source ? memcpy(target, source, size) : memset(target, 0, size); });
+}
+
+inline Action Tma(bool loads, bool multicast) {
+  return [=](const Operands& o) {
+    RequireWait();
+    Map map = *reinterpret_cast<const Map*>(o[loads]);
+    size_t next = loads + 1;
+    Line start{};
+    for (int axis = 0; axis < map.rank; ++axis) start.at[axis] = int32_t(o[next++]);
+    unsigned other = o[next++];
+    long offsets[2] = {map.im2col ? long(o[next]) : 0, map.im2col ? long(o[next + 1]) : 0};
+    if (next + 2 * map.im2col + multicast != o.size()) Fault("the copy does not match its tensor map");
+    auto lines = Lines(map, start, offsets);
+    if (!loads) {
+      auto store = [](uint8_t* shared, uint8_t* global, unsigned size) { global && memcpy(global, shared, size); };
+      return machine.thread->stores.open.push_back([=] { Walk(map, lines, other, store); });
+    }
+    unsigned receivers = multicast ? o[o.size() - 1] : 1 << machine.thread->rank;
+    for (unsigned rank = 0; rank < 16; ++rank) {
+      if (receivers >> rank & 1) TmaLoad(map, lines, rank << 24 | (o[0] & 0xffffff), rank << 24 | (other & 0xffffff));
+    }
+  };
+}
+
+inline void StoreAsync(const Operands& o) {
+  unsigned address = o[0], barrier = o[5];
+  std::vector<uint32_t> words{uint32_t(o[1]), uint32_t(o[2]), uint32_t(o[3]), uint32_t(o[4])};
+  memcpy(Shared(address, 16, 16), words.data(), 16);
+  Signal(barrier, 0, -16);
+}
+
+inline Action Compile(const std::string& name) {
+  using O = const Operands&;
+  std::string m[3];
+  auto is = [&](const char* pattern) {
+    regex_t compiled;
+    regmatch_t groups[3];
+    regcomp(&compiled, (std::string("^") + pattern).c_str(), REG_EXTENDED);
+    bool found = !regexec(&compiled, name.c_str(), 3, groups, 0);
+    for (int i = 1; found && i < 3 && groups[i].rm_so >= 0; ++i) m[i] = name.substr(groups[i].rm_so, groups[i].rm_eo - groups[i].rm_so);
+    return regfree(&compiled), found;
+  };
+  auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  if (is(R"((ld|st)\.(global|shared)\.)")) return Access(m[1] == "ld", m[2] == "global", has("8") ? 1 : has("16") ? 2 : 4);
+  if (is(R"(wgmma\.mma_async.*m64n([0-9]+)k[0-9]+\.\w+\.(\w+))")) return Wgmma(stoi(m[1]), FormatOf(m[2]));
+  if (is(R"(mma\..*col\.\w+\.(\w+))")) return Mma(FormatOf(m[1]), has("xor"));
+  if (is("(ld|st)matrix")) return MoveMatrices(m[1] == "ld", has("trans"));
+  if (is("wgmma.commit")) return [](O) { machine.thread->multiplies.Commit(); };
+  if (is("wgmma.wait")) return [](O o) { machine.thread->multiplies.Wait(o[0]), __syncwarp(); };
+  if (is("cp.async.bulk.tensor")) return Tma(has("complete_tx"), has("multicast"));
+  if (is("cp.async.bulk.commit")) return [](O) { machine.thread->stores.Commit(); };
+  if (is("cp.async.bulk.wait")) return [](O o) { machine.thread->stores.Wait(o[0]); };
+  if (is("cp.async.commit")) return [](O) { machine.thread->copies.Commit(); };
+  if (is("cp.async.wait_group")) return [](O o) { machine.thread->copies.Wait(o[0]); };
+  if (is("cp.async.wait_all")) return [](O) { machine.thread->copies.Commit(), machine.thread->copies.Wait(0); };
+  if (is("cp.async.c[ag]")) return CopyAsync;
+  if (is("st.async")) return StoreAsync;
+  if (is("mbarrier.init")) return [](O o) { Shared(o[0], 8, 8), ThisBlock().barriers[o[0]] = {int(o[1]), int(o[1]), 0, 0}; };
+  if (is("mbarrier.arrive")) return [](O o) { Signal(o[0], 1, o.size() > 1 ? o[1] : 0); };
+  if (is("mbarrier.try_wait")) {
+    return [](O o) { WaitUntil([&barrier = BarrierAt(o[0]), parity = int(o[1])] { return barrier.phase != parity; }); };
+  }
+  if (is("barrier.cluster.arrive")) {
+    return [](O) { Arrive(machine.cluster, machine.blocks.size() * ThisBlock().warps.size() * 32); };
+  }
+  if (is("barrier.cluster.wait")) {
+    return [](O) { WaitUntil([phase = ++machine.thread->cluster_phase] { return machine.cluster.opened >= phase; }); };
+  }
+  if (is("elect")) return [](O o) { static_cast<uint32_t*>(const_cast<void*>(o.arguments[1].at))[0] = Lane() == 0; };
+  if (is("mapa")) return [](O o) { o.Set(0, o[2] << 24 | (o[1] & 0xffffff)); };
+  if (is("shfl")) {
+    return [flip = has("bfly")](O o) { Exchange(o, 1, 1, [&](auto s) { o.Set(0, s[(flip ? Lane() ^ o[2] : o[2]) % 32][0]); }); };
+  }
+  if (is("redux.sync.add")) {
+    return [](O o) {
+      Exchange(o, 1, 1, [&](auto slots) {
+        uint32_t sum = 0;
+        for (int lane = 0; lane < 32; ++lane) sum += slots[lane][0];
+        o.Set(0, sum);
+      });
+    };
+  }
+  if (is("griddepcontrol.wait")) return [](O) { machine.thread->waited_for_previous = true; };
+  if (is("prefetch.global")) return [](O o) { RequireWait(), Global(o[0], 1); };
+  if (is("(griddepcontrol|prefetch|fence|wgmma.fence|setmaxnreg)")) return [](O) {};
+  if (is("cvt.rn.f16x2.e4m3x2")) {
+    return [from = FormatOf("e4m3"), to = FormatOf("f16")](O o) {
+      o.Set(0, Narrow(Value(o[1], 0, from), to) | Narrow(Value(o[1], 1, from), to) << 16);
+    };
+  }
+  if (is(R"(cvt\.rn.*\.(\w+)x2\.f32)")) {
+    return [f = FormatOf(m[1])](O o) { o.Set(0, Narrow(o.Float(1), f) << f.bits | Narrow(o.Float(2), f)); };
+  }
+  if (is(R"(cvt\.pack\.sat\.s([0-9]))")) {
+    return [bits = stoi(m[1])](O o) {
+      auto clamped = [&](int x) { return std::clamp(x, -(1 << (bits - 1)), (1 << (bits - 1)) - 1) & ((1 << bits) - 1); };
+      o.Set(0, o[3] << 2 * bits | clamped(o[1]) << bits | clamped(o[2]));
+    };
+  }
+  if (is("cvt.f32.f16")) return [f = FormatOf("f16")](O o) { o.SetFloat(0, Value(o[1], 0, f)); };
+  if (is("cvt.rna.tf32")) return [](O o) { o.Set(0, (o[1] + 0x1000) & ~0x1fffu); };
+  if (is("cvt.rni.s32")) return [](O o) { o.Set(0, int(std::fmax(-0x1p31, std::fmin(0x1p31 - 1, std::rint(o.Float(1)))))); };
+  if (is("max.NaN")) return [](O o) { o.SetFloat(0, o.Float(1) < o.Float(2) ? o.Float(2) : o.Float(1)); };
+  if (is("ex2")) return [](O o) { o.SetFloat(0, std::exp2(o.Float(1))); };
+  if (is("rcp")) return [](O o) { o.SetFloat(0, 1 / o.Float(1)); };
+  if (is("mov.u64")) return [now = 0ull](O o) mutable { o.Set(0, now += 50000); };
+  Fault("not emulated: " + name);
+}
+
+// The text is "guard name operand...": guard and operands are numbers as in `Operands::places`.
+struct Instruction {
+  long guard;
+  std::vector<long> places;
+  Action action;
+};

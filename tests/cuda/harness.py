@@ -1,0 +1,58 @@
+"""Runs one schedule on a real or emulated GPU, against the NumPy reference."""
+
+import ctypes
+
+import numpy as np
+
+from warptune_tuner.kernels.cuda.build import build
+from warptune_tuner.kernels.cuda.templates import TEMPLATES
+from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.measure.cuda.driver import call
+from warptune_tuner.measure.cuda.gpu import Memory
+from warptune_tuner.measure.cuda.library import Library
+from warptune_tuner.measure.inputs import numpy_dtype
+from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected, make_inputs
+
+BY_NAME = {template.name: template for template in TEMPLATES}
+
+
+def plan_of(workload, schedule, device):
+    plan = BY_NAME[schedule["template"]].plan(workload, schedule, device)
+    assert not isinstance(plan, Rejected), plan
+    return plan
+
+
+def first_legal(name, workload, device, **knobs):
+    """The template's best-estimated seed that is legal with these knobs changed."""
+    template = BY_NAME[name]
+    schedules = [seed | knobs for seed in template.seeds(workload, device)]
+    plans = [(template.plan(workload, schedule, device), schedule) for schedule in schedules]
+    legal = [(plan.estimate_us, schedule) for plan, schedule in plans if not isinstance(plan, Rejected)]
+    assert legal, {plan.reason for plan, _ in plans}
+    return min(legal, key=lambda pair: pair[0])[1]
+
+
+def upload(array):
+    memory = Memory(array.nbytes)
+    call("cuMemcpyHtoD_v2", memory.address, ctypes.c_char_p(array.tobytes()), array.nbytes)
+    return memory
+
+
+def run_and_compare(gpu, workload, built, m, seed=0):
+    inputs = make_inputs(workload, m, np.random.default_rng(seed))
+    size = workload.output.bytes_at(m)
+    poisoned = [np.full(count, 0xFF, np.uint8) for count in (size, built.workspace_bytes)]
+    memory = [upload(array) for array in (*inputs, *poisoned)]
+    call("cuStreamSynchronize", 0)
+    with Library(gpu, built, workload, m) as library:
+        library.run([each.address for each in memory])
+    out = np.frombuffer(gpu.read(memory[-2].address, size), numpy_dtype(workload.output.dtype))
+    return compare(out.reshape(workload.output.shape_at(m)), *expected(workload, inputs, TENSOR_CORES))
+
+
+def check_schedule(gpu, workload, schedule, device, folder):
+    """The worst error as a fraction of its bound; with a dynamic m, over both ends and the middle."""
+    built = build(workload, [plan_of(workload, schedule, device)], device, folder)
+    top = workload.extents[1]
+    sizes = {1, top // 2 + 1, top} if hasattr(getattr(workload, "m", 0), "max") else {top}
+    return max(run_and_compare(gpu, workload, built, m) for m in sizes)

@@ -1,0 +1,200 @@
+"""The epilogue: what becomes of the accumulator?
+
+Both `wgmma` and `mma.sync` leave a warp with 16x8 fragments. Lane 4g + t holds the four values at
+p = g + 8 * half and q = 2t + e, in the order 2 * half + e. So every step runs in registers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warptune_schemas import dtypes
+from warptune_tuner.kernels.cuda.emit import convert, ir, isa
+from warptune_tuner.kernels.cuda.emit.axes import Place, TileAxes
+from warptune_tuner.kernels.cuda.emit.ir import Expr, wide
+from warptune_tuner.kernels.cuda.emit.kernel import Kernel
+from warptune_tuner.kernels.cuda.emit.scheduler import Tile
+from warptune_tuner.kernels.cuda.emit.stores import Chunk, Span, make_store
+from warptune_tuner.kernels.cuda.plans.store import Store
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.views import Address
+from warptune_tuner.kernels.steps import Reach, apply_steps, operand_reaches
+
+Accumulator = Sequence[Sequence[Expr]]
+"""For each 16-row block, four values for each fragment."""
+
+
+@dataclass(frozen=True)
+class _Operand:
+    address: Address
+    dtype: str
+    reach: Reach
+    batch_items: int = 0
+
+    @property
+    def item_bytes(self) -> int:
+        return dtypes.BITS[self.dtype] // 8
+
+
+def _operands(tiling: Tiling) -> list[_Operand]:
+    """The steps' operands, then the bit counts if there are any."""
+    problem, workload = tiling.problem, tiling.problem.workload
+    per_group = problem.n if workload.op == "conv2d" else 0
+    operands = [
+        _Operand(Address(index), workload.inputs[index].dtype, reach, per_group if reach == "column" else 0)
+        for index, reach in enumerate(operand_reaches(workload.steps), start=2)
+    ]
+    reaches: tuple[Reach, ...] = ("row", "column")
+    for count, reach in zip(problem.bit_counts, reaches, strict=False):
+        operands.append(_Operand(count.target, "int32", reach, count.rows))
+    return operands
+
+
+class Epilogue:
+    """One warp's part. `staging` is its own shared memory, and sums are shifted right by `shift`."""
+
+    def __init__(
+        self, kernel: Kernel, tiling: Tiling, store: Store, span: Span, staging: Expr, shift: int = 0
+    ):
+        self._kernel, self._tiling, self._span, self._shift = kernel, tiling, span, shift
+        self._chunk_fragments = store.chunk_fragments
+        self._store = make_store(kernel, tiling, store, span, staging)
+        self._operands = _operands(tiling)
+        self._along_q: Reach = "row" if tiling.swap else "column"
+        self._quad, self._group = ir.digits(kernel.lane, 4)
+
+    def begin(self, tile: Tile) -> None:
+        """Start loading the steps' operands, so that they arrive during the multiply."""
+        self._axes = axes = TileAxes.of(self._kernel, self._tiling, tile)
+        self._p = axes.p(self._span.p + self._group)
+        self._q = axes.q(self._span.q + 2 * self._quad)
+        self._held = [self._preload(operand) for operand in self._operands]
+
+    def _preload(self, operand: _Operand) -> list[Expr]:
+        axes, span, pointer = self._axes, self._span, self._kernel.pointer(operand.address)
+        if operand.reach == "tensor":
+            return isa.load_global(pointer, 4)
+        if operand.reach == "element":
+            self._prefetch(pointer)
+            return []
+        if operand.reach == self._along_q:
+            # Each lane keeps a 32nd of the values, and shuffles hand them round.
+            cursor, length = axes.q(span.q + self._kernel.lane), 8 * span.fragments
+            places = [(cursor(at), self._kernel.lane < length - at) for at in range(0, length, 32)]
+        else:
+            places = [
+                (self._p(span.block_stride * block + at), True)
+                for block in range(span.blocks)
+                for at in (0, 8)
+            ]
+        pointer += wide(axes.tile.batch) * wide(operand.batch_items * operand.item_bytes)
+        size = operand.item_bytes
+        return [
+            isa.load_global(pointer + wide(place.index) * size, size, ir.all_of(place.valid, inside))[0]
+            for place, inside in places
+        ]
+
+    def _prefetch(self, pointer: Expr) -> None:
+        """Bring this warp's part of a residual into L2."""
+        span, lane, axes = self._span, self._kernel.lane, self._axes
+        length, line = 8 * span.fragments, 128 // self._tiling.problem.output.item_bytes
+        for block in range(span.blocks):
+            first = span.p + span.block_stride * block
+            if self._tiling.swap:
+                p, q, steps = axes.p(first)(0), lane, range(0, length, 32)
+            else:
+                p, q, steps = (
+                    axes.p(first + ir.mod(lane, 16))(0),
+                    ir.div(lane, 16) * line,
+                    range(0, length, 2 * line),
+                )
+            cursor = axes.q(span.q + q)
+            for step in steps:
+                address, valid = axes.locate(pointer, p, cursor(step))
+                isa.prefetch_l2(address, ir.all_of(valid, q + step < length))
+
+    def finish(self, accumulator: Accumulator) -> None:
+        span, size = self._span, self._chunk_fragments
+        chunks = [
+            (block, range(start, min(start + size, span.fragments)))
+            for start in range(0, span.fragments, size)
+            for block in range(span.blocks)
+        ]
+        spread: dict[int, list[list[Expr]]] = {}
+        residuals = self._load_residuals(*chunks[0])
+        for number, (block, fragments) in enumerate(chunks):
+            # The next chunk's loads go first: the compiler cannot move them above our stores.
+            current = residuals
+            residuals = self._load_residuals(*chunks[number + 1]) if number + 1 < len(chunks) else {}
+            pairs = []
+            for fragment in fragments:
+                if block == 0:
+                    spread[fragment] = [self._spread(fragment, e) for e in (0, 1)]
+                sums = accumulator[block][4 * fragment : 4 * fragment + 4]
+                pairs.append([
+                    self._pair(sums[2 * half : 2 * half + 2], 2 * block + half, spread[fragment], current[fragment, half])
+                    for half in (0, 1)
+                ])  # fmt: skip
+            self._store.write(self._axes, Chunk(number, block, fragments.start, pairs))
+
+    def end(self) -> None:
+        """After the last tile."""
+        self._store.drain()
+
+    def _spread(self, fragment: int, e: int) -> list[Expr]:
+        """This lane's word of each operand that runs along q."""
+        lane = 8 * fragment % 32 + 2 * self._quad + e
+        return [
+            isa.shuffle(held[fragment // 4], lane) if operand.reach == self._along_q else None
+            for operand, held in zip(self._operands, self._held, strict=True)
+        ]
+
+    def _load_residuals(self, block: int, fragments: range) -> dict[tuple[int, int], list[list[Expr]]]:
+        """By fragment and half, for each operand, the (word, place) of its two elements."""
+        rows = [self._p(self._span.block_stride * block + 8 * half) for half in (0, 1)]
+        return {
+            (fragment, half): [
+                self._load_pair(operand, rows[half], 8 * fragment) if operand.reach == "element" else []
+                for operand in self._operands
+            ]
+            for fragment in fragments
+            for half in (0, 1)
+        }
+
+    def _load_pair(self, operand: _Operand, p: Place, q: int) -> list[Expr]:
+        pointer, item = self._kernel.pointer(operand.address), operand.item_bytes
+        if not self._tiling.swap and self._tiling.problem.output.vector_bytes >= 2 * item:
+            address, valid = self._axes.locate(pointer, p, self._q(q))
+            words = isa.load_global(address, 2 * item, valid)
+            return [(words[e], 0) if item == 4 else (words[0], e) for e in (0, 1)]
+        located = [self._axes.locate(pointer, p, self._q(q + e)) for e in (0, 1)]
+        return [(isa.load_global(address, item, valid)[0], 0) for address, valid in located]
+
+    def _pair(
+        self, sums: Sequence[Expr], row: int, spread: list[list[Expr]], residuals: list[list[Expr]]
+    ) -> list[Expr]:
+        """Two neighbours along q, finished and packed."""
+        problem = self._tiling.problem
+        steps, values = problem.workload.steps, []
+        for e, value in enumerate(sums):
+            words = []
+            for index, operand in enumerate(self._operands):
+                if operand.reach == "element":
+                    words.append(residuals[index][e])
+                elif operand.reach == self._along_q:
+                    words.append((spread[e][index], 0))
+                else:
+                    words.append((self._held[index][0 if operand.reach == "tensor" else row], 0))
+            if problem.bit_counts:
+                value = words.pop()[0] + words.pop()[0] - ir.u32(2) * ir.u32(value)
+            if dtypes.is_integer(problem.dtype):
+                value = ir.cast("int32", value) >> self._shift
+            if steps or problem.output.dtype != "int32":
+                floats = [
+                    convert.to_float(word, operand.dtype, place)
+                    for (word, place), operand in zip(words, self._operands, strict=False)
+                ]
+                value = apply_steps(steps, ir.cast("float32", value), floats, convert.GpuFunctions(), ir.let)
+            values.append(value)
+        if not steps and problem.output.dtype == "int32":
+            return [ir.u32(value) for value in values]
+        return convert.pack_pair(values[0], values[1], problem.output.dtype)

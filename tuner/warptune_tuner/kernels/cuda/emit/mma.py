@@ -1,0 +1,207 @@
+"""The `mma.sync` main loops: pipelined through shared memory, or straight from global memory."""
+
+from dataclasses import replace
+
+from warptune_tuner.kernels.cuda.emit import ir, isa, reduction
+from warptune_tuner.kernels.cuda.emit.copy_loaders import CopyLoader, TransposingLoader
+from warptune_tuner.kernels.cuda.emit.epilogue import Epilogue
+from warptune_tuner.kernels.cuda.emit.ir import Expr, wide
+from warptune_tuner.kernels.cuda.emit.kernel import Kernel, define
+from warptune_tuner.kernels.cuda.emit.multiplier import Multiplier
+from warptune_tuner.kernels.cuda.emit.prelude import prelude
+from warptune_tuner.kernels.cuda.emit.reader import Reader
+from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
+from warptune_tuner.kernels.cuda.emit.stores import Span
+from warptune_tuner.kernels.cuda.plans.mma import DIRECT_BLOCK_BYTES, MmaPlan, is_transposed
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.program import Geometry, Program
+
+
+class _Block:
+    """One block, which has one tile."""
+
+    def __init__(self, kernel: Kernel, plan: MmaPlan, tiling: Tiling, staging_at: int) -> None:
+        self.kernel, self.plan, self.tiling = kernel, plan, tiling
+        warps, problem, store = plan.warps, tiling.problem, plan.cost.store
+        kernel.launch_next(plan.cost.trigger == "start")
+        self.scheduler = Scheduler(
+            tiling, kernel.geometry.grid.blocks, kernel.block, kernel.extent(problem.a.rows)
+        )
+        self.tile = self.scheduler.tile(self.scheduler.first_unit)
+        self.owner, self.warp_k = (
+            ir.digits(kernel.warp, warps.p * warps.q) if warps.k > 1 else (kernel.warp, 0)
+        )
+        warp_p, warp_q, _ = ir.digits(self.owner, warps.p, warps.q)
+        self.span = Span(
+            warp_p * 16 * warps.blocks, warp_q * 8 * warps.fragments, warps.blocks, warps.fragments
+        )
+        self.multiplier = Multiplier(
+            problem.dtype, problem.workload.extents[3], kernel.capability, problem.bit_op
+        )
+        self.accumulator = self.multiplier.accumulator(warps.blocks, warps.fragments)
+        staging = kernel.shared + staging_at + self.owner * store.warp_bytes
+        self.epilogue = Epilogue(kernel, tiling, store, self.span, staging, self.multiplier.shift)
+
+    def _start(self, finishes: bool) -> None:
+        self.kernel.wait_for_previous()
+        self.kernel.launch_next(self.plan.cost.trigger == "ready")
+        if finishes:
+            self.epilogue.begin(self.tile)
+
+    def _finish(self) -> None:
+        self.epilogue.finish(self.accumulator)
+        self.epilogue.end()
+
+    def _partial(self, index: Expr) -> Expr:
+        """This lane's address in the `index`th block's partial sums."""
+        warps = self.plan.warps
+        assert self.plan.partials
+        slot = wide(index) * (warps.p * warps.q) + wide(self.owner)
+        return (
+            self.kernel.pointer(self.plan.partials)
+            + slot * warps.accumulator_bytes
+            + wide(16 * self.kernel.lane)
+        )
+
+    def multiply(self) -> None:
+        plan, problem = self.plan, self.tiling.problem
+        reach = self.tiling.steps * plan.tile_k_bytes * plan.warps.k // problem.b.item_bytes
+        readers = [
+            Reader(self.kernel, x, self.tile.batch, problem.pitch, reach) for x in self.tiling.operands
+        ]
+        origins = [self.tile.p * self.tiling.tile_p, self.tile.q * self.tiling.tile_q]
+        (self._pipelined if plan.staged else self._direct)(readers, origins)
+        self.kernel.launch_next(plan.cost.trigger == "loaded")
+        if plan.warps.k > 1:
+            self._gather_warps()
+        with ir.when(ir.equal(self.warp_k, 0)):
+            if plan.partials:
+                reduction.save(self.accumulator, self._partial(self.kernel.block), isa.store_global)
+            else:
+                self._finish()
+
+    def add_partials(self, splits: int) -> None:
+        self._start(finishes=True)
+        together = min(splits, max(1, 8192 // self.plan.warps.accumulator_bytes))
+        together = max(count for count in range(1, together + 1) if splits % count == 0)
+        with ir.loop(0, splits, together) as first:
+            for split in range(together):
+                reduction.add(
+                    self.accumulator,
+                    self._partial(self.kernel.block * splits + first + split),
+                    isa.load_global,
+                )
+        self._finish()
+
+    def _gather_warps(self) -> None:
+        warps, kernel = self.plan.warps, self.kernel
+        mine = kernel.shared + self.owner * warps.accumulator_bytes + 16 * kernel.lane
+        apart = warps.p * warps.q * warps.accumulator_bytes
+        with ir.when(self.warp_k > 0):
+            reduction.save(self.accumulator, mine + (self.warp_k - 1) * apart, isa.store_shared)
+        isa.sync_block()
+        with ir.when(ir.equal(self.warp_k, 0)):
+            for other in range(warps.k - 1):
+                reduction.add(self.accumulator, mine + other * apart, isa.load_shared)
+
+    def _pipelined(self, readers: list[Reader], origins: list[Expr]) -> None:
+        kernel, tiling, scheduler = self.kernel, self.tiling, self.scheduler
+        stages, k_bytes = self.plan.cost.stages, self.plan.tile_k_bytes
+        p, q = (
+            (TransposingLoader if is_transposed(reader.operand, rows) else CopyLoader)(
+                kernel, reader, origin, rows, k_bytes
+            )
+            for reader, origin, rows in zip(readers, origins, (tiling.tile_p, tiling.tile_q), strict=True)
+        )
+        q_at, stage_bytes = tiling.tile_p * k_bytes, (tiling.tile_p + tiling.tile_q) * k_bytes
+
+        def address(step: Expr) -> Expr:
+            return ir.let(kernel.shared + ir.mod(step - scheduler.first_step, stages) * stage_bytes)
+
+        def fill(step: Expr) -> None:
+            with ir.when(step < scheduler.end_step):
+                stage = address(step)
+                p.load(stage, step)
+                q.load(stage + q_at, step)
+            # Even an empty group is committed, so that the wait below always counts the same.
+            isa.ptx("cp.async.commit_group")
+
+        self._start(finishes=not self.plan.partials)
+        with ir.loop(0, stages - 1) as ahead:
+            fill(scheduler.first_step + ahead)
+        with ir.loop(scheduler.first_step, scheduler.end_step) as step:
+            isa.ptx("cp.async.wait_group", stages - 2)
+            # Now this step's stage is whole, and every warp has left the one before it.
+            isa.sync_block()
+            fill(step + (stages - 1))
+            stage = address(step)
+            for at in range(0, k_bytes, 32):
+                self._staged_step(p, q, stage, stage + q_at, at)
+
+    def _staged_step(self, p: CopyLoader, q: CopyLoader, p_stage: Expr, q_stage: Expr, k_bytes: int) -> None:
+        span, multiplier = self.span, self.multiplier
+        rows = [
+            multiplier.prepare(p.fragments(p_stage, span.p + 16 * block, k_bytes, 2), 0)
+            for block in range(span.blocks)
+        ]
+        for first in range(0, span.fragments, 2):
+            count = min(2, span.fragments - first)
+            words = q.fragments(q_stage, span.q + 8 * first, k_bytes, count)
+            for offset in range(count):
+                columns = multiplier.prepare(words[offset::count], 1)
+                for sums, fragments in zip(self.accumulator, rows, strict=True):
+                    multiplier.multiply(sums, first + offset, fragments, columns)
+
+    def _direct(self, readers: list[Reader], origins: list[Expr]) -> None:
+        span, multiplier, scheduler = self.span, self.multiplier, self.scheduler
+        item, k_bytes = readers[0].operand.item_bytes, self.plan.tile_k_bytes
+        quad, group = ir.digits(self.kernel.lane, 4)
+        firsts, eights = (origins[0] + span.p, origins[1] + span.q), (2 * span.blocks, span.fragments)
+        rows = [
+            [reader.row(first + group + 8 * eight) for eight in range(count)]
+            for reader, first, count in zip(readers, firsts, eights, strict=True)
+        ]
+        self._start(finishes=not self.plan.partials)
+        with ir.loop(scheduler.first_step, scheduler.end_step) as step:
+            k = ir.let((step * self.plan.warps.k + self.warp_k) * (k_bytes // item) + quad * (16 // item))
+            # Every load is issued before any is used: the latency is paid once for the whole step.
+            loaded = []
+            for at in range(0, k_bytes, DIRECT_BLOCK_BYTES):
+                columns = [reader.columns(k, 16, at // item) for reader in readers]
+                loaded.append(
+                    [[readers[side].fetch(row, columns[side], 16) for row in rows[side]] for side in (0, 1)]
+                )
+            for p_words, q_words in loaded:
+                blocks = [
+                    multiplier.p_steps(*p_words[2 * block : 2 * block + 2]) for block in range(span.blocks)
+                ]
+                fragments = [multiplier.q_steps(words) for words in q_words]
+                for half in (0, 1):
+                    for sums, p in zip(self.accumulator, blocks, strict=True):
+                        for fragment, q in enumerate(fragments):
+                            multiplier.multiply(sums, fragment, p[half], q[half])
+
+
+def mma_program(plan: MmaPlan) -> Program:
+    cost, tiling, capability = plan.cost, plan.cost.tiling, plan.cost.device.capability
+    launches = [
+        *prelude(tiling.problem, cost.device),
+        define(
+            "multiply",
+            cost.geometry,
+            capability,
+            lambda k: _Block(k, plan, tiling, plan.staging_at).multiply(),
+        ),
+    ]
+    if plan.partials:
+        whole, owners = replace(tiling, split_k=1), plan.warps.p * plan.warps.q
+        geometry = Geometry(whole.grid(whole.units), 32 * owners, owners * cost.store.warp_bytes)
+        launches.append(
+            define(
+                "reduce",
+                geometry,
+                capability,
+                lambda k: _Block(k, plan, whole, 0).add_partials(tiling.split_k),
+            )
+        )
+    return Program(tiling.problem.workload, tuple(launches), tiling.problem.workspace_bytes)

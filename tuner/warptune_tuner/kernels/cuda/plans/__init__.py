@@ -1,0 +1,1 @@
+"""Schedule spaces, legality and estimates. Nothing here imports TVM."""

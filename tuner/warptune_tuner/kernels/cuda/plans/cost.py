@@ -1,0 +1,182 @@
+"""One account of a plan's work, from which come its estimate and the cost model's features."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_tuner.kernels.cuda.devices import rates
+from warptune_tuner.kernels.cuda.plans.store import STORES, Store
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.program import Geometry
+from warptune_tuner.kernels.cuda.views import Image, ceil_div
+from warptune_tuner.kernels.steps import STEPS
+
+TRIGGERS = ("start", "ready", "loaded")
+"""When the next kernel may launch: at once, when the previous one has ended, or after our last load."""
+
+_LAUNCH_US = 1.2
+_LATENCY_US = 0.7
+_SM_BYTES_PER_CYCLE = 56
+_L2_BYTES_PER_SM_CYCLE = 34
+_RESERVED_SHARED_BYTES = 1024
+_FAMILIES = ("wgmma", "mma", "mma_direct", "chain")
+
+
+def shared_limit(device: Device, blocks_per_sm: int) -> int:
+    return (device.shared_bytes + _RESERVED_SHARED_BYTES) // blocks_per_sm - _RESERVED_SHARED_BYTES
+
+
+def register_limit(threads: int, blocks_per_sm: int) -> int:
+    """Each quarter of an SM has 512 registers for a lane, shared among its warps."""
+    return min(255, 512 // ceil_div(threads // 32 * blocks_per_sm, 4) // 8 * 8)
+
+
+def usable_sms(device: Device, cluster: int) -> int:
+    """A cluster lies within one group of about 16 SMs, so large ones leave some idle."""
+    return device.cores if cluster <= 2 else max(cluster, device.cores // 16 * (16 // cluster * cluster))
+
+
+def occupancy(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
+    by_shared = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+    return max(1, min(16, by_shared, 1536 // threads, 65536 // (threads * registers)))
+
+
+@dataclass(frozen=True)
+class Cost:
+    family: str
+    device: Device
+    tiling: Tiling
+    geometry: Geometry
+    store: Store
+    trigger: str
+    registers: int
+    math_warps: int
+    stages: int
+    step_bytes: float
+    """What a block receives in one step."""
+    step_l2_bytes: float
+    """What it reads from L2 for that, which multicast shares."""
+    step_cycles: float
+    """Of the multiply, or of the instructions that feed it if they take longer."""
+    hides_epilogue: bool = False
+    extra_launches: int = 0
+
+    @cached_property
+    def _terms(self) -> dict[str, float]:
+        tiling, geometry, problem = self.tiling, self.geometry, self.tiling.problem
+        peak = rates(self.device)
+        sms = usable_sms(self.device, geometry.cluster)
+        tiles = tiling.units * tiling.unit_blocks
+        steps = ceil_div(tiling.steps, tiling.split_k)
+        fits = occupancy(self.device, geometry.threads, geometry.shared_bytes, self.registers)
+        waves = ceil_div(tiles, sms)
+        together = min(fits, ceil_div(geometry.grid.blocks, sms))
+        rounds = ceil_div(waves, together)
+
+        elements = min(tiling.tile_rows, problem.max_m) * min(tiling.tile_columns, problem.n)
+        per_element = 2 + sum(STEPS[step].cost for step in problem.workload.steps)
+        narrow = 16 / self.store.vector_bytes if self.store.kind == "direct" else 1
+        store_cycles = elements * problem.output.item_bytes / 40 * narrow**0.35
+        epilogue = max(elements * per_element / min(128, 24 * self.math_warps), store_cycles) / peak.clock_mhz
+        epilogue /= min(tiling.split_k, self.math_warps)
+        reduction = 0.4 + tiling.tile_p * tiling.tile_q * 4 / 32 / peak.clock_mhz if tiling.split_k > 1 else 0
+        return {
+            "tensor_us": waves * steps * self.step_cycles / peak.clock_mhz,
+            "sm_load_us": waves * steps * self.step_bytes / _SM_BYTES_PER_CYCLE / peak.clock_mhz,
+            "l2_us": tiles * steps * self.step_l2_bytes / _L2_BYTES_PER_SM_CYCLE / sms / peak.clock_mhz,
+            "dram_us": self._dram_bytes(sms * together) / peak.dram_bytes_per_us,
+            "latency_us": rounds * max(0, steps - self.stages) * _LATENCY_US / max(1, self.stages - 1),
+            "epilogue_us": epilogue * (1 if self.hides_epilogue or together > 1 else waves)
+            + reduction * rounds,
+            "extra_us": self.extra_launches * 1.5 * _LAUNCH_US
+            + 2 * problem.workspace_bytes / peak.dram_bytes_per_us,
+            "waves": tiles / sms,
+            "wave_fill": tiles / (waves * self.device.cores),
+            "occupancy": fits,
+            "together": together,
+            "steps": steps,
+        }
+
+    def _dram_bytes(self, resident: int) -> float:
+        """Every tensor once, or more where operands outgrow L2 and each wave reads its own again."""
+        tiling, problem = self.tiling, self.tiling.problem
+        a_bytes, b_bytes = problem.max_m * problem.k_bytes, problem.n * problem.k_bytes
+        p_units, q_units = tiling.row_units, tiling.column_units
+        if tiling.swap:
+            a_bytes, b_bytes, p_units, q_units = b_bytes, a_bytes, q_units, p_units
+        wave = max(1, resident // tiling.unit_blocks)
+        if p_units * q_units <= wave or isinstance(problem.a, Image):
+            return problem.tensor_bytes
+        tall = min(p_units, max(tiling.group, wave / q_units))
+        kept = self.device.l2_bytes / 3
+        again = b_bytes * (p_units / tall - 1) if b_bytes > kept else 0
+        again += a_bytes * max(0, q_units * tall / wave - 1) if a_bytes * tall / p_units > kept else 0
+        return problem.tensor_bytes + problem.batch * again
+
+    @cached_property
+    def estimate_us(self) -> float:
+        terms = self._terms
+        # Limits overlap imperfectly, so a soft maximum ranks better than the largest alone.
+        limits = (terms[name] for name in ("tensor_us", "sm_load_us", "l2_us", "dram_us", "latency_us"))
+        main = math.sqrt(math.sqrt(sum(limit**4 for limit in limits)))
+        clustered = 0.2 * (self.geometry.cluster > 1)
+        return _LAUNCH_US + clustered + main + terms["epilogue_us"] + terms["extra_us"]
+
+    def features(self) -> dict[str, float]:
+        tiling, geometry, problem, total = self.tiling, self.geometry, self.tiling.problem, self.estimate_us
+        peak = rates(self.device)
+        macs_per_us = (
+            peak.macs_per_cycle * 16 / dtypes.BITS[problem.dtype] * self.device.cores * peak.clock_mhz
+        )
+        math_floor = problem.workload.flops / 2 / macs_per_us
+        memory_floor = problem.tensor_bytes / peak.dram_bytes_per_us
+        covered = tiling.row_units * tiling.unit_rows * tiling.column_units * tiling.unit_columns
+        kind = self.store.kind
+        shares = {
+            name.replace("_us", "_share"): value / total if name.endswith("_us") else value
+            for name, value in self._terms.items()
+        }
+        return shares | {
+            "family": _FAMILIES.index(self.family),
+            "floor_us": max(math_floor, memory_floor),
+            "math_to_memory": math_floor / memory_floor,
+            "estimate_to_floor": total / (_LAUNCH_US + max(math_floor, memory_floor)),
+            "m": problem.max_m,
+            "n": problem.n,
+            "k_bytes": problem.k_bytes,
+            "bits": dtypes.BITS[problem.dtype],
+            "fp8": dtypes.is_fp8(problem.dtype),
+            "out_bytes": problem.output.item_bytes,
+            "taps": problem.b.taps,
+            "load_vector_bytes": min(problem.a.vector_bytes, problem.b.vector_bytes),
+            "swap": tiling.swap,
+            "tile_p": tiling.tile_p,
+            "tile_q": tiling.tile_q,
+            "tile_fill": problem.max_m * problem.n / covered,
+            "split_k": tiling.split_k,
+            "cluster": geometry.cluster,
+            "cluster_p": tiling.cluster_p,
+            "cluster_q": tiling.cluster_q,
+            "group": tiling.group,
+            "patch_width": tiling.patch_width,
+            "threads": geometry.threads,
+            "math_warps": self.math_warps,
+            "registers": self.registers,
+            "shared_bytes": geometry.shared_bytes,
+            "blocks_to_sms": geometry.grid.blocks / self.device.cores,
+            "spare_occupancy": self._terms["occupancy"] / self._terms["together"],
+            "stages": self.stages,
+            "stages_to_steps": self.stages / self._terms["steps"],
+            "step_bytes": self.step_bytes,
+            "step_cycles": self.step_cycles,
+            "bytes_in_flight": self.stages * self.step_bytes * self._terms["together"],
+            "hides_epilogue": self.hides_epilogue,
+            "store": STORES.index(kind),
+            "store_vector_bytes": self.store.vector_bytes,
+            "store_line_bytes": self.store.line_bytes,
+            "store_buffers": self.store.buffers,
+            "trigger": TRIGGERS.index(self.trigger),
+            "extra_launches": self.extra_launches,
+        }

@@ -1,0 +1,108 @@
+"""How each operand of a `wgmma` kernel lies in a pipeline stage, and which copies TMA needs first."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.problem import Problem, problem_of
+from warptune_tuner.kernels.cuda.views import Image, Operand, ceil_div, round_up
+from warptune_tuner.kernels.template import Rejected
+
+PANEL_ROWS = 64
+"""A transposed operand lies in panels of this many rows: 128 bytes for each k."""
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """A stage holds `count` slabs, each `line_bytes` of k in one tap."""
+
+    line_bytes: int
+    count: int
+    per_tap: int
+    taps_first: bool
+    """Whether k runs through the taps before it moves on in the channels."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    loader: Literal["rows", "transposed", "im2col", "patch", "widening"]
+    operand: Operand
+    rows: int
+    sharers: int
+    """Blocks that need this very tile. Each loads a part and multicasts it."""
+    box_rows: int
+    slab_stride: int
+    stage_bytes: int
+    landing_bytes: int
+    """What arrives in a stage: less than its size where a short operand leaves rows unwritten."""
+
+
+def is_widened(dtype: str) -> bool:
+    return dtype in ("int4", "uint4")
+
+
+def _addressable(operand: Operand, line_bytes: int) -> bool:
+    if operand.transposable and operand.taps == 1:
+        return line_bytes == 128
+    # Groups share one channel axis, so a slab must not reach into the next group.
+    shared_axis = isinstance(operand, Image) and operand.batch_stride.base > 0
+    if shared_axis and operand.depth * operand.item_bytes % line_bytes:
+        return False
+    return operand.k_major and operand.alignment == 16
+
+
+@lru_cache(maxsize=1024)
+def tma_problem(workload: Workload, line_bytes: int, fold: bool) -> Problem | None:
+    """With a copy in the workspace of whatever TMA cannot address."""
+    problem = problem_of(workload)
+    if fold:
+        return problem.folded()
+    if is_widened(problem.dtype):
+        return problem
+    copies = not _addressable(problem.a, line_bytes), not _addressable(problem.b, line_bytes)
+    problem = problem.repacked(*copies) if any(copies) else problem
+    return problem.with_bit_counts() if problem.bit_op == "xor" else problem
+
+
+def im2col_corners(image: Image) -> tuple[int, int, int, int]:
+    x, y = image.x, image.y
+    return -x.padding, -y.padding, x.padding - (x.span - 1), y.padding - (y.span - 1)
+
+
+def _patch_feed(image: Image, rows: int, sharers: int, slabs: Slabs, width: int) -> Feed | Rejected:
+    """A stage takes a whole filter column from one load: its taps are the same pixels, a line lower."""
+    height = rows // width + image.y.span - 1
+    if sharers > 1 or image.y.stride > 1 or image.x.stride > 8 or max(height, width * image.x.stride) > 256:
+        return Rejected("TMA cannot load this patch")
+    size = height * width * slabs.line_bytes
+    return Feed("patch", image, rows, 1, height, image.y.dilation * width * slabs.line_bytes, size, size)
+
+
+def plan_feed(tiling: Tiling, side: int, slabs: Slabs) -> Feed | Rejected:
+    """`side` is 0 for p and 1 for q."""
+    operand = tiling.operands[side]
+    rows, sharers = ((tiling.tile_p, tiling.cluster_q), (tiling.tile_q, tiling.cluster_p))[side]
+    slab = rows * slabs.line_bytes
+    size = slab * slabs.count
+    if is_widened(tiling.problem.dtype):
+        return Feed("widening", operand, rows, 1, rows, slab, size, size)
+    if not operand.k_major:
+        slab = ceil_div(rows, PANEL_ROWS) * PANEL_ROWS * slabs.line_bytes
+        return Feed(
+            "transposed", operand, rows, sharers, PANEL_ROWS, slab, slab * slabs.count, slab * slabs.count
+        )
+    if rows % (8 * sharers):
+        return Rejected("the tile cannot be shared in parts of eight rows")
+    if not isinstance(operand, Image):
+        box = rows // sharers
+        if sharers == 1:
+            box = min(box, round_up(operand.rows.at(tiling.problem.max_m), 8))
+        return Feed("rows", operand, rows, sharers, box, slab, size, size // rows * box * sharers)
+    if tiling.patch_width:
+        return _patch_feed(operand, rows, sharers, slabs, tiling.patch_width)
+    fits = all(-128 <= corner <= 127 for corner in im2col_corners(operand))
+    if not fits or max(operand.x.stride, operand.y.stride) > 8 or max(operand.x.span, operand.y.span) > 256:
+        return Rejected("TMA's im2col mode cannot reach this padding, stride or dilation")
+    return Feed("im2col", operand, rows, sharers, rows // sharers, slab, size, size)

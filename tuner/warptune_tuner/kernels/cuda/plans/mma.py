@@ -1,0 +1,261 @@
+"""The `mma.sync` templates, for every card from sm_80.
+
+`mma` pipelines tiles through shared memory with `cp.async` and `ldmatrix`. `mma_direct` loads fragments
+straight from global memory, which is the shortest path for a small product or a thin one.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Schedule
+from warptune_schemas.workload import MatmulChain, Workload
+from warptune_tuner.kernels.cuda.devices import rates
+from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost, register_limit
+from warptune_tuner.kernels.cuda.plans.store import STORES, epilogue_registers, plan_store, unsupported_types
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.problem import Problem, problem_of
+from warptune_tuner.kernels.cuda.program import Geometry, Program
+from warptune_tuner.kernels.cuda.views import Address, Operand, ceil_div, round_up
+from warptune_tuner.kernels.template import Knobs, Rejected
+
+DIRECT_BLOCK_BYTES = 64
+"""What a quad of lanes loads from one row at once."""
+_MAX_LOADS = 72
+_SPLITS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Warps:
+    """A block's warps along p, q and k, and each one's 16-row blocks and 8-wide fragments."""
+
+    p: int
+    q: int
+    k: int
+    blocks: int
+    fragments: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.p * self.q * self.k
+
+    @property
+    def accumulator_bytes(self) -> int:
+        """Of one warp."""
+        return self.blocks * self.fragments * 512
+
+
+@dataclass(frozen=True)
+class MmaPlan:
+    cost: Cost
+    warps: Warps
+    staged: bool
+    tile_k_bytes: int
+    staging_at: int
+    partials: Address | None
+    """Where a split k leaves its sums for a second launch to add."""
+
+    @property
+    def estimate_us(self) -> float:
+        return self.cost.estimate_us
+
+    def features(self) -> Mapping[str, float]:
+        return self.cost.features() | {
+            "warps_k": self.warps.k,
+            "warp_blocks": self.warps.blocks,
+            "warp_fragments": self.warps.fragments,
+            "line_bytes": self.tile_k_bytes,
+        }
+
+    def program(self) -> Program:
+        from warptune_tuner.kernels.cuda.emit.mma import mma_program
+
+        return mma_program(self)
+
+
+def is_transposed(operand: Operand, rows: int) -> bool:
+    """Whether `ldmatrix` will transpose this operand's tile."""
+    return operand.transposable and operand.taps == 1 and (rows % 64 == 0 or rows in (8, 16, 32))
+
+
+def multiply_cycles(dtype: str, device: Device) -> float:
+    """That an SM spends on one fragment for 32 bytes of k."""
+    hopper = device.capability == 90
+    doubled = device.capability >= 90 and (dtypes.is_subbyte(dtype) or dtypes.is_fp8(dtype))
+    return 2048 / rates(device).macs_per_cycle * (1.6 if hopper else 1) * (2 if doubled else 1)
+
+
+@lru_cache(maxsize=512)
+def _problem(workload: Workload, repack: bool) -> Problem:
+    problem = problem_of(workload)
+    return problem.repacked(problem.a.vector_bytes < 16, problem.b.vector_bytes < 16) if repack else problem
+
+
+class MmaTemplate:
+    version = 1
+
+    def __init__(self, staged: bool) -> None:
+        self._staged = staged
+        self.name = "mma" if staged else "mma_direct"
+
+    def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
+        if isinstance(workload, MatmulChain):
+            return Rejected("chains have their own template")
+        problem, staged = problem_of(workload), self._staged
+        narrow = min(problem.a.vector_bytes, problem.b.vector_bytes) < 16
+        knobs: dict[str, Any] = {
+            "swap": (False, True),
+            "tile_p": (16, 32, 64, 128, 256) if staged else (16, 32, 64, 128),
+            "tile_q": (8, 16, 32, 48, 64, 96, 128, 192, 256) if staged else (8, 16, 32, 64),
+            "tile_k_bytes": (32, 64, 128) if staged else (64, 128, 256, 512),
+            "warps_p": (1, 2, 4),
+            "warps_q": (1, 2, 4),
+            "split_k": _SPLITS,
+            "group": (1, 4, 8, 16),
+            "repack": (False, True) if narrow else (False,),
+            "store": STORES if device.capability >= 90 else STORES[:-1],
+            "trigger": TRIGGERS if device.capability >= 90 else TRIGGERS[1:2],
+        }
+        knobs |= {"stages": (2, 3, 4, 5, 6, 9)} if staged else {"warps_k": (1, 2, 4, 8, 16)}
+        return unsupported_types(workload, device) or knobs
+
+    def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
+        knobs = self.knobs(workload, device)
+        if isinstance(knobs, Rejected):
+            return
+        problem = problem_of(workload)
+        shapes = _STAGED_SHAPES if self._staged else _DIRECT_SHAPES
+        for swap, (tile_p, tile_q, warps_p, warps_q), repack in product(
+            (False, True), shapes, knobs["repack"]
+        ):
+            p, q = (problem.n, problem.max_m) if swap else (problem.max_m, problem.n)
+            tiles = problem.batch * ceil_div(p, tile_p) * ceil_div(q, tile_q)
+            smallest = (tile_p, tile_q) == shapes[0][:2]
+            if (swap and q > min(p, 512)) or (not smallest and (tile_p >= 2 * p + 16 or tile_q >= 2 * q + 8)):
+                continue
+            filling = max(split for split in _SPLITS if split == 1 or tiles * split <= 2 * device.cores)
+            splits = {1, filling} if problem.k_bytes >= 512 * filling else {1}
+            for split_k in sorted(splits):
+                for loads in self._seed_loads(ceil_div(problem.k_bytes, split_k), warps_p * warps_q):
+                    yield loads | {
+                        "template": self.name,
+                        "swap": swap,
+                        "tile_p": tile_p,
+                        "tile_q": tile_q,
+                        "warps_p": warps_p,
+                        "warps_q": warps_q,
+                        "split_k": split_k,
+                        "group": 8 if min(p // tile_p, q // tile_q) > 16 else 1,
+                        "repack": repack,
+                        "store": "direct",
+                        "trigger": "ready",
+                    }
+
+    def _seed_loads(self, k_bytes: int, warps: int) -> Iterator[Schedule]:
+        if self._staged:
+            for line in (32,) if k_bytes <= 32 else (64,) if k_bytes <= 64 else (64, 128):
+                for stages in sorted({min(count, ceil_div(k_bytes, line) + 1) for count in (3, 5)}):
+                    yield {"tile_k_bytes": line, "stages": stages}
+            return
+        for line in (64, 128, 256):
+            covering = [k for k in (1, 2, 4, 8, 16) if k * warps <= 16 and (k == 1 or k * line < 2 * k_bytes)]
+            yield {"tile_k_bytes": line, "warps_k": covering[-1]}
+
+    def _loads(self, tiling: Tiling, warps: Warps, line_bytes: int) -> float:
+        """The load instructions of a thread in one step."""
+        total = 0.0
+        for side, operand in enumerate(tiling.operands):
+            tile = (tiling.tile_p, tiling.tile_q)[side]
+            width = 16 if self._staged and is_transposed(operand, tile) else operand.vector_bytes
+            sharing = warps.threads if self._staged else 32 * (warps.p, warps.q)[side]
+            total += max(1, tile * line_bytes / width / sharing)
+        return total
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> MmaPlan | Rejected:
+        knobs: Mapping[str, Any] = schedule
+        problem, line_bytes = _problem(workload, knobs["repack"]), knobs["tile_k_bytes"]
+        tile_p, tile_q, stages = knobs["tile_p"], knobs["tile_q"], knobs.get("stages", 1)
+        blocks, spare_p = divmod(tile_p, 16 * knobs["warps_p"])
+        fragments, spare_q = divmod(tile_q, 8 * knobs["warps_q"])
+        warps = Warps(knobs["warps_p"], knobs["warps_q"], knobs.get("warps_k", 1), blocks, fragments)
+        if spare_p or spare_q or warps.threads > 512:
+            return Rejected("the warps cannot share this tile")
+        step_k_bytes = line_bytes * warps.k
+        if step_k_bytes >= 2 * max(problem.k_bytes, 32 if self._staged else DIRECT_BLOCK_BYTES):
+            return Rejected("a step is far longer than k")
+        steps = ceil_div(problem.k_bytes, step_k_bytes)
+        tiling = Tiling(problem, knobs["swap"], tile_p, tile_q, steps, knobs["split_k"], group=knobs["group"])
+        if objection := tiling.objection():
+            return Rejected(objection)
+        if stages > ceil_div(steps, tiling.split_k) + 1:
+            return Rejected("more stages than steps")
+        loads = self._loads(tiling, warps, line_bytes)
+        if loads > _MAX_LOADS:
+            return Rejected(f"{loads:.0f} loads for a thread in one step")
+        held = 2 * (4 * blocks + 2 * fragments) + 2 * int(loads) if self._staged else 0
+        held = held or max(int(loads), (2 * blocks + fragments) * line_bytes // 16) + 2 * (
+            2 * blocks + fragments
+        )
+        registers = (
+            4 * blocks * fragments + held + 24 + epilogue_registers(problem, tiling.swap, blocks, fragments)
+        )
+        if registers > register_limit(warps.threads, 1):
+            return Rejected(f"needs {registers} registers")
+        if isinstance(store := plan_store(knobs["store"], tiling, fragments, device.capability), Rejected):
+            return store
+
+        owners, step_bytes = warps.p * warps.q, (tile_p + tile_q) * step_k_bytes
+        pipeline = stages * step_bytes if self._staged else (warps.k - 1) * owners * warps.accumulator_bytes
+        staging_at = round_up(pipeline, 1024)
+        shared_bytes = staging_at + owners * store.warp_bytes
+        if shared_bytes > device.shared_bytes:
+            return Rejected(f"needs {shared_bytes} B of shared memory, has {device.shared_bytes}")
+        partials = None
+        if tiling.split_k > 1:
+            if tiling.units > 8 * device.cores:
+                return Rejected("enough tiles without a split")
+            problem, partials = problem.reserve(
+                tiling.units * tiling.split_k * owners * warps.accumulator_bytes
+            )
+            tiling = replace(tiling, problem=problem)
+
+        rows = sum(
+            min(tile, x.rows.at(problem.max_m))
+            for tile, x in zip((tile_p, tile_q), tiling.operands, strict=True)
+        )
+        multiplies = tile_p * tile_q / 128 * step_k_bytes / 32
+        # Every warp pulls its own fragments through shared memory or L1, at 128 bytes a cycle at best.
+        pulled = (tile_p * warps.q + tile_q * warps.p) * step_k_bytes / (128 if self._staged else 48)
+        cycles = multiplies * multiply_cycles(problem.dtype, device) * max(1, 128 / warps.threads)
+        cost = Cost(
+            self.name,
+            device,
+            tiling,
+            Geometry(tiling.grid(tiling.units), warps.threads, shared_bytes),
+            store,
+            knobs["trigger"],
+            registers,
+            math_warps=owners,
+            stages=stages,
+            step_bytes=rows * step_k_bytes,
+            step_l2_bytes=rows * step_k_bytes,
+            step_cycles=max(cycles, pulled, loads * warps.threads / 32 * 4) + 40 * self._staged,
+            extra_launches=bool(problem.repacks) + (partials is not None),
+        )
+        return MmaPlan(cost, warps, self._staged, line_bytes, staging_at, partials)
+
+
+# tile_p, tile_q, warps_p, warps_q
+_STAGED_SHAPES = (
+    (16, 8, 1, 1), (32, 16, 2, 2), (32, 32, 2, 2), (64, 8, 4, 1), (64, 16, 4, 1), (64, 32, 2, 2),
+    (64, 64, 2, 2), (128, 32, 4, 1), (128, 64, 2, 2), (64, 128, 2, 2), (128, 128, 2, 2), (128, 128, 2, 4),
+    (256, 128, 4, 2),
+)  # fmt: skip
+_DIRECT_SHAPES = (
+    (16, 8, 1, 1), (16, 16, 1, 1), (16, 32, 1, 2), (32, 8, 1, 1), (32, 16, 1, 1), (32, 16, 2, 2),
+    (32, 32, 1, 1), (32, 32, 2, 2), (64, 32, 2, 2), (64, 64, 2, 2),
+)  # fmt: skip

@@ -1,0 +1,85 @@
+"""How a warp's finished fragments reach the output."""
+
+from dataclasses import dataclass, replace
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.problem import Problem
+from warptune_tuner.kernels.cuda.views import round_up
+from warptune_tuner.kernels.steps import operand_reaches
+from warptune_tuner.kernels.template import Rejected
+
+STORES = ("direct", "direct8", "direct16", "staged", "tma")
+"""From registers: as they lie, or shuffled into 8- or 16-byte vectors. Through shared memory: by the
+warp's own vector stores, or by TMA."""
+
+
+@dataclass(frozen=True)
+class Store:
+    kind: str
+    vector_bytes: int
+    chunk_fragments: int
+    """8-wide fragments that are finished and written together."""
+    lines: int = 0
+    line_bytes: int = 0
+    buffers: int = 0
+
+    @property
+    def buffer_bytes(self) -> int:
+        # A swizzled buffer starts where its pattern does: every eight lines.
+        return round_up(self.lines * self.line_bytes, max(128, 8 * self.line_bytes))
+
+    @property
+    def warp_bytes(self) -> int:
+        return self.buffers * self.buffer_bytes
+
+    def deepened(self, chunks: int, room_bytes: int) -> "Store":
+        """With as many buffers as fit a warp's room, so that it need not wait for TMA between chunks."""
+        if self.kind != "tma":
+            return self
+        fitting = (n for n in range(2, 9) if chunks % n == 0 and n * self.buffer_bytes <= room_bytes)
+        return replace(self, buffers=max(fitting, default=1))
+
+
+def unsupported_types(workload: Workload, device: Device) -> Rejected | None:
+    if device.capability < 80:
+        return Rejected(f"GPUs start at sm_80, and this is {device.arch}")
+    if device.capability < 89 and (dtypes.is_fp8(workload.dtype) or dtypes.is_fp8(workload.result_dtype)):
+        return Rejected(f"fp8 needs sm_89 or later, not {device.arch}")
+    return None
+
+
+def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> Store | Rejected:
+    """For a warp that holds `fragments` along q."""
+    output = tiling.problem.output
+    item, widest = output.item_bytes, output.vector_bytes
+    if choice == "direct":
+        return Store("direct", item if tiling.swap else min(widest, 2 * item), 8)
+    if choice.startswith("direct"):
+        vector = int(choice.removeprefix("direct"))
+        if tiling.swap or not 2 * item < vector <= min(widest, 8 * item, 2 * item * fragments):
+            return Rejected(f"fragments cannot be shuffled into {vector}-byte stores")
+        return Store("direct", vector, 8)
+    if output.plane_rows:
+        return Rejected("a staged store needs contiguous channels")
+    if choice == "tma" and (capability < 90 or widest < 16 or tiling.patch_width):
+        return Rejected("TMA cannot address the output")
+    if tiling.swap:
+        chunk = max(count for count in range(1, 9) if fragments % count == 0)
+        return Store(choice, widest, chunk, 8 * chunk, 16 * item, 1)
+    for line_bytes in (128, 64, 32, 16):
+        if line_bytes >= 8 * item and fragments * 8 * item % line_bytes == 0:
+            return Store(choice, widest, line_bytes // (8 * item), 16, line_bytes, 1)
+    return Rejected("the tile is too narrow to stage")
+
+
+def epilogue_registers(problem: Problem, swap: bool, blocks: int, fragments: int) -> int:
+    """What a thread holds for the epilogue while it multiplies."""
+    reaches = operand_reaches(problem.workload.steps) + ["row", "column"] * bool(problem.bit_counts)
+    along_q = "row" if swap else "column"
+    return sum(
+        1 if reach == "tensor" else -(-fragments // 4) if reach == along_q else 2 * blocks
+        for reach in reaches
+    )

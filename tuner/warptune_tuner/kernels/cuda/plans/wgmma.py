@@ -1,0 +1,246 @@
+"""The Hopper template: TMA loads by a producer, `wgmma` by consumer warpgroups, persistent blocks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Schedule
+from warptune_schemas.workload import MatmulChain, Workload
+from warptune_tuner.kernels.cuda.plans import cost as costs
+from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost
+from warptune_tuner.kernels.cuda.plans.feeds import Feed, Slabs, is_widened, plan_feed, tma_problem
+from warptune_tuner.kernels.cuda.plans.store import STORES, epilogue_registers, plan_store, unsupported_types
+from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.plans.wgmma_seeds import wgmma_seeds
+from warptune_tuner.kernels.cuda.problem import problem_of
+from warptune_tuner.kernels.cuda.program import Geometry, Program
+from warptune_tuner.kernels.cuda.views import Image, ceil_div, round_up
+from warptune_tuner.kernels.template import Knobs, Rejected
+
+_BARRIER_BYTES = 512
+_WORKING_REGISTERS = 30
+_MAX_CLUSTER = 8
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The warps of a block: consumer warpgroups first, then the producer."""
+
+    consumers: int
+    pingpong: bool
+    """Consumers take whole tiles in turn, so that one's epilogue hides behind the other's multiply."""
+    blocks: int
+    """64-row multiplies for each consumer."""
+    producer_warps: int
+    registers: int
+    register_split: tuple[int, int] | None
+    """For `setmaxnreg`: the producer's share and a consumer's."""
+
+    @property
+    def math_warps(self) -> int:
+        return 4 * self.consumers
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.math_warps + self.producer_warps)
+
+
+@dataclass(frozen=True)
+class WgmmaPlan:
+    cost: Cost
+    roles: Roles
+    slabs: Slabs
+    feeds: tuple[Feed, Feed]
+    promotion_bytes: int
+    staging_at: int
+    reduction_at: int
+    barriers_at: int
+
+    @property
+    def estimate_us(self) -> float:
+        return self.cost.estimate_us
+
+    def features(self) -> Mapping[str, float]:
+        return self.cost.features() | {
+            "pingpong": self.roles.pingpong,
+            "consumer_blocks": self.roles.blocks,
+            "line_bytes": self.slabs.line_bytes,
+            "slabs": self.slabs.count,
+            "taps_first": self.slabs.taps_first,
+            "promotion_bytes": self.promotion_bytes,
+            "transposed": sum(feed.loader == "transposed" for feed in self.feeds),
+        }
+
+    def program(self) -> Program:
+        from warptune_tuner.kernels.cuda.emit.wgmma import wgmma_program
+
+        return wgmma_program(self)
+
+
+def _tiling(workload: Workload, knobs: Mapping[str, Any]) -> tuple[Tiling, Slabs] | Rejected:
+    line_bytes, width = min(128, knobs["tile_k_bytes"]), knobs.get("patch_width", 0)
+    problem = tma_problem(workload, line_bytes, knobs.get("fold", False))
+    if problem is None:
+        return Rejected("these filter rows cannot be folded")
+    taps, count = problem.b.taps, knobs["tile_k_bytes"] // line_bytes
+    depth_bytes = problem.pitch * problem.b.item_bytes * (2 if is_widened(problem.dtype) else 1)
+    per_tap = ceil_div(depth_bytes, line_bytes)
+    if line_bytes < 128 and (depth_bytes % 128 == 0 or depth_bytes > 512):
+        return Rejected("whole 128-byte lines load faster")
+    if width:
+        rows = knobs["tile_q" if knobs["swap"] else "tile_p"]
+        if not isinstance(problem.a, Image) or count > 1 or rows % width:
+            return Rejected("a patch takes one slab for each filter row, and whole lines of pixels")
+        count = problem.a.y.taps
+    if count > taps * per_tap or (taps > 1 and taps * per_tap % count):
+        return Rejected("the slabs of a stage do not divide k")
+    taps_first = knobs.get("order") == "taps"
+    if taps_first and (per_tap == 1 or taps == 1):
+        return Rejected("both orders of k are the same")
+    shape = knobs["swap"], knobs["tile_p"], knobs["tile_q"], ceil_div(taps * per_tap, count)
+    tiling = Tiling(
+        problem, *shape, knobs["split_k"], knobs["cluster_p"], knobs["cluster_q"], knobs["group"], width
+    )
+    if tiling.unit_blocks > _MAX_CLUSTER:
+        return Rejected(f"a cluster has at most {_MAX_CLUSTER} blocks")
+    objection = tiling.objection()
+    return Rejected(objection) if objection else (tiling, Slabs(line_bytes, count, per_tap, taps_first))
+
+
+def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
+    consumers, pingpong, per_sm = knobs["consumers"], knobs["pingpong"], knobs["blocks_per_sm"]
+    blocks, spare = divmod(tiling.tile_p, 64 * (1 if pingpong else consumers))
+    if spare or (pingpong and (consumers == 1 or tiling.split_k > 1)):
+        return Rejected("the consumers cannot share this tile")
+    problem = tiling.problem
+    # fp8 sums each slab in a second accumulator.
+    needed = (blocks + dtypes.is_fp8(problem.dtype)) * tiling.tile_q // 2 + _WORKING_REGISTERS
+    needed += epilogue_registers(problem, tiling.swap, blocks, tiling.tile_q // 8)
+    if is_widened(problem.dtype):
+        producer_warps, split = 4, (104, 200) if consumers == 2 else None
+    elif per_sm == 1 and consumers > 1 and needed + 24 > costs.register_limit(128 * consumers + 32, 1):
+        producer_warps, split = 4, (40, 232) if consumers == 2 else (32, 160)
+    else:
+        producer_warps, split = 1, None
+    even_share = costs.register_limit(128 * consumers + 32 * producer_warps, per_sm)
+    available = split[1] if split else even_share
+    if needed > available:
+        return Rejected(f"needs {needed} registers, has {available}")
+    used = even_share if split else min(even_share, needed + 12)
+    return Roles(consumers, pingpong, blocks, producer_warps, used, split)
+
+
+def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles) -> float:
+    # A multiply takes half a cycle for each q, but no less than reading its operands from shared memory.
+    each = max(tiling.tile_q / 2, 16 + tiling.tile_q / 4)
+    cycles = tiling.tile_p // 64 * slabs.count * slabs.line_bytes // 32 * each
+    alone = roles.pingpong or roles.consumers == 1
+    if dtypes.is_fp8(tiling.problem.dtype):
+        return cycles * (1.6 if alone else 1.1) + 60
+    if is_widened(tiling.problem.dtype):
+        return max(cycles * 1.2, 700)
+    return cycles + (50 if alone else 15)
+
+
+class WgmmaTemplate:
+    name = "wgmma"
+    version = 1
+
+    def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
+        if device.capability != 90:
+            return Rejected(f"wgmma needs sm_90, not {device.arch}")
+        if isinstance(workload, MatmulChain):
+            return Rejected("chains have their own template")
+        problem, widened = problem_of(workload), is_widened(workload.dtype)
+        integer_widths = (8, 16, 24, *range(32, 257, 16))
+        knobs: dict[str, Any] = {
+            "swap": (False, True),
+            "tile_p": (64, 128, 192, 256),
+            "tile_q": integer_widths if dtypes.is_integer(workload.dtype) else tuple(range(8, 257, 8)),
+            "tile_k_bytes": (128,) if widened else (32, 64, 128, 256, 512),
+            "stages": (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16),
+            "consumers": (1, 2) if widened else (1, 2, 3),
+            "pingpong": (False, True),
+            "split_k": (1, 2, 3, 4, 6, 8),
+            "cluster_p": (1,) if widened else (1, 2, 4),
+            "cluster_q": (1,) if widened else (1, 2, 4),
+            "group": (1, 2, 4, 8, 16, 32),
+            "blocks_per_sm": (1,) if widened else (1, 2, 3),
+            "promotion_bytes": (128,) if widened else (128, 256),
+            "store": STORES,
+            "trigger": TRIGGERS,
+        }
+        if isinstance(problem.a, Image):
+            knobs["patch_width"] = (0, 8, 16, 32, 64)
+            knobs["order"] = ("channels", "taps")
+            knobs["fold"] = (False, True) if problem.folded() else (False,)
+        return unsupported_types(workload, device) or knobs
+
+    def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
+        knobs = self.knobs(workload, device)
+        return iter(()) if isinstance(knobs, Rejected) else wgmma_seeds(workload, device, knobs)
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> WgmmaPlan | Rejected:
+        knobs: Mapping[str, Any] = schedule
+        if isinstance(tiled := _tiling(workload, knobs), Rejected):
+            return tiled
+        tiling, slabs = tiled
+        if isinstance(roles := _roles(tiling, knobs), Rejected):
+            return roles
+        if isinstance(p := plan_feed(tiling, 0, slabs), Rejected):
+            return p
+        if isinstance(q := plan_feed(tiling, 1, slabs), Rejected):
+            return q
+        if isinstance(store := plan_store(knobs["store"], tiling, tiling.tile_q // 8, 90), Rejected):
+            return store
+
+        per_sm, stages, split_k = knobs["blocks_per_sm"], knobs["stages"], tiling.split_k
+        at_once = costs.usable_sms(device, tiling.unit_blocks) // tiling.unit_blocks
+        # A split tile's reduction buffer is used once, so its blocks do not persist.
+        resident = tiling.units if split_k > 1 else min(tiling.units, at_once * per_sm)
+        rounds = ceil_div(tiling.units, resident)
+        total_steps = rounds * ceil_div(tiling.steps, split_k)
+        if tiling.units <= at_once * (per_sm - 1) or (roles.pingpong and rounds == 1):
+            return Rejected("too few tiles to need that")
+        if stages > total_steps or (stages == 1 and total_steps > 1):
+            return Rejected(f"{stages} stages do not suit {total_steps} steps")
+
+        staging_at = round_up(stages * (p.stage_bytes + q.stage_bytes), 1024)
+        slots = ceil_div(roles.math_warps, split_k) * (split_k - 1)
+        reduction_bytes = slots * roles.blocks * 16 * tiling.tile_q * 4
+        fixed = staging_at + reduction_bytes + _BARRIER_BYTES
+        least, limit = fixed + roles.math_warps * store.warp_bytes, costs.shared_limit(device, per_sm)
+        if least > limit:
+            return Rejected(f"needs {least} B of shared memory, has {limit}")
+        # More staging buffers must not take the room in which the next kernel could start.
+        room = costs.shared_limit(device, min(4, (device.shared_bytes + 1024) // (least + 1024))) - fixed
+        store = store.deepened(
+            roles.blocks * tiling.tile_q // 8 // store.chunk_fragments, room // roles.math_warps
+        )
+        reduction_at = staging_at + roles.math_warps * store.warp_bytes
+        barriers_at = reduction_at + reduction_bytes
+
+        shared_bytes = barriers_at + _BARRIER_BYTES
+        geometry = Geometry(tiling.grid(resident), roles.threads, shared_bytes, tiling.unit_blocks, per_sm)
+        fetched = sum(feed.landing_bytes / feed.sharers for feed in (p, q))
+        cost = Cost(
+            self.name,
+            device,
+            tiling,
+            geometry,
+            store,
+            knobs["trigger"],
+            roles.registers,
+            math_warps=4 if roles.pingpong else roles.math_warps,
+            stages=stages,
+            step_bytes=p.landing_bytes + q.landing_bytes,
+            step_l2_bytes=fetched / 2 if p.loader == "widening" else fetched,
+            step_cycles=_step_cycles(tiling, slabs, roles),
+            hides_epilogue=roles.pingpong,
+            extra_launches=tiling.problem.workspace_bytes > 0,
+        )
+        return WgmmaPlan(
+            cost, roles, slabs, (p, q), knobs["promotion_bytes"], staging_at, reduction_at, barriers_at
+        )

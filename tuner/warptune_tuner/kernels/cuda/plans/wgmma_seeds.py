@@ -1,0 +1,134 @@
+"""Where a search of the `wgmma` space starts: tiles that fill the card, with what usually suits them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from warptune_schemas import dtypes
+from warptune_schemas.device import Device
+from warptune_schemas.trial import Schedule
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cuda.plans.cost import shared_limit, usable_sms
+from warptune_tuner.kernels.cuda.plans.feeds import is_widened
+from warptune_tuner.kernels.cuda.problem import Problem, problem_of
+from warptune_tuner.kernels.cuda.views import Image, ceil_div
+from warptune_tuner.kernels.template import Knobs
+
+_SHAPES = 14
+
+
+@dataclass(frozen=True)
+class _Shape:
+    swap: bool
+    tile_p: int
+    tile_q: int
+    split_k: int
+    p_tiles: int
+    q_tiles: int
+    waves: int
+    cycles: float
+
+
+def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
+    """The tiles whose busiest SM has the least to multiply and load, a few of each kind."""
+    lines = ceil_div(problem.k_bytes * (2 if is_widened(problem.dtype) else 1), 128)
+    best: dict[tuple[bool, int, bool], list[_Shape]] = {}
+    for swap, tile_p in product((False, True), knobs["tile_p"]):
+        p, q = (problem.n, problem.max_m) if swap else (problem.max_m, problem.n)
+        if tile_p >= p + 64:
+            continue
+        seen = set()
+        for tile_q in knobs["tile_q"]:
+            p_tiles, q_tiles = ceil_div(p, tile_p), ceil_div(q, tile_q)
+            if tile_p * tile_q > 192 * 208 or (q_tiles in seen and tile_q % 64) or tile_q >= q + 64:
+                continue
+            seen.add(q_tiles)
+            tiles = problem.batch * p_tiles * q_tiles
+            for split_k in knobs["split_k"]:
+                if split_k > 1 and (tiles * split_k > 2 * device.cores or lines < 2 * split_k):
+                    break
+                waves = ceil_div(tiles * split_k, usable_sms(device, split_k))
+                step = max(tile_p * tile_q / 32, (min(p, tile_p) + tile_q) * 3) + (tile_p + tile_q) / 4 + 40
+                after = tile_p * tile_q / 16 * (1.5 if swap or tile_q % 32 else 1) + 600 * (split_k > 1)
+                cycles = waves * (ceil_div(lines, split_k) * step + after)
+                shape = _Shape(swap, tile_p, tile_q, split_k, p_tiles, q_tiles, waves, cycles)
+                best.setdefault((swap, tile_p, split_k > 1), []).append(shape)
+    kept = [shape for kind in best.values() for shape in sorted(kind, key=lambda shape: shape.cycles)[:3]]
+    return sorted(kept, key=lambda shape: shape.cycles)[:_SHAPES]
+
+
+def _teams(shape: _Shape, problem: Problem) -> Iterator[tuple[int, bool]]:
+    """Consumers, and whether they ping-pong."""
+    yield {64: 1, 128: 2, 192: 3, 256: 2}[shape.tile_p], False
+    registers = (shape.tile_p // 64 + dtypes.is_fp8(problem.dtype)) * shape.tile_q // 2
+    if shape.waves > 1 and shape.split_k == 1 and registers <= 200:
+        yield 2, True
+
+
+def _clusters(shape: _Shape, knobs: Any) -> Iterator[tuple[int, int]]:
+    yield 1, 1
+    if 2 in knobs["cluster_p"] and shape.split_k <= 2:
+        if shape.p_tiles % 2 == 0 or shape.p_tiles > 16:
+            yield 2, 1
+        if shape.q_tiles % 2 == 0 or shape.q_tiles > 16:
+            yield 1, 2
+
+
+def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedule, int, int]]:
+    """The knobs of the loaders, with the bytes of a stage and the steps along k."""
+    rows, columns = (shape.tile_q, shape.tile_p) if shape.swap else (shape.tile_p, shape.tile_q)
+    for fold in knobs.get("fold", (False,)):
+        view = (problem.folded() if fold else None) or problem
+        depth = view.pitch * view.b.item_bytes * (2 if is_widened(view.dtype) else 1)
+        line = 128 if depth > 64 or view.a.transposable or view.b.transposable else 64 if depth > 32 else 32
+        line = max(line, knobs["tile_k_bytes"][0])
+        lines = view.b.taps * ceil_div(depth, line)
+        conv: Schedule = {"patch_width": 0, "order": "channels", "fold": fold} if "fold" in knobs else {}
+        yield conv | {"tile_k_bytes": line}, (rows + columns) * line, lines
+        if line == 128 and 256 in knobs["tile_k_bytes"] and rows + columns <= 192 and lines > 1:
+            yield conv | {"tile_k_bytes": 256}, (rows + columns) * 256, ceil_div(lines, 2)
+        if isinstance(view.a, Image) and view.a.y.stride == 1 and view.a.y.taps > 1:
+            y, x = view.a.y, view.a.x
+            widths = [width for width in knobs["patch_width"][1:] if rows % width == 0]
+            width = min(widths, key=lambda w: ceil_div(x.outputs, w) * ceil_div(y.outputs, rows // w))
+            stage = (rows + (y.span - 1) * width + y.taps * columns) * line
+            yield conv | {"tile_k_bytes": line, "patch_width": width}, stage, lines // y.taps
+
+
+def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Schedule]:
+    problem, values = problem_of(workload), dict[str, Any](knobs)
+    for shape in _shapes(problem, device, knobs):
+        variants = product(_teams(shape, problem), _clusters(shape, knobs), _loads(problem, shape, knobs))
+        for (consumers, pingpong), (cluster_p, cluster_q), (loads, stage_bytes, steps) in variants:
+            by_tma = problem.output.vector_bytes == 16 and not loads.get("patch_width")
+            wide = shape.waves > 1 and min(shape.p_tiles // cluster_p, shape.q_tiles // cluster_q) > 8
+            reduction = (
+                shape.tile_p * shape.tile_q * 4 * (shape.split_k - 1) // min(shape.split_k, 4 * consumers)
+            )
+            seen = set()
+            for store, share in product(("tma" if by_tma else "staged", "direct"), (1, 2)):
+                room = shared_limit(device, share) - reduction - 512 - 8192 * consumers * (store != "direct")
+                most = min(room // stage_bytes, shape.waves * ceil_div(steps, shape.split_k))
+                stages = max((count for count in values["stages"] if count <= most), default=0)
+                if not stages or (store, stages) in seen:
+                    continue
+                seen.add((store, stages))
+                twice = share == 2 and shape.waves > 1 and 2 in values["blocks_per_sm"]
+                yield loads | {
+                    "template": "wgmma",
+                    "swap": shape.swap,
+                    "tile_p": shape.tile_p,
+                    "tile_q": shape.tile_q,
+                    "stages": stages,
+                    "consumers": consumers,
+                    "pingpong": pingpong,
+                    "split_k": shape.split_k,
+                    "cluster_p": cluster_p,
+                    "cluster_q": cluster_q,
+                    "group": 8 if wide else 1,
+                    "blocks_per_sm": 2 if twice else 1,
+                    "promotion_bytes": values["promotion_bytes"][-1],
+                    "store": store,
+                    "trigger": "ready",
+                }

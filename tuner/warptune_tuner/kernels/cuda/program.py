@@ -1,0 +1,76 @@
+"""A program: the launches that one call makes, in the terms that the launcher understands."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cuda.views import Address, Linear
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor, encoded at each call. Axes run from the innermost; the first has no stride."""
+
+    address: Address
+    item_bytes: int
+    extents: tuple[Linear, ...]
+    strides: tuple[Linear, ...]
+    box: tuple[int, ...]
+    """For an im2col map, channels and pixels."""
+    swizzle_bytes: int
+    steps: tuple[int, ...] = ()
+    """Read every nth element of each axis."""
+    corners: tuple[int, int, int, int] | None = None
+    """Makes it an im2col map: the lower x and y, then the upper x and y, of the pixels visited."""
+    rounds_to_tf32: bool = False
+    promotion_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class RowCount:
+    """The call's m."""
+
+
+Parameter = Address | TensorMap | RowCount
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`blocks`, or with a dynamic m no more than `per_unit` for every `m_unit` rows."""
+
+    blocks: int
+    m_unit: int = 0
+    per_unit: int = 0
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Grid
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    blocks_per_sm: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: Any
+    """A TIRx PrimFunc with one argument for each parameter."""
+    parameters: tuple[Parameter, ...]
+    geometry: Geometry
+    overlaps: bool
+    """Whether the kernel waits for the one before it, and so may be launched early."""
+
+
+@dataclass(frozen=True)
+class Program:
+    workload: Workload
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+    header: str = ""
+    """CUDA to put before the kernels."""
+
+
+class GpuPlan(Protocol):
+    def program(self) -> Program:
+        """Write the kernels. This is where TVM is imported."""

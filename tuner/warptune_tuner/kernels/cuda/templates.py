@@ -1,0 +1,13 @@
+"""The built-in GPU templates."""
+
+from warptune_tuner.kernels.cuda.plans.chain import ChainTemplate
+from warptune_tuner.kernels.cuda.plans.mma import MmaTemplate
+from warptune_tuner.kernels.cuda.plans.wgmma import WgmmaTemplate
+from warptune_tuner.kernels.template import Template
+
+TEMPLATES: tuple[Template, ...] = (
+    WgmmaTemplate(),
+    MmaTemplate(staged=True),
+    MmaTemplate(staged=False),
+    ChainTemplate(),
+)

@@ -1,0 +1,141 @@
+"""Checks and times kernels on one GPU."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from warptune_schemas.errors import WrongResultError
+from warptune_schemas.trial import Check
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.template import Built
+from warptune_tuner.measure.bench import Contest, Timing
+from warptune_tuner.measure.cuda import driver, vendor
+from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
+from warptune_tuner.measure.cuda.library import Library
+from warptune_tuner.measure.cuda.oracle import Oracle
+from warptune_tuner.measure.cuda.tensors import POISON, Guarded, Rotation, draw_inputs
+from warptune_tuner.measure.cuda.timer import BRIEF, CAREFUL, Sweep, Timer
+
+_KEPT_WORKLOADS = 6
+
+
+class CudaBench:
+    def __init__(self, ordinal: int) -> None:
+        self._gpu = Gpu(ordinal)
+        self._timer = Timer(self._gpu)
+        self._power_limit_w = driver.power_limit_w(ordinal)
+        self._kept: dict[Workload, tuple[Rotation, Oracle]] = {}
+        self._scratch = Memory(0)
+        vendor.import_early()
+
+    def _make_room(self, workload: Workload) -> None:
+        """Jobs take turns, so a few workloads' tensors and references are kept while memory allows."""
+        others = [kept for kept in self._kept if kept != workload]
+        while others and (
+            len(others) >= _KEPT_WORKLOADS
+            or 8 * sum(each.tensor_bytes for each in (*others, workload)) > self._gpu.device.memory_bytes // 4
+        ):
+            del self._kept[others.pop(0)]
+
+    def _data(self, workload: Workload) -> tuple[Rotation, Oracle]:
+        self._make_room(workload)
+        if workload not in self._kept:
+            rotation = Rotation(self._gpu, workload)
+            self._kept[workload] = rotation, Oracle(self._gpu, workload, rotation.m, rotation.sets[0][:-1])
+        self._kept[workload] = self._kept.pop(workload)
+        return self._kept[workload]
+
+    def _workspace(self, size: int) -> int:
+        if size > self._scratch.size:
+            self._scratch = Memory(0)
+            self._scratch = Memory(size)
+        self._gpu.fill(self._scratch.address, size, POISON)
+        return self._scratch.address
+
+    def _checked_replay(
+        self, workload: Workload, library: Library, sweep: Sweep, workspace: int, serial: bool = False
+    ) -> tuple[Callable[[], None], Sweep]:
+        """A graph whose own output has been checked: one that captured nothing would time nothing."""
+        rotation, oracle = self._data(workload)
+
+        def record() -> None:
+            for addresses in sweep.calls:
+                library.run([*addresses, workspace], serial)
+
+        graph = Graph(self._gpu.stream, record)
+        rotation.poison(len(sweep.sets))
+        graph()
+        for out in {sweep.sets[0][-1], sweep.sets[-1][-1]}:
+            oracle.check(out)
+        return graph, sweep
+
+    def _plausible(self, workload: Workload, latency_us: float) -> float:
+        if latency_us < (floor_us := self._timer.floor_us(workload)):
+            raise WrongResultError(f"{latency_us:.3g} us is under the roofline of {floor_us:.3g} us")
+        return latency_us
+
+    def trial(self, workload: Workload, built: Built) -> Timing:
+        rotation, _ = self._data(workload)
+        sweep = self._timer.sweep(workload, rotation, BRIEF)
+        with Library(self._gpu, built, workload, rotation.m) as library:
+            replay = self._checked_replay(workload, library, sweep, self._workspace(built.workspace_bytes))
+            (latency_us,) = self._timer.medians_us([replay], BRIEF)
+            del replay
+        return Timing(self._plausible(workload, latency_us), power_limit_w=self._power_limit_w)
+
+    def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
+        rotation, _ = self._data(workload)
+        sweep = self._timer.sweep(workload, rotation, CAREFUL)
+        workspace = self._workspace(max(built.workspace_bytes for built in contenders))
+        rivals = self._rivals(workload, rotation) if vendor else []
+        with ExitStack() as stack:
+            libraries = [
+                stack.enter_context(Library(self._gpu, built, workload, rotation.m)) for built in contenders
+            ]
+            replays = [
+                self._checked_replay(workload, library, sweep, workspace, serial)
+                for library in libraries
+                for serial in (False, True)
+            ]
+            replays += [(rival.replay, rival.sweep) for rival in rivals]
+            times = [self._plausible(workload, us) for us in self._timer.medians_us(replays, CAREFUL)]
+            del replays
+        ours, theirs = times[: 2 * len(contenders)], times[2 * len(contenders) :]
+        timings = tuple(Timing(ours[at], ours[at + 1], self._power_limit_w) for at in range(0, len(ours), 2))
+        if not rivals:
+            return Contest(timings)
+        return Contest(timings, rivals[theirs.index(min(theirs))].library, min(theirs))
+
+    def _rivals(self, workload: Workload, rotation: Rotation) -> list[vendor.Rival]:
+        return vendor.rivals(self._gpu, self._timer, workload, rotation)
+
+    def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
+        self._make_room(workload)
+        self._kept.pop(workload, None)
+        worst = max(self._verify_at(workload, built, m) for m in sizes or [workload.extents[1]])
+        return Check(
+            passed=("reference", "guard_bands", "small_integers", "repeatable"), error_to_bound=worst
+        )
+
+    def _verify_at(self, workload: Workload, built: Built, m: int) -> float:
+        gpu, count = self._gpu, len(workload.inputs)
+        tensors = Guarded(gpu, workload, m, built.workspace_bytes)
+        inputs, worst = tensors.addresses[:count], 0.0
+        with Library(gpu, built, workload, m) as library:
+
+            def run(poison: int) -> list[bytes]:
+                for address, size in zip(tensors.addresses[count:], tensors.sizes[count:], strict=True):
+                    gpu.fill(address, size, poison)
+                library.run(tensors.addresses)
+                return tensors.digests(range(count, count + 1))
+
+            for exact in (True, False):
+                draw_inputs(gpu, workload, m, inputs, exact)
+                before, first = tensors.digests(range(count)), run(POISON)
+                worst = Oracle(gpu, workload, m, inputs, exact).check(tensors.addresses[count])
+                # Other poison also exposes an element that was never written but happened to be right.
+                if any(run(poison) != first for poison in (0x00, 0x5A)):
+                    raise WrongResultError("repeated runs gave different bits")
+                if tensors.digests(range(count)) != before:
+                    raise WrongResultError("the kernel changed an input")
+            tensors.check_bands()
+        return worst

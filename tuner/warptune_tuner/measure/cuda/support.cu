@@ -1,0 +1,279 @@
+// Random data, the reference and the comparison. Nothing here is shared with the templates:
+// it uses no tensor cores, sums in float64, and converts number formats by their definitions.
+typedef long long Int;
+typedef unsigned long long Word;
+
+// The order is that of TYPES and STEPS in oracle.py.
+enum Type { kF32, kF16, kBF16, kE4M3, kE5M2, kI32, kI8, kU8, kI4, kU4, kI1, kExpected };
+enum Step { kScale, kRowScale, kTensorScale, kBias, kResidual, kScaledResidual,
+            kRelu, kGelu, kGeluTanh, kSilu, kSigmoid };
+
+// What an element should be, and how far off it may be. An int32 output keeps its integer in `value`.
+struct Expected {
+  float value, bound;
+};
+
+#define EACH(i, count) for (Int i = blockIdx.x * 256ll + threadIdx.x; i < (count); i += gridDim.x * 256ll)
+
+__device__ Word Mix(Word x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+__device__ int Bits(Int type) {
+  return type == kF32 || type == kI32 ? 32 : type <= kBF16 ? 16 : type <= kU8 ? 8 : type == kI1 ? 1 : 4;
+}
+__device__ int Mantissa(Int type) {
+  return type == kF32 ? 23 : type == kF16 ? 10 : type == kBF16 ? 7 : type == kE4M3 ? 3 : 2;
+}
+__device__ int Bias(Int type) { return type == kE4M3 ? 7 : type == kF16 || type == kE5M2 ? 15 : 127; }
+__device__ double Power(int exponent) { return __longlong_as_double(Int(exponent + 1023) << 52); }
+
+// The exponent of the binade that holds `size`, or that of the subnormals.
+__device__ int Binade(double size, Int type) {
+  int exponent = int(__double_as_longlong(size) >> 52) - 1023;
+  return exponent < 1 - Bias(type) ? 1 - Bias(type) : exponent > 200 ? 200 : exponent;
+}
+
+__device__ double Round(double x, Int type) {
+  if (type >= kI32) {
+    double half = Power(Bits(type) - 1);
+    return fmin(fmax(rint(x), -half), half - 1);
+  }
+  double unit = Power(Binade(fabs(x), type) - Mantissa(type)), y = rint(x / unit) * unit;
+  if (type == kE4M3) return fmin(fmax(y, -448.0), 448.0);
+  return fabs(y) >= Power(Bias(type) + 1) ? y * Power(1023) : y;
+}
+
+__device__ unsigned Encode(double x, Int type) {
+  if (type >= kI32) return unsigned(int(x));
+  double size = fabs(Round(x, type));
+  int exponent = Binade(size, type);
+  unsigned steps = unsigned(size * Power(Mantissa(type) - exponent));
+  return unsigned(x < 0) << (Bits(type) - 1) | ((unsigned(exponent + Bias(type) - 1) << Mantissa(type)) + steps);
+}
+
+__device__ double Read(const void* data, Int index, Int type) {
+  if (type == kExpected) return static_cast<const Expected*>(data)[index].value;
+  int bits = Bits(type);
+  unsigned raw = bits == 32   ? static_cast<const unsigned*>(data)[index]
+                 : bits == 16 ? static_cast<const unsigned short*>(data)[index]
+                              : static_cast<const unsigned char*>(data)[index * bits >> 3] >> (index * bits & 7) &
+                                    ((1u << bits) - 1);
+  if (type == kF32 || type == kBF16) return __uint_as_float(raw << (32 - bits));
+  if (type == kU8 || type == kU4 || type == kI1) return raw;
+  if (type >= kI32) return int(raw << (32 - bits)) >> (32 - bits);
+  int mantissa = Mantissa(type), size = raw & ((1u << (bits - 1)) - 1), exponent = size >> mantissa;
+  int fraction = size & ((1 << mantissa) - 1);
+  double value = (fraction + (exponent ? 1 << mantissa : 0)) * Power((exponent ? exponent : 1) - Bias(type) - mantissa);
+  if (type == kE4M3 ? size == 127 : exponent == 31) value = __uint_as_float(fraction ? 0x7fc00000 : 0x7f800000);
+  return raw >> (bits - 1) ? -value : value;
+}
+
+// A `density` above 0 draws that share of ones and minus ones. Otherwise integers take their whole range,
+// and floats are near normal. Sub-byte rows hold `row_values`, and zeros up to a whole word.
+extern "C" __global__ void draw(void* data, Int items, Int type, Int row_values, double mean, double spread,
+                                double density, Int seed) {
+  int bits = Bits(type), per_item = bits < 8 ? 32 / bits : 1;
+  Int row_items = (row_values + per_item - 1) / per_item;
+  EACH(i, items) {
+    unsigned item = 0;
+    for (int j = 0; j < per_item && (bits >= 8 || i % row_items * per_item + j < row_values); ++j) {
+      Word random = Mix(Mix(seed) + i * per_item + j);
+      double sum = (random & 0xffff) + (random >> 16 & 0xffff) + (random >> 32 & 0xffff) + (random >> 48);
+      bool is_signed = type != kU8 && type != kU4 && type != kI1;
+      unsigned raw = density > 0    ? Encode((random >> 32) >= density * 4294967296.0 ? 0 : is_signed && random & 1 ? -1 : 1, type)
+                     : type == kI32 ? Encode((sum / 65536 - 2) * 1000, type)
+                     : type > kI32  ? unsigned(random)
+                                    : Encode(mean + spread * (sum / 65536 - 2) * 1.732, type);
+      item |= (bits == 32 ? raw : raw & ((1u << bits) - 1)) << j * bits;
+    }
+    if (bits == 8) static_cast<unsigned char*>(data)[i] = item;
+    else if (bits == 16) static_cast<unsigned short*>(data)[i] = item;
+    else static_cast<unsigned*>(data)[i] = item;
+  }
+}
+
+extern "C" __global__ void digest(const unsigned char* data, Int size, Word* total) {
+  Word sum = 0;
+  EACH(i, size / 4) sum += Mix(Mix(i) + reinterpret_cast<const unsigned*>(data)[i]);
+  EACH(i, size % 4) sum += Mix(Mix(~i) + data[size - 1 - i]);
+  if (sum) atomicAdd(total, sum);
+}
+
+extern "C" __global__ void count_other(const unsigned char* data, Int size, Int byte, Word* total) {
+  EACH(i, size) if (data[i] != byte) atomicAdd(total, 1ull);
+}
+
+// Reads a buffer, to push everything else out of L2.
+extern "C" __global__ void sweep(const Word* data, Int count, Word* total) {
+  Word sum = 0;
+  EACH(i, count / 4) sum += data[4 * i];
+  if (sum == 1) atomicAdd(total, sum);
+}
+
+// The longest time for which this kernel was off the GPU, as it is while another process has its turn.
+extern "C" __global__ void watch(Int duration_ns, Word* longest_ns) {
+  if (threadIdx.x) return;
+  Word first = 0, last = 0, longest = 0;
+  do {
+    Word now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :  : "memory");
+    if (!first) first = last = now;
+    longest = now - last > longest ? now - last : longest;
+    last = now;
+  } while (last - first < Word(duration_ns));
+  *longest_ns = longest;
+}
+
+// Strides are in elements. A matmul is a convolution of m images of one pixel by a 1x1 filter.
+struct Task {
+  const void *a, *b, *out, *operands[32];
+  Expected* expected;
+  Int a_type, b_type, out_type, bias_type, is_xor, is_hidden;
+  Int m, n, channels, first_band, bands;
+  Int size[2], outputs[2], taps[2], stride[2], padding[2], dilation[2];
+  Int a_strides[5];    // group, image, y, x, channel
+  Int b_strides[4];    // group, column, tap, channel
+  Int out_strides[4];  // group, image, pixel, column
+  Int columns_per_group, step_count, steps[16];
+  double sum_error, activation_error;
+};
+
+// A band is 64 rows of one group. `expected` holds `bands` of them, starting at `first_band`.
+__device__ Int OutputIndex(const Task& t, Int group, Int row, Int column) {
+  Int pixels = t.outputs[0] * t.outputs[1];
+  return group * t.out_strides[0] + row / pixels * t.out_strides[1] + row % pixels * t.out_strides[2] +
+         column * t.out_strides[3];
+}
+
+__device__ double InFloat32(double value, double error) {
+  return error == 0 && double(float(value)) == value ? 0 : error + (fabs(value) + error) * Power(-24) + Power(-126);
+}
+
+__device__ __noinline__ Expected Finish(const Task& t, double x, double error, Int group, Int row, Int column) {
+  const void* const* operand = t.operands;
+  Int channel = group * t.columns_per_group + column;
+  for (int i = 0; i < t.step_count; ++i) {
+    Int step = t.steps[i];
+    error = InFloat32(x, error);
+    if (step <= kTensorScale) {
+      double scale = Read(*operand++, step == kScale ? channel : step == kRowScale ? row : 0, kF32);
+      x *= scale, error *= fabs(scale);
+    } else if (step == kBias) {
+      x += Read(*operand++, channel, t.bias_type);
+    } else if (step <= kScaledResidual) {
+      double term = Read(*operand++, OutputIndex(t, group, row, column), t.out_type);
+      if (step == kScaledResidual) term *= Read(*operand++, 0, kF32);
+      x += term, error += 2 * InFloat32(term, 0);
+    } else if (step == kRelu) {
+      error = x + error <= 0 ? 0 : error, x = fmax(x, 0.0);
+    } else {
+      double inner = step == kGeluTanh ? 0.7978845608028654 * (x + 0.044715 * x * x * x) : x / 2;
+      double gate = 0.5 + 0.5 * (step == kGelu ? erf(x * 0.7071067811865476) : tanh(inner));
+      if (step == kSigmoid) error = error / 4 + t.activation_error, x = gate;
+      else error = error * 1.13 + fabs(x) * t.activation_error, x *= gate;
+    }
+  }
+  if (t.step_count || t.out_type != kI32) error = InFloat32(x, error);
+  double middle = Round(x, t.out_type);
+  if (error == 0 || t.out_type >= kI32 || t.is_hidden) {
+    // Rounding removes an error unless it might cross a boundary, and then makes it a whole step.
+    double bound = error ? fmax(middle - Round(x - error, t.out_type), Round(x + error, t.out_type) - middle) : 0;
+    return {t.out_type == kI32 ? __uint_as_float(int(middle)) : float(middle), float(bound)};
+  }
+  if (t.out_type == kE4M3) x = fmin(fmax(x, -448.0), 448.0);
+  double largest = fabs(x) + error, half_unit = Power(Binade(largest, t.out_type) - Mantissa(t.out_type) - 1);
+  bool overflows = t.out_type == kF16 && largest >= 65520;
+  return {float(x), overflows ? __uint_as_float(0x7f800000) : float((error + half_unit + fabs(x) * Power(-24)) * 1.000001)};
+}
+
+extern "C" __global__ void __launch_bounds__(256) expect(const __grid_constant__ Task t) {
+  __shared__ double a[16][65], b[16][65];
+  __shared__ float slack[16][65], size[16][65];
+  Int across = (t.n + 63) / 64, per_group = (t.m + 63) / 64, band = blockIdx.x / across;
+  Int group = (t.first_band + band) / per_group, top = (t.first_band + band) % per_group * 64;
+  Int left = blockIdx.x % across * 64, k = t.taps[0] * t.taps[1] * t.channels;
+  int low = threadIdx.x % 16, high = threadIdx.x / 16;
+  Int origin[4], y[4], x[4];
+  for (int i = 0; i < 4; ++i) {
+    Int row = top + high + 16 * i, line = row / t.outputs[1];
+    Int image = t.a_type == kExpected ? band * 64 + high + 16 * i : line / t.outputs[0];
+    origin[i] = group * t.a_strides[0] + image * t.a_strides[1];
+    y[i] = line % t.outputs[0] * t.stride[0] - t.padding[0];
+    x[i] = row % t.outputs[1] * t.stride[1] - t.padding[1];
+  }
+  double sums[4][4] = {};
+  float errors[4][4] = {};
+  for (Int start = 0; start < k; start += 16) {
+    unsigned at = unsigned(start + low), tap = at / unsigned(t.channels), channel = at % unsigned(t.channels);
+    Int down = tap / unsigned(t.taps[1]) * t.dilation[0], right = tap % unsigned(t.taps[1]) * t.dilation[1];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      int line = high + 16 * i;
+      double from_a = 0, from_b = 0, carried = 0;
+      if (at < k && top + line < t.m && Word(y[i] + down) < Word(t.size[0]) && Word(x[i] + right) < Word(t.size[1])) {
+        Int index = origin[i] + (y[i] + down) * t.a_strides[2] + (x[i] + right) * t.a_strides[3] + channel * t.a_strides[4];
+        from_a = Read(t.a, index, t.a_type);
+        if (t.a_type == kExpected) carried = static_cast<const Expected*>(t.a)[index].bound;
+        if (t.is_xor) from_a = 1 - 2 * from_a;
+      }
+      if (at < k && left + line < t.n) {
+        Int index = group * t.b_strides[0] + (left + line) * t.b_strides[1] + tap * t.b_strides[2] + channel * t.b_strides[3];
+        from_b = Read(t.b, index, t.b_type);
+        if (t.is_xor) from_b = 1 - 2 * from_b;
+      }
+      a[low][line] = from_a, b[low][line] = from_b;
+      slack[low][line] = float(carried + (fabs(from_a) + carried) * t.sum_error), size[low][line] = float(fabs(from_b));
+    }
+    __syncthreads();
+#pragma unroll 2
+    for (int l = 0; l < 16; ++l) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        sums[i / 4][i % 4] += a[l][high + i / 4 * 16] * b[l][low + i % 4 * 16];
+        errors[i / 4][i % 4] += slack[l][high + i / 4 * 16] * size[l][low + i % 4 * 16];
+      }
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    Int line = high + i / 4 * 16, column = left + low + i % 4 * 16;
+    double sum = t.is_xor ? (k - sums[i / 4][i % 4]) / 2 : sums[i / 4][i % 4];
+    if (top + line < t.m && column < t.n) {
+      t.expected[(band * 64 + line) * t.n + column] = Finish(t, sum, errors[i / 4][i % 4], group, top + line, column);
+    }
+  }
+}
+
+struct Verdict {
+  Word wrong, index;
+  double got, value, bound;
+  unsigned worst;
+};
+
+extern "C" __global__ void compare(const __grid_constant__ Task t, Verdict* verdict) {
+  Int per_group = (t.m + 63) / 64, across = (t.n + 255) / 256;
+  float worst = 0;
+  Word wrong = 0;
+  for (Int piece = blockIdx.x * 8ll + threadIdx.x / 32; piece < t.bands * 64 * across; piece += gridDim.x * 8ll) {
+    Int line = piece / across, band = t.first_band + line / 64, row = band % per_group * 64 + line % 64;
+    Int left = piece % across * 256, start = OutputIndex(t, band / per_group, row, 0);
+    for (Int column = left + threadIdx.x % 32; row < t.m && column < t.n && column < left + 256; column += 32) {
+      Expected e = t.expected[line * t.n + column];
+      Int index = start + column * t.out_strides[3];
+      double got = Read(t.out, index, t.out_type);
+      double value = t.out_type == kI32 ? double(int(__float_as_uint(e.value))) : double(e.value);
+      if (got == value || (e.bound > 3e38f && got == got)) continue;
+      if (fabs(got - value) <= e.bound) {
+        worst = fmaxf(worst, float(fabs(got - value)) / e.bound);
+      } else if (!wrong++ && atomicAdd(&verdict->wrong, 1ull) == 0) {
+        verdict->index = index, verdict->got = got, verdict->value = value, verdict->bound = e.bound;
+      }
+    }
+  }
+  if (wrong > 1) atomicAdd(&verdict->wrong, wrong - 1);
+  if (__float_as_uint(worst) > verdict->worst) atomicMax(&verdict->worst, __float_as_uint(worst));
+}

@@ -1,0 +1,140 @@
+"""A call's tensors on the GPU: random data, copies that rotate through L2, and guard bands."""
+
+import math
+from dataclasses import dataclass
+
+from warptune_schemas import dtypes
+from warptune_schemas.errors import WrongResultError
+from warptune_schemas.workload import MatmulChain, Workload
+from warptune_tuner.kernels.cuda.views import round_up
+from warptune_tuner.measure.cuda.gpu import Gpu, Memory
+from warptune_tuner.measure.cuda.oracle import type_code
+
+POISON = 0xFF
+"""NaN in every float format."""
+_GUARD_BYTES = 2**16
+_MOST_SETS = 4096
+
+
+@dataclass(frozen=True)
+class _Draw:
+    dtype: str
+    mean: float = 0.0
+    spread: float = 1.0
+    density: float = 0.0
+    row_values: int = 1
+
+
+def _size_of(dtype: str) -> float:
+    """The root mean square of a random value."""
+    low, high = dtypes.INTEGER_RANGE.get(dtype, (-math.sqrt(3), math.sqrt(3)))
+    return math.sqrt((low * low + low * high + high * high) / 3)
+
+
+def _weights(dtype: str, k: int) -> tuple[_Draw, float]:
+    """Weights that keep a product near 1 if the dtype allows it, and the product's usual size."""
+    if dtypes.BITS[dtype] >= 16:
+        return _Draw(dtype, spread=k**-0.5), 1.0
+    unsigned = dtypes.INTEGER_RANGE.get(dtype, (-1, 1))[0] == 0
+    return _Draw(dtype, row_values=k), _size_of(dtype) ** 2 * (k if unsigned else math.sqrt(k))
+
+
+def _random(workload: Workload) -> list[_Draw]:
+    """Scales bring sums into the range where neither an activation nor a narrow output saturates."""
+    dtype, k = workload.dtype, workload.extents[3]
+    if isinstance(workload, MatmulChain):
+        layers = [_weights(dtype, depth) for _, depth in workload.layers]
+        factors = [_size_of(dtype) / size for _, size in layers[:-1]] * dtypes.is_integer(dtype)
+        scales = [_Draw("float32", factor, factor / 4) for factor in factors]
+        return [_Draw(dtype, row_values=k), *(draw for draw, _ in layers), *scales]
+    weights, size = _weights(dtype, k)
+    draws, wanted = (
+        [_Draw(dtype, row_values=k), weights],
+        {"int8": 40.0, "int32": 1000.0}.get(workload.result_dtype, 1.0),
+    )
+    for argument in workload.inputs[2:]:
+        if "scale" not in argument.name:
+            draws.append(_Draw(argument.dtype, spread=min(size, wanted)))
+        elif argument.name.startswith("residual"):
+            draws.append(_Draw("float32", 1.0, 0.25))
+        else:
+            draws.append(_Draw("float32", wanted / size, wanted / size / 4))
+            size = wanted
+    return draws
+
+
+def _small_integers(workload: Workload) -> list[_Draw]:
+    """Ones and minus ones, sparse enough that every sum is exact in every accumulator."""
+    dtype, k = workload.dtype, workload.extents[3]
+    draws = [_Draw(dtype, density=min(0.75, 1024 / k), row_values=k)]
+    if isinstance(workload, MatmulChain):
+        draws += [
+            _Draw(dtype, density=min(0.75, 4 / depth), row_values=depth) for _, depth in workload.layers
+        ]
+    else:
+        draws.append(_Draw(dtype, density=0.75, row_values=k))
+    return draws + [_Draw(argument.dtype, density=1.0) for argument in workload.inputs[len(draws) :]]
+
+
+def draw_inputs(
+    gpu: Gpu, workload: Workload, m: int, addresses: list[int], small_integers: bool = False
+) -> None:
+    draws = _small_integers(workload) if small_integers else _random(workload)
+    for seed, (argument, draw, address) in enumerate(
+        zip(workload.inputs, draws, addresses, strict=False), start=1
+    ):
+        items = math.prod(argument.shape_at(m))
+        how = type_code(draw.dtype), draw.row_values, draw.mean, draw.spread, draw.density, seed
+        gpu.launch("draw", gpu.blocks_for(items), address, items, *how)
+
+
+def _sizes(workload: Workload, m: int) -> list[int]:
+    return [argument.bytes_at(m) for argument in (*workload.inputs, workload.output)]
+
+
+class Rotation:
+    """Sets of tensors that together cover twice the L2. Inputs are alike in all, so one reference serves."""
+
+    def __init__(self, gpu: Gpu, workload: Workload) -> None:
+        self._gpu, self.m = gpu, workload.extents[1]
+        sizes = _sizes(workload, self.m)
+        self._out_bytes = sizes[-1]
+        offsets = [sum(round_up(size, 256) for size in sizes[:index]) for index in range(len(sizes) + 1)]
+        self._pitch = offsets.pop()
+        self.needed = -(-2 * gpu.device.l2_bytes // sum(sizes))
+        # Within one set, an input that is read again and again could stay in L2 from call to call.
+        count = 1 if sum(sizes) > 16 * gpu.device.l2_bytes else max(2, min(self.needed, _MOST_SETS))
+        self._memory = Memory(count * self._pitch)
+        first = self._memory.address
+        self.sets = [[first + number * self._pitch + offset for offset in offsets] for number in range(count)]
+        draw_inputs(gpu, workload, self.m, self.sets[0])
+        done = 1
+        while done < count:
+            gpu.copy(first + done * self._pitch, first, min(done, count - done) * self._pitch)
+            done *= 2
+
+    def poison(self, sets: int) -> None:
+        self._gpu.fill_rows(self.sets[0][-1], self._pitch, self._out_bytes, sets, POISON)
+
+
+class Guarded:
+    """One call's tensors and workspace, each aligned to 16 bytes and no more, between bands of poison."""
+
+    def __init__(self, gpu: Gpu, workload: Workload, m: int, workspace_bytes: int) -> None:
+        self._gpu, self.sizes = gpu, [*_sizes(workload, m), workspace_bytes]
+        self._names = [*(argument.name for argument in workload.inputs), "out", "workspace"]
+        spans = [round_up(size + 2 * _GUARD_BYTES + 16, 256) for size in self.sizes]
+        self._memory = Memory(sum(spans))
+        gpu.fill(self._memory.address, self._memory.size, POISON)
+        self.addresses = [
+            self._memory.address + sum(spans[:index]) + _GUARD_BYTES + 16 for index in range(len(spans))
+        ]
+
+    def digests(self, indices: range) -> list[bytes]:
+        return [self._gpu.digest(self.addresses[index], self.sizes[index]) for index in indices]
+
+    def check_bands(self) -> None:
+        for name, address, size in zip(self._names, self.addresses, self.sizes, strict=True):
+            for side, start in (("before", address - _GUARD_BYTES), ("after", address + size)):
+                if any(self._gpu.ask("count_other", 8, start, _GUARD_BYTES, POISON)):
+                    raise WrongResultError(f"the kernel wrote {side} {name}")
