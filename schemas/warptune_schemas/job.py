@@ -17,6 +17,8 @@ MAX_BATCH = 1000
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Item = TypeVar("Item")
 
+_EXAMPLE: dict[str, Any] = {"op": "matmul", "m": 260, "n": 4096, "k": 4096, "dtype": "int8"}
+
 
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
@@ -38,6 +40,8 @@ class Target(BaseModel):
 
 
 class BestRequest(Target):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"workload": _EXAMPLE}]})
+
     workload: Workload
     predict: bool = Field(False, description="Predict a kernel if none has been measured")
 
@@ -49,6 +53,8 @@ class JobOptions(Target):
 
 
 class JobRequest(JobOptions):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"workload": _EXAMPLE, "trials": 32}]})
+
     workload: Workload
 
 

@@ -87,6 +87,8 @@ def _check_device(device: Device) -> None:
 def _check_kernel(line: KernelLine) -> None:
     record = line.record
     _check_device(record.hardware)
+    # Infinity and NaN are read, but would be stored as null.
+    KernelRecord.model_validate_json(record.model_dump_json())
     if not re.fullmatch(ID_PATTERN, record.id):
         raise ValueError("a record's id must be 16 to 64 hex digits")
     if (record.arch, record.device) != (record.hardware.arch, record.hardware.name):

@@ -278,13 +278,20 @@ class Service:
         if best and order.is_met_by(best):
             return order
         stand_in = device or device_for(arch)
-        if request.trials == 0:
-            return replace(order, device=stand_in, answer=self._predict(request.workload, stand_in))
         check_supported(request.workload, stand_in)
+        if request.trials == 0:
+            return replace(order, device=stand_in, predict=True)
         self.executor.prepare(arch, device)
         return order
 
     def _place(self, orders: Sequence[Order]) -> list[Job]:
+        # Only now, when every order is known to be good, is a prediction stored.
+        orders = [
+            replace(order, answer=self._predict(order.request.workload, order.device))
+            if order.predict and order.device
+            else order
+            for order in orders
+        ]
         jobs = self.store.jobs.submit(orders, self.settings.max_queue)
         for job in jobs:
             if not job.done:

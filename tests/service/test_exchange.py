@@ -72,6 +72,7 @@ def test_a_bad_line_is_named_and_imports_nothing(any_database, source, service):
         (changed(1, "record", "schedule", "block_m", to="1; text"), f"{last}: .*cannot be built"),
         (changed(1, "record", "schedule", "template", to="absent"), f"{last}: .*not installed"),
         (changed(1, "record", "hardware", "isa", to='x"; text'), f"{last}: .*isa must be a name"),
+        (changed(1, "record", "check", "error_to_bound", to=float("nan")), f"{last}: check.error_to_bound"),
         (changed(2, "record", "buckets", 0, "min", to=2), f"{last}: .*must cover"),
         (changed(1, "record", "latency_us", to=0.5), f"{last}: another kernel has the id"),
     ]:

@@ -112,8 +112,8 @@ def test_what_cannot_run_never_queues(service):
     with pytest.raises(InvalidRequestError, match="0 trials"):
         service.submit(request(device="no such model"))
     with pytest.raises(InvalidRequestError, match=r"workloads\.1"):
-        service.submit_batch(BatchRequest(workloads=[matmul(), matmul(2**30, n=2**30)], arch="cpu"))
-    assert service.jobs().items == []
+        service.submit_batch(BatchRequest(workloads=[matmul(), matmul(2**30, n=2**30)], arch="cpu", trials=0))
+    assert service.jobs().items == service.kernels().items == []
 
 
 def test_a_batch_is_queued_heaviest_first(server):

@@ -116,7 +116,7 @@ async def _serve_once(http: httpx.AsyncClient, station: LocalStation, settings: 
     """Join, and work until the connection ends."""
     private_key, public_key = new_key()
     admission = await _join(http, station, public_key)
-    worker = _DaskWorker(
+    worker: Any = _DaskWorker(
         station,
         f"tls://{connect_host(http.base_url.host)}:{admission.port}",
         name=admission.worker_id,

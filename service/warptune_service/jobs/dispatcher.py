@@ -17,6 +17,7 @@ from warptune_service.targets import identity
 log = logging.getLogger(__name__)
 
 _RENEWALS_PER_LEASE = 5
+_STOP_SECONDS = 3
 
 
 class Dispatcher:
@@ -59,8 +60,9 @@ class Dispatcher:
         runs = self._runs.copy()
         for run in runs:
             run.stopped.set()
+        deadline = time.monotonic() + _STOP_SECONDS
         for thread in runs.values():
-            thread.join(timeout=5)
+            thread.join(timeout=max(0, deadline - time.monotonic()))
         if self._published:
             try:
                 self._context.store.devices.publish(self._id, [], 0)

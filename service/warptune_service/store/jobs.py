@@ -44,8 +44,9 @@ class Order:
     device: Device | None
     """None until a worker of the arch has been seen."""
     kind: Kind = "tune"
+    predict: bool = False
     answer: KernelRecord | None = None
-    """A stored prediction that meets the request."""
+    """The stored prediction, once it has been made."""
 
     @property
     def key(self) -> str:
