@@ -1,5 +1,6 @@
 """The `mma.sync` main loops: pipelined through shared memory, or straight from global memory."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from warptune_tuner.kernels.cuda.emit import ir, isa, reduction
@@ -15,6 +16,9 @@ from warptune_tuner.kernels.cuda.emit.stores import Span
 from warptune_tuner.kernels.cuda.plans.mma import DIRECT_BLOCK_BYTES, MmaPlan, is_transposed
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.program import Geometry, Program
+
+Loader = Callable[[Kernel, Reader, Expr, int, int], CopyLoader]
+"""Makes an operand's loader from the arguments of `CopyLoader`."""
 
 
 class _Block:
@@ -63,14 +67,17 @@ class _Block:
             + wide(16 * self.kernel.lane)
         )
 
-    def multiply(self) -> None:
+    def multiply(self, loader: Loader) -> None:
         plan, problem = self.plan, self.tiling.problem
         reach = self.tiling.steps * plan.tile_k_bytes * plan.warps.k // problem.b.item_bytes
         readers = [
             Reader(self.kernel, x, self.tile.batch, problem.pitch, reach) for x in self.tiling.operands
         ]
         origins = [self.tile.p * self.tiling.tile_p, self.tile.q * self.tiling.tile_q]
-        (self._pipelined if plan.staged else self._direct)(readers, origins)
+        if plan.staged:
+            self._pipelined(readers, origins, loader)
+        else:
+            self._direct(readers, origins)
         self.kernel.launch_next(plan.cost.trigger == "loaded")
         if plan.warps.k > 1:
             self._gather_warps()
@@ -104,11 +111,11 @@ class _Block:
             for other in range(warps.k - 1):
                 reduction.add(self.accumulator, mine + other * apart, isa.load_shared)
 
-    def _pipelined(self, readers: list[Reader], origins: list[Expr]) -> None:
+    def _pipelined(self, readers: list[Reader], origins: list[Expr], loader: Loader) -> None:
         kernel, tiling, scheduler = self.kernel, self.tiling, self.scheduler
         stages, k_bytes = self.plan.cost.stages, self.plan.tile_k_bytes
         p, q = (
-            (TransposingLoader if is_transposed(reader.operand, rows) else CopyLoader)(
+            (TransposingLoader if is_transposed(reader.operand, rows) else loader)(
                 kernel, reader, origin, rows, k_bytes
             )
             for reader, origin, rows in zip(readers, origins, (tiling.tile_p, tiling.tile_q), strict=True)
@@ -182,7 +189,8 @@ class _Block:
                             multiplier.multiply(sums, fragment, p[half], q[half])
 
 
-def mma_program(plan: MmaPlan) -> Program:
+def mma_program(plan: MmaPlan, loader: Loader = CopyLoader) -> Program:
+    """A plug-in may pass its own `loader`, which serves every staged operand that is not transposed."""
     cost, tiling, capability = plan.cost, plan.cost.tiling, plan.cost.device.capability
     launches = [
         *prelude(tiling.problem, cost.device),
@@ -190,7 +198,7 @@ def mma_program(plan: MmaPlan) -> Program:
             "multiply",
             cost.geometry,
             capability,
-            lambda k: _Block(k, plan, tiling, plan.staging_at).multiply(),
+            lambda k: _Block(k, plan, tiling, plan.staging_at).multiply(loader),
         ),
     ]
     if plan.partials:
