@@ -269,4 +269,4 @@ def _kernel(kernel_id: str) -> str:
 def _for_own_gpu(request: Targeted) -> Targeted:
     if request.arch or request.device or not (gpus := local_gpus()):
         return request
-    return request.model_copy(update={"arch": gpus[0].arch, "device": gpus[0].name})
+    return request.model_copy(update={"arch": gpus[0].arch, "device": gpus[0].key})

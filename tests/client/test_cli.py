@@ -10,6 +10,9 @@ import pytest
 
 import warptune
 from warptune.cli import bench, show
+from warptune.runtime.library import ffi
+from warptune.standalone import find_nvcc
+from warptune_schemas.bundle import read_bundle
 from warptune_schemas.trial import Vendor
 
 FLAGS = "matmul --m 12 --n 13 --k 14 --dtype int8 --arch cpu"
@@ -150,3 +153,18 @@ def test_the_example_callers_run_a_standalone_kernel(remote):
     environment = os.environ | {"PYTHON": sys.executable}
     result = subprocess.run([script, "--trials", "0", "--arch", "cpu"], capture_output=True, env=environment)
     assert b"from C++: exact" in result.stdout and not result.returncode, result.stderr.decode()
+
+
+def test_a_gpu_kernel_is_exported_as_one_source_file_and_with_nvcc_a_library(command, remote, tmp_path):
+    assert (
+        command("tune matmul --m 1..4 --n 64 --k 64 --dtype int8 --arch sm_90 --trials 0 --out b").status == 0
+    )
+    ran = command("standalone b --out build --name tiny")
+    assert ran.status == 0, ran.err
+    assert (tmp_path / "build/tiny.cu").read_bytes() == read_bundle(tmp_path / "b").files["kernel.cu"]
+    if not find_nvcc():
+        assert "nvcc was not found" in ran.err
+        return
+    run = ffi().load_module(str(tmp_path / "build/tiny.so"))["run"]
+    with pytest.raises(ValueError, match="a: must be on a CUDA device"):
+        run(np.ones((3, 64), np.int8), None, None, None)

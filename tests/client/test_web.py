@@ -4,7 +4,6 @@ import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
 from tests.client.hosting import launch_chromium, serving
 
 import warptune
@@ -14,6 +13,9 @@ from warptune_service.service import Service
 from warptune_service.settings import Settings
 from warptune_service.web import charts
 
+playwright_api = pytest.importorskip("playwright.sync_api")
+expect = playwright_api.expect
+
 MARKUP = '"><img src=x onerror=alert(1)><b id=injected>'
 expect.set_options(timeout=60_000)
 
@@ -22,7 +24,7 @@ expect.set_options(timeout=60_000)
 def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
+    with playwright_api.sync_playwright() as playwright:
         yield launch_chromium(playwright, path)
 
 
