@@ -1,6 +1,7 @@
 """The search's side of a job: which prior it uses, and in which process it runs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Advisor:
         self._priors = Priors(store, location, lambda: False, searching.preload)
 
     def prior(self, arch: str) -> bytes:
+        """The prior to use, fitted first if need be. A job calls this once, before it proposes."""
         if (prior := self._priors.newest(arch)) is None:
             return self._priors.refit(arch, here=True, unless_any=True).content
         unseen = self._store.trials.count_after(arch, prior.last_trial, _OVERDUE_TRIALS)
@@ -37,9 +39,9 @@ class Advisor:
         return prior.content
 
     def propose(
-        self, prior: bytes, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
+        self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
     ) -> list[Candidate]:
-        return searching.propose(prior, workload, device, history, **options)
+        return searching.propose(self._priors.held(device.arch), workload, device, history, **options)
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return searching.predict(self.prior(device.arch), workload, device)
@@ -56,17 +58,17 @@ class ServerAdvisor(Advisor):
 
     def __init__(self, store: Store, location: str | Path, is_busy: Callable[[], bool]) -> None:
         self._searcher = Sidecar()
-        self._priors = Priors(
-            store, location, is_busy, lambda prior: self._searcher.call(searching.preload, prior)
-        )
+        self._priors = Priors(store, location, is_busy, partial(self._searcher.call, searching.preload))
 
     def prior(self, arch: str) -> bytes:
         return (self._priors.newest(arch) or self._priors.refit(arch, unless_any=True)).content
 
     def propose(
-        self, prior: bytes, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
+        self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
     ) -> list[Candidate]:
-        return self._searcher.call(searching.propose, prior, workload, device, history, **options)
+        return self._searcher.call(
+            searching.propose, self._priors.held(device.arch), workload, device, history, **options
+        )
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return self._searcher.call(searching.predict, self.prior(device.arch), workload, device)

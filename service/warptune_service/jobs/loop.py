@@ -152,12 +152,11 @@ class JobRun:
     def _search(self) -> int:
         """Measure batches until the budget is spent, and return the trials per bucket that were given."""
         budget, advisor = self._budget(), self._context.advisor
-        prior = self._patiently(partial(advisor.prior, self.claim.device.arch))
+        self._patiently(partial(advisor.prior, self.claim.device.arch))
         while not self._is_out_of_time():
             stations = self._context.pool.idle(self._need) or self._context.pool.fitting(self._need)[:1]
             started = time.monotonic()
             batch = advisor.propose(
-                prior,
                 self._workload,
                 self.claim.device,
                 self._history,

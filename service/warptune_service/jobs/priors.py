@@ -16,7 +16,7 @@ from warptune_tuner import search
 
 log = logging.getLogger(__name__)
 
-MAX_FIT_TRIALS = 40_000
+MAX_FIT_TRIALS = 25_000
 """The newest stored trials that a fit reads, which bounds its time and memory."""
 
 _QUIET_SECONDS = 1.0
@@ -47,7 +47,11 @@ class Priors:
     """Refits run in a child process, at a low priority, once `is_busy` has been false for a moment."""
 
     def __init__(
-        self, store: Store, location: str | Path, is_busy: Callable[[], bool], ready: Callable[[bytes], None]
+        self,
+        store: Store,
+        location: str | Path,
+        is_busy: Callable[[], bool],
+        ready: Callable[[str, bytes], None],
     ) -> None:
         self._store, self._location, self._is_busy, self._ready = store, location, is_busy, ready
         self._held: dict[str, StoredPrior] = {}
@@ -62,6 +66,10 @@ class Priors:
         if prior := self._store.trials.prior(arch, edition(), self._held.get(arch)):
             self._held[arch] = prior
         return prior
+
+    def held(self, arch: str) -> bytes:
+        """The prior that was last read, without asking the database."""
+        return self._held[arch].content
 
     def refit(self, arch: str, *, here: bool = False, unless_any: bool = False) -> StoredPrior:
         """Fit now, in the child or `here`, unless the newest prior has seen every trial."""
@@ -111,7 +119,7 @@ class Priors:
     def _refit_in_turn(self) -> None:
         while arch := self._next_arch():
             try:
-                self._ready(self.refit(arch).content)
+                self._ready(arch, self.refit(arch).content)
             except Exception as error:
                 if not self._closed:
                     log.warning("refit failed: %s", error, exc_info=not isinstance(error, WarptuneError))

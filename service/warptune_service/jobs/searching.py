@@ -1,6 +1,5 @@
 """The search, given a stored prior. A server's child imports only this, and so no database driver."""
 
-from functools import lru_cache
 from typing import Any
 
 from warptune_schemas.device import Device
@@ -8,19 +7,24 @@ from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Workload
 from warptune_tuner import search
 
-
-@lru_cache(maxsize=4)
-def _load(content: bytes) -> search.Prior:
-    return search.Prior.loads(content)
+_loaded: dict[str, tuple[bytes, search.Prior]] = {}
+"""Each arch's latest prior."""
 
 
-def propose(prior: bytes, *args: Any, **options: Any) -> list[Candidate]:
-    return search.propose(*args, prior=_load(prior), **options)
+def _load(arch: str, content: bytes) -> search.Prior:
+    held = _loaded.get(arch)
+    if held is None or held[0] != content:
+        held = _loaded[arch] = content, search.Prior.loads(content)
+    return held[1]
+
+
+def propose(prior: bytes, workload: Workload, device: Device, *args: Any, **options: Any) -> list[Candidate]:
+    return search.propose(workload, device, *args, prior=_load(device.arch, prior), **options)
 
 
 def predict(prior: bytes, workload: Workload, device: Device) -> list[Candidate]:
-    return search.predict(workload, device, _load(prior))
+    return search.predict(workload, device, _load(device.arch, prior))
 
 
-def preload(prior: bytes) -> None:
-    _load(prior)
+def preload(arch: str, prior: bytes) -> None:
+    _load(arch, prior)
