@@ -1,7 +1,6 @@
 """The search's side of a job: which prior it uses, and in which process it runs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ class ServerAdvisor(Advisor):
 
     def __init__(self, store: Store, location: str | Path, is_busy: Callable[[], bool]) -> None:
         self._searcher = Sidecar()
-        self._priors = Priors(store, location, is_busy, partial(self._searcher.call, searching.preload))
+        self._priors = Priors(store, location, is_busy, self._preload)
 
     def prior(self, arch: str) -> bytes:
         return (self._priors.newest(arch) or self._priors.refit(arch, unless_any=True)).content
@@ -79,3 +78,6 @@ class ServerAdvisor(Advisor):
     def close(self) -> None:
         self._searcher.close()
         super().close()
+
+    def _preload(self, arch: str, prior: bytes) -> None:
+        self._searcher.call(searching.preload, arch, prior)
