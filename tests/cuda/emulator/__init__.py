@@ -53,7 +53,7 @@ def _gxx(*arguments, source=None):
 def install(patch, folder):
     """Send the driver's calls, and every cubin, to the emulator."""
     library = folder / NAME
-    _gxx("-O1", HERE / "driver.cc", f"-Wl,-soname,{NAME}", "-o", library)
+    _gxx("-O2", "-fno-semantic-interposition", HERE / "driver.cc", f"-Wl,-soname,{NAME}", "-o", library)
     ctypes.CDLL(str(library))
 
     def compile_for_host(source, arch):

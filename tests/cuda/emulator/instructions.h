@@ -32,18 +32,18 @@ void Exchange(const Operands& o, size_t first, size_t count, Read read) {
   Pass(warp.gate, 32);
 }
 
-// Word `word` of the 32 bytes of k that a matrix descriptor names in `row`.
-inline uint32_t Described(uint64_t descriptor, unsigned rank, bool transposed, unsigned row, unsigned word) {
+// The 32 bytes of k that a matrix descriptor names in `row`.
+inline Slice Described(uint64_t descriptor, unsigned rank, bool transposed, unsigned row, Format format) {
   unsigned start = rank << 24 | (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
-  unsigned stride = (descriptor >> 32 & 0x3fff) << 4, line = 256 >> (descriptor >> 62);
-  uint32_t value = 0;
-  for (unsigned half : {0, 1}) {
-    unsigned k = 2 * word + half;
+  unsigned stride = (descriptor >> 32 & 0x3fff) << 4, line = 256 >> (descriptor >> 62), size = transposed ? 2 : 16;
+  uint32_t words[8];
+  for (unsigned byte = 0; byte < 32; byte += size) {
+    unsigned k = byte / 2;
     unsigned at = transposed ? row / 64 * leading + k / 8 * stride + k % 8 * line + row % 64 * 2
-                             : row / 8 * stride + row % 8 * line + 2 * k;
-    value |= *reinterpret_cast<uint16_t*>(Shared(Swizzle(start + at, line), 2, 2)) << 16 * half;
+                             : row / 8 * stride + row % 8 * line + byte;
+    memcpy(reinterpret_cast<char*>(words) + byte, Shared(Swizzle(start + at, line), size, size), size);
   }
-  return value;
+  return Slice(words, format);
 }
 
 inline Action Wgmma(int width, Format format) {
@@ -55,11 +55,14 @@ inline Action Wgmma(int width, Format format) {
     bool add = o[count + 2], flips = format.bits == 16, flip_p = flips && o[count + 5], flip_q = flips && o[count + 6];
     unsigned thread = machine.thread->index % 128, rank = machine.thread->rank;
     machine.thread->multiplies.open.push_back([=] {
-      for (size_t i = 0; i < count; ++i) {
-        unsigned row = thread / 32 * 16 + thread % 32 / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-        double sum = 0;
-        for (int w = 0; w < 8; ++w) sum += Dot(Described(p, rank, flip_p, row, w), Described(q, rank, flip_q, column, w), format, false);
-        *sums[i] = Accumulate(add ? *sums[i] : 0, sum, format);
+      unsigned row = thread / 32 * 16 + thread % 32 / 4;
+      Slice rows[] = {Described(p, rank, flip_p, row, format), Described(p, rank, flip_p, row + 8, format)};
+      for (size_t i = 0; i < count; i += i % 2 ? 3 : 1) {
+        Slice column = Described(q, rank, flip_q, i / 4 * 8 + thread % 4 * 2 + i % 2, format);
+        for (int half : {0, 1}) {
+          uint32_t& sum = *sums[i + 2 * half];
+          sum = Accumulate(add ? sum : 0, rows[half].Dot(column, false), format);
+        }
       }
     });
   };
@@ -69,12 +72,12 @@ inline Action Mma(Format format, bool is_xor) {
   return [=](const Operands& o) {
     Exchange(o, 4, 6, [&](auto slots) {
       for (int i = 0; i < 4; ++i) {
-        double sum = 0;
+        uint32_t p[8], q[8];
         for (int w = 0; w < 8; ++w) {
-          uint32_t p = slots[Lane() / 4 * 4 + w % 4][i / 2 + w / 4 * 2];
-          sum += Dot(p, slots[(Lane() % 4 * 2 + i % 2) * 4 + w % 4][4 + w / 4], format, is_xor);
+          p[w] = slots[Lane() / 4 * 4 + w % 4][i / 2 + w / 4 * 2];
+          q[w] = slots[(Lane() % 4 * 2 + i % 2) * 4 + w % 4][4 + w / 4];
         }
-        o.Set(i, Accumulate(o[10 + i], sum, format));
+        o.Set(i, Accumulate(o[10 + i], Slice(p, format).Dot(Slice(q, format), is_xor), format));
       }
     });
   };

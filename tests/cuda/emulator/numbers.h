@@ -21,7 +21,8 @@ inline double Value(uint32_t word, int place, Format f) {
   if (!f.mantissa) return int(raw) - (negative << f.bits);
   uint32_t size = raw & ((1u << (f.bits - 1)) - 1), fraction = size & ((1u << f.mantissa) - 1);
   int exponent = size >> f.mantissa;
-  double value = std::ldexp(fraction + (exponent ? 1u << f.mantissa : 0), std::max(exponent, 1) - f.bias - f.mantissa);
+  double unit = __builtin_bit_cast(double, uint64_t(1023 + std::max(exponent, 1) - f.bias - f.mantissa) << 52);
+  double value = (fraction + (exponent ? 1u << f.mantissa : 0)) * unit;
   if (f.bias == 7 ? size == 127 : exponent == 2 * f.bias + 1) value = fraction ? NAN : INFINITY;
   return negative ? -value : value;
 }
@@ -36,13 +37,29 @@ inline uint32_t Narrow(float x, Format f) {
   return sign | std::min(size, largest);
 }
 
-inline double Dot(uint32_t a, uint32_t b, Format f, bool is_xor) {
-  if (f.bits == 1) return __builtin_popcount(is_xor ? a ^ b : a & b);
-  if (f.bits == 32) a &= ~0x1fffu, b &= ~0x1fffu;
-  double sum = 0;
-  for (int place = 0; place < 32 / f.bits; ++place) sum += Value(a, place, f) * Value(b, place, f);
-  return sum;
-}
+// 32 bytes of k.
+struct Slice {
+  uint32_t words[8];
+  float values[64];
+  int count;
+
+  Slice(const uint32_t* given, Format f) : count(f.bits == 1 ? 0 : 256 / f.bits) {
+    memcpy(words, given, sizeof words);
+    int per_word = 32 / f.bits;
+    for (int w = 0; count && w < 8; ++w) {
+      for (int place = 0; place < per_word; ++place) {
+        values[w * per_word + place] = Value(f.bits == 32 ? words[w] & ~0x1fffu : words[w], place, f);
+      }
+    }
+  }
+
+  double Dot(const Slice& other, bool is_xor) const {
+    double sum = 0;
+    for (int i = 0; i < count; ++i) sum += double(values[i]) * other.values[i];
+    for (int w = 0; !count && w < 8; ++w) sum += __builtin_popcount(is_xor ? words[w] ^ other.words[w] : words[w] & other.words[w]);
+    return sum;
+  }
+};
 
 inline uint32_t Accumulate(uint32_t total, double sum, Format f) {
   return f.mantissa ? __builtin_bit_cast(uint32_t, float(__builtin_bit_cast(float, total) + sum)) : total + int64_t(sum);

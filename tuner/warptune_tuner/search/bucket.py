@@ -15,6 +15,8 @@ from warptune_tuner.search.prior import Observation, Prior, fastest
 
 _LEAST_TO_REFIT = 4
 _NEARBY_WORKLOADS = 16
+_FINISHING_KNOBS = frozenset({"trigger", "store", "promotion_bytes", "group", "order", "stages"})
+"""They move a time by a few percent, so schedules that differ only in them say little about the rest."""
 _PATIENCE = 16
 """Trials that must pass without a gain before a search may stop."""
 _WORTHWHILE = 0.01
@@ -125,7 +127,7 @@ class BucketSearch:
             return []
         gambles = max(int(count >= 4), int(count * explore + self._rng.random() * (count < 4)))
         # With no model the estimate is wrong in ways that near-twins share, so a batch spreads wider.
-        spread = 0.06 if self._prior.model else 0.15 if self._seen else 0.8
+        spread = (0.02 if self._seen else 0.05) if self._prior.model else 0.08 if self._seen else 0.3
         picks = _Picks(self._points, self._scores, spread)
         picks.take_best()
         if not self._seen:
@@ -163,12 +165,13 @@ class _Picks:
             [[codes.setdefault(point.schedule.get(name), len(codes)) for name in names] for point in points]
         )
         self._original = scores
+        self._weights = np.array([0.2 if name in _FINISHING_KNOBS else 1.0 for name in names])
 
     def take(self, at: int) -> None:
         if at in self.taken:
             return
         self.taken.append(at)
-        differing = (self._knobs != self._knobs[at]).sum(axis=1)
+        differing = (self._knobs != self._knobs[at]) @ self._weights
         # Knobs that the model cannot tell apart are likelier to make no difference.
         alike = np.exp(-np.abs(self._original - self._original[at]) / 0.01)
         self._scores += self._spread * 0.5**differing * (1 + alike)

@@ -22,7 +22,7 @@ _CARDS = {
     86: ("NVIDIA A10", 72, 24 * _GIB, 6 * _MIB, 99 * _KIB, Rates(1695, 0.55e6, 512)),
     87: ("Orin", 16, 32 * _GIB, 4 * _MIB, 163 * _KIB, Rates(1300, 0.18e6, 1024)),
     89: ("NVIDIA L40S", 142, 48 * _GIB, 96 * _MIB, 99 * _KIB, Rates(2520, 0.8e6, 512)),
-    90: ("NVIDIA H100 80GB HBM3", 132, 80 * _GIB, 50 * _MIB, 227 * _KIB, Rates(1750, 3.0e6, 2048)),
+    90: ("NVIDIA H100 80GB HBM3", 132, 80 * _GIB, 50 * _MIB, 227 * _KIB, Rates(1600, 3.0e6, 2048)),
     100: ("NVIDIA B200", 148, 180 * _GIB, 126 * _MIB, 227 * _KIB, Rates(1900, 7.0e6, 1024)),
     103: ("NVIDIA B300", 148, 270 * _GIB, 126 * _MIB, 227 * _KIB, Rates(1900, 7.0e6, 1024)),
     120: ("NVIDIA GeForce RTX 5090", 170, 32 * _GIB, 96 * _MIB, 99 * _KIB, Rates(2400, 1.6e6, 256)),

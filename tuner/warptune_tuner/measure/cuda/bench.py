@@ -1,6 +1,7 @@
 """Checks and times kernels on one GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from warptune_schemas.errors import WrongResultError
@@ -13,19 +14,21 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tensors import POISON, Guarded, Rotation, draw_inputs
-from warptune_tuner.measure.cuda.timer import BRIEF, CAREFUL, Sweep, Timer
+from warptune_tuner.measure.cuda.timer import BRIEF, CAREFUL, Replay, Sweep, Timer
 
 _KEPT_WORKLOADS = 6
 
 
 class CudaBench:
     def __init__(self, ordinal: int) -> None:
-        self._gpu = Gpu(ordinal)
+        # Both are slow. The import must end before any timing, which it would starve of the GIL.
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(vendor.import_torch)
+            self._gpu = Gpu(ordinal)
         self._timer = Timer(self._gpu)
         self._power_limit_w = driver.power_limit_w(ordinal)
         self._kept: dict[Workload, tuple[Rotation, Oracle]] = {}
         self._scratch = Memory(0)
-        vendor.import_early()
 
     def _make_room(self, workload: Workload) -> None:
         """Jobs take turns, so a few workloads' tensors and references are kept while memory allows."""
@@ -53,7 +56,7 @@ class CudaBench:
 
     def _checked_replay(
         self, workload: Workload, library: Library, sweep: Sweep, workspace: int, serial: bool = False
-    ) -> tuple[Callable[[], None], Sweep]:
+    ) -> Replay:
         """A graph whose own output has been checked: one that captured nothing would time nothing."""
         rotation, oracle = self._data(workload)
 

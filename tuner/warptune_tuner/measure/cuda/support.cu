@@ -13,7 +13,8 @@ struct Expected {
   float value, bound;
 };
 
-#define EACH(i, count) for (Int i = blockIdx.x * 256ll + threadIdx.x; i < (count); i += gridDim.x * 256ll)
+#define EACH(i, count) \
+  _Pragma("unroll 1") for (Int i = blockIdx.x * 256ll + threadIdx.x; i < (count); i += gridDim.x * 256ll)
 
 __device__ Word Mix(Word x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -36,7 +37,7 @@ __device__ int Binade(double size, Int type) {
   return exponent < 1 - Bias(type) ? 1 - Bias(type) : exponent > 200 ? 200 : exponent;
 }
 
-__device__ double Round(double x, Int type) {
+__device__ __noinline__ double Round(double x, Int type) {
   if (type >= kI32) {
     double half = Power(Bits(type) - 1);
     return fmin(fmax(rint(x), -half), half - 1);
@@ -46,7 +47,7 @@ __device__ double Round(double x, Int type) {
   return fabs(y) >= Power(Bias(type) + 1) ? y * Power(1023) : y;
 }
 
-__device__ unsigned Encode(double x, Int type) {
+__device__ __noinline__ unsigned Encode(double x, Int type) {
   if (type >= kI32) return unsigned(int(x));
   double size = fabs(Round(x, type));
   int exponent = Binade(size, type);
@@ -54,7 +55,7 @@ __device__ unsigned Encode(double x, Int type) {
   return unsigned(x < 0) << (Bits(type) - 1) | ((unsigned(exponent + Bias(type) - 1) << Mantissa(type)) + steps);
 }
 
-__device__ double Read(const void* data, Int index, Int type) {
+__device__ __noinline__ double Read(const void* data, Int index, Int type) {
   if (type == kExpected) return static_cast<const Expected*>(data)[index].value;
   int bits = Bits(type);
   unsigned raw = bits == 32   ? static_cast<const unsigned*>(data)[index]
@@ -79,6 +80,7 @@ extern "C" __global__ void draw(void* data, Int items, Int type, Int row_values,
   Int row_items = (row_values + per_item - 1) / per_item;
   EACH(i, items) {
     unsigned item = 0;
+#pragma unroll 1
     for (int j = 0; j < per_item && (bits >= 8 || i % row_items * per_item + j < row_values); ++j) {
       Word random = Mix(Mix(seed) + i * per_item + j);
       double sum = (random & 0xffff) + (random >> 16 & 0xffff) + (random >> 32 & 0xffff) + (random >> 48);
@@ -148,13 +150,14 @@ __device__ Int OutputIndex(const Task& t, Int group, Int row, Int column) {
          column * t.out_strides[3];
 }
 
-__device__ double InFloat32(double value, double error) {
+__device__ __noinline__ double InFloat32(double value, double error) {
   return error == 0 && double(float(value)) == value ? 0 : error + (fabs(value) + error) * Power(-24) + Power(-126);
 }
 
 __device__ __noinline__ Expected Finish(const Task& t, double x, double error, Int group, Int row, Int column) {
   const void* const* operand = t.operands;
   Int channel = group * t.columns_per_group + column;
+#pragma unroll 1
   for (int i = 0; i < t.step_count; ++i) {
     Int step = t.steps[i];
     error = InFloat32(x, error);
@@ -261,6 +264,7 @@ extern "C" __global__ void compare(const __grid_constant__ Task t, Verdict* verd
   for (Int piece = blockIdx.x * 8ll + threadIdx.x / 32; piece < t.bands * 64 * across; piece += gridDim.x * 8ll) {
     Int line = piece / across, band = t.first_band + line / 64, row = band % per_group * 64 + line % 64;
     Int left = piece % across * 256, start = OutputIndex(t, band / per_group, row, 0);
+#pragma unroll 1
     for (Int column = left + threadIdx.x % 32; row < t.m && column < t.n && column < left + 256; column += 32) {
       Expected e = t.expected[line * t.n + column];
       Int index = start + column * t.out_strides[3];

@@ -26,10 +26,12 @@ class Pace:
     most_sets: int
     replay_us: float
     rounds: int
+    rests: bool = False
+    """Idle after each round for as long as it took, so that later rounds do not run on a throttled card."""
 
 
 BRIEF = Pace(most_sets=96, replay_us=400, rounds=3)
-CAREFUL = Pace(most_sets=4096, replay_us=2000, rounds=9)
+CAREFUL = Pace(most_sets=4096, replay_us=1000, rounds=9, rests=True)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Sweep:
     @property
     def calls(self) -> list[list[int]]:
         return self.sets * self.laps
+
+
+Replay = tuple[Callable[[], None], Sweep]
 
 
 class Timer:
@@ -78,28 +83,28 @@ class Timer:
     def _disturbed(self) -> bool:
         return bool(struct.unpack_from("Q", self._gpu.ask("watch", 1, _WATCH_NS))[0] > _INTERRUPTION_NS)
 
-    def medians_us(self, replays: Sequence[tuple[Callable[[], None], Sweep]], pace: Pace) -> list[float]:
-        """Per call, over interleaved rounds. The first round warms up, and the order turns each time."""
-        count = len(replays)
-        order = [(start + step) % count for start in range(pace.rounds + 1) for step in range(count)]
+    def _round(self, replays: Sequence[Replay], turn: int, rests: bool) -> list[float]:
+        """Each one's time per call. The order turns with every round."""
+        order = [(turn + step) % len(replays) for step in range(len(replays))]
         work: list[Callable[[], None]] = []
-        places = []
-        for replay, sweep in (replays[index] for index in order):
-            # Tensors too small to displace each other are pushed out of L2 between replays, untimed.
-            work += [replay] if sweep.covers_l2 else [self._flush, replay]
-            places.append(len(work) - 1)
+        places = {}
+        for index in order:
+            replay, sweep = replays[index]
+            # An untimed flush pushes out tensors too small to displace each other. At the start of a
+            # round it also keeps the GPU busy until the host has submitted the first replay.
+            work += [replay] if sweep.covers_l2 and work else [self._flush, replay]
+            places[index] = len(work) - 1
+        durations = self._gpu.durations_us(work)
+        time.sleep(sum(durations) / 1e6 * rests)
+        return [durations[places[index]] / len(sweep.calls) for index, (_, sweep) in enumerate(replays)]
+
+    def medians_us(self, replays: Sequence[Replay], pace: Pace) -> list[float]:
+        """Per call, over interleaved rounds after one to warm up."""
         deadline = time.monotonic() + _PATIENCE_S
         while True:
-            durations = self._gpu.durations_us(work)
+            rounds = [self._round(replays, turn, pace.rests) for turn in range(pace.rounds + 1)]
             if not self._disturbed():
-                break
+                return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
             if time.monotonic() > deadline:
-                raise HostFaultError(
-                    "another process keeps using the GPU, so no time taken on it can be trusted"
-                )
+                raise HostFaultError("another process keeps using the GPU, so no time on it can be trusted")
             time.sleep(0.1)
-        timed = list(zip(order, places, strict=True))[count:]
-        return [
-            statistics.median(durations[place] for turn, place in timed if turn == index) / len(sweep.calls)
-            for index, (_, sweep) in enumerate(replays)
-        ]

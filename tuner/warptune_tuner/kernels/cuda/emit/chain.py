@@ -15,7 +15,7 @@ from warptune_tuner.kernels.cuda.emit.ir import Expr, T, wide
 from warptune_tuner.kernels.cuda.emit.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.emit.multiplier import Fragments, Multiplier
 from warptune_tuner.kernels.cuda.emit.reader import Column, Reader, Row
-from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler, Tile
+from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
 from warptune_tuner.kernels.cuda.emit.stores import Span
 from warptune_tuner.kernels.cuda.plans.chain import ChainPlan, Layer
 from warptune_tuner.kernels.cuda.program import Program
@@ -30,6 +30,10 @@ def weight_row(fragment: Expr, column: Expr, lane_values: int) -> Expr:
     """The weight row that a hidden layer multiplies in a fragment's column."""
     pair, block = ir.digits(fragment, lane_values // 2)
     return (4 * block + ir.div(column, 2)) * lane_values + 2 * pair + ir.mod(column, 2)
+
+
+def _words(activations: Activations) -> list[Expr]:
+    return [word for rows in activations for row in rows for word in row]
 
 
 class _Chain:
@@ -64,17 +68,24 @@ class _Chain:
         kernel.wait_for_previous()
         kernel.launch_next(cost.trigger == "ready")
         self._stage_constants()
-        first = ir.variable(1)
+        # The first rows travel together with the weights, and later ones during the tile before them.
+        loaded = self._load_input(kernel.block)
+        arriving = [[[ir.variable(word, "uint32") for word in row] for row in rows] for rows in loaded]
+        isa.ptx("cp.async.wait_all")
+        isa.sync_block()
         with scheduler.tiles() as tile:
-            activations = self._load_input(tile)
-            # Waiting only here lets the first rows travel together with the weights.
-            with ir.when(first > 0):
-                isa.ptx("cp.async.wait_all")
-                isa.sync_block()
-                ir.assign(first, 0)
+            activations = [[[ir.let(word) for word in row] for row in rows] for rows in arriving]
+            if scheduler.persistent:
+                following = ir.let(tile.p + kernel.geometry.grid.blocks)
+                with ir.when(following < cost.tiling.units):
+                    for register, word in zip(
+                        _words(arriving), _words(self._load_input(following)), strict=True
+                    ):
+                        ir.assign(register, word)
             for index in range(len(self.plan.layers) - 1):
                 activations = self._hidden_layer(index, activations)
-            epilogue.begin(tile)
+            epilogue.aim(tile)
+            epilogue.preload()
             last = len(self.plan.layers) - 1
             epilogue.finish(self._multiply(last, self._steps(activations), range(self.span.fragments)))
         kernel.launch_next(cost.trigger == "loaded")
@@ -96,10 +107,10 @@ class _Chain:
                     target = kernel.shared + layer.scales_at + 4 * column
                     isa.copy_async(target, scales + wide(4 * column), 4, column < layer.width)
 
-    def _load_input(self, tile: Tile) -> Activations:
+    def _load_input(self, tile: Expr) -> Activations:
         tiling, layer = self.plan.cost.tiling, self.plan.layers[0]
         reader = self._reader(tiling.problem.a, layer)
-        first = tile.p * tiling.tile_p + self.span.p + self.group
+        first = tile * tiling.tile_p + self.span.p + self.group
         rows = [reader.row(first + 8 * eight) for eight in range(2 * self.plan.blocks)]
         blocks = [self._columns(reader, k_block) for k_block in range(layer.k_blocks)]
         return [[reader.fetch(row, columns, self.plan.lane_bytes) for row in rows] for columns in blocks]

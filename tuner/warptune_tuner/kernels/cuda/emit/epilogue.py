@@ -14,7 +14,7 @@ from warptune_tuner.kernels.cuda.emit.ir import Expr, wide
 from warptune_tuner.kernels.cuda.emit.kernel import Kernel
 from warptune_tuner.kernels.cuda.emit.scheduler import Tile
 from warptune_tuner.kernels.cuda.emit.stores import Chunk, Span, make_store
-from warptune_tuner.kernels.cuda.plans.store import Store
+from warptune_tuner.kernels.cuda.plans.store import Store, residual_registers
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.views import Address
 from warptune_tuner.kernels.steps import Reach, apply_steps, operand_reaches
@@ -56,25 +56,39 @@ class Epilogue:
         self, kernel: Kernel, tiling: Tiling, store: Store, span: Span, staging: Expr, shift: int = 0
     ):
         self._kernel, self._tiling, self._span, self._shift = kernel, tiling, span, shift
-        self._chunk_fragments = store.chunk_fragments
+        self._chunks = [
+            (block, range(start, min(start + store.chunk_fragments, span.fragments)))
+            for start in range(0, span.fragments, store.chunk_fragments)
+            for block in range(span.blocks)
+        ]
+        self._holds_residuals = (
+            residual_registers(tiling.problem, tiling.swap, span.blocks, span.fragments) > 0
+        )
         self._store = make_store(kernel, tiling, store, span, staging)
         self._operands = _operands(tiling)
         self._along_q: Reach = "row" if tiling.swap else "column"
         self._quad, self._group = ir.digits(kernel.lane, 4)
 
-    def begin(self, tile: Tile) -> None:
-        """Start loading the steps' operands, so that they arrive during the multiply."""
+    def aim(self, tile: Tile) -> None:
+        """Work out the tile's addresses, which need not wait for the previous kernel."""
         self._axes = axes = TileAxes.of(self._kernel, self._tiling, tile)
         self._p = axes.p(self._span.p + self._group)
         self._q = axes.q(self._span.q + 2 * self._quad)
+        output = self._kernel.pointer(self._tiling.problem.output.address)
+        self._kernel.settle(axes.locate(output, self._p(0), self._q(0))[0])
+
+    def preload(self) -> None:
+        """Start loading the steps' operands, so that they arrive during the multiply."""
         self._held = [self._preload(operand) for operand in self._operands]
+        self._residuals = [self._load_residuals(*chunk) for chunk in self._chunks if self._holds_residuals]
 
     def _preload(self, operand: _Operand) -> list[Expr]:
         axes, span, pointer = self._axes, self._span, self._kernel.pointer(operand.address)
         if operand.reach == "tensor":
             return isa.load_global(pointer, 4)
         if operand.reach == "element":
-            self._prefetch(pointer)
+            if not self._holds_residuals:
+                self._prefetch(pointer)
             return []
         if operand.reach == self._along_q:
             # Each lane keeps a 32nd of the values, and shuffles hand them round.
@@ -113,18 +127,12 @@ class Epilogue:
                 isa.prefetch_l2(address, ir.all_of(valid, q + step < length))
 
     def finish(self, accumulator: Accumulator) -> None:
-        span, size = self._span, self._chunk_fragments
-        chunks = [
-            (block, range(start, min(start + size, span.fragments)))
-            for start in range(0, span.fragments, size)
-            for block in range(span.blocks)
-        ]
         spread: dict[int, list[list[Expr]]] = {}
-        residuals = self._load_residuals(*chunks[0])
-        for number, (block, fragments) in enumerate(chunks):
+        residuals = list(self._residuals)
+        for number, (block, fragments) in enumerate(self._chunks):
             # The next chunk's loads go first: the compiler cannot move them above our stores.
-            current = residuals
-            residuals = self._load_residuals(*chunks[number + 1]) if number + 1 < len(chunks) else {}
+            residuals += [self._load_residuals(*chunk) for chunk in self._chunks[len(residuals) : number + 2]]
+            current = residuals[number]
             pairs = []
             for fragment in fragments:
                 if block == 0:

@@ -13,6 +13,9 @@ Expr = Any
 """A TVM expression, or a Python int or bool where the value is known while building."""
 
 
+_MOST_UNROLLED = 4
+
+
 def is_known(value: Expr) -> bool:
     return isinstance(value, int)
 
@@ -23,8 +26,9 @@ def let(value: Expr) -> Expr:
 
 
 def cast(dtype: str, value: Expr) -> Expr:
-    if is_known(value):
-        return tvm.tirx.const(value, dtype)
+    if isinstance(value, int | tvm.tirx.IntImm):
+        wraps = dtype.startswith("uint")
+        return tvm.tirx.const(int(value) % 2 ** int(dtype[4:]) if wraps else int(value), dtype)
     return value if value.ty.dtype == dtype else T.Cast(dtype, value)
 
 
@@ -129,10 +133,16 @@ def branch(condition: Expr, then: Callable[[], None], otherwise: Callable[[], No
 
 
 @contextmanager
-def loop(start: Expr, stop: Expr, step: Expr = 1, dtype: str = "int32") -> Iterator[Expr]:
-    """A loop that stays a loop: unrolling pipelines only costs compile time."""
+def loop(
+    start: Expr, stop: Expr, step: Expr = 1, dtype: str = "int32", unroll: bool = False
+) -> Iterator[Expr]:
+    """A loop that stays a loop unless it is short, counts by one and may `unroll`."""
     if is_known(start) and is_known(stop) and is_known(step) and start < stop <= start + step:
         yield start
+        return
+    if unroll and is_known(start) and is_known(stop) and stop - start <= _MOST_UNROLLED:
+        with T.unroll(start, stop) as index:
+            yield index
         return
     index = variable(start, dtype)
     with T.While(index < cast(dtype, stop)):

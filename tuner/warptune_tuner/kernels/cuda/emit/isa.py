@@ -117,7 +117,7 @@ def in_peer(address: Expr, rank: Expr) -> Expr:
 
 
 def publish_to_async() -> None:
-    """TMA and wgmma see this thread's writes to shared memory only after this fence."""
+    """TMA and wgmma see ordinary writes to shared memory only across this fence."""
     ptx("fence.proxy.async.shared::cta")
 
 

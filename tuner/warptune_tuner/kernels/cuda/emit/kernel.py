@@ -1,6 +1,8 @@
 """The frame of one kernel: its indices, shared memory and parameters."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 import tvm
 from tvm.script.ir_builder import IRBuilder
@@ -26,7 +28,9 @@ class Kernel:
         self.shared: Expr = 0
         if geometry.shared_bytes:
             memory = T.alloc_buffer([0], "uint8", scope="shared.dyn", align=1024, layout=None)
-            self.shared = ir.let(ir.cast("int32", T.cuda.cvta_generic_to_shared(T.address_of(memory[0]))))
+            # Broadcast too, or every use would read the block's rank from a slow special register again.
+            address = isa.shuffle(T.cuda.cvta_generic_to_shared(T.address_of(memory[0])), 0)
+            self.shared = ir.let(ir.cast("int32", address))
 
     def _parameter(self, parameter: Parameter, name: str, kind: str) -> Expr:
         if parameter not in self.parameters:
@@ -52,6 +56,15 @@ class Kernel:
         """A thread must pass this before it touches any argument or the workspace."""
         if self.capability >= 90:
             isa.ptx("griddepcontrol.wait")
+
+    def settle(self, *values: Expr) -> None:
+        """Have these worked out now. The compiler would leave them until after the wait, on the critical path.
+
+        It must know them to decide on an early launch of the next kernel, which is harmless at any time.
+        """
+        if self.capability >= 90:
+            mixed = reduce(operator.xor, map(ir.u32, values))
+            isa.ptx("griddepcontrol.launch_dependents", only_if=ir.equal(mixed, ir.u32(1 << 30)))
 
     def launch_next(self, now: bool = True) -> None:
         if now and self.capability >= 90:

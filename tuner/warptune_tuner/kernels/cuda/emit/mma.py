@@ -47,10 +47,12 @@ class _Block:
         self.epilogue = Epilogue(kernel, tiling, store, self.span, staging, self.multiplier.shift)
 
     def _start(self, finishes: bool) -> None:
+        if finishes:
+            self.epilogue.aim(self.tile)
         self.kernel.wait_for_previous()
         self.kernel.launch_next(self.plan.cost.trigger == "ready")
         if finishes:
-            self.epilogue.begin(self.tile)
+            self.epilogue.preload()
 
     def _finish(self) -> None:
         self.epilogue.finish(self.accumulator)
@@ -168,6 +170,7 @@ class _Block:
             [reader.row(first + group + 8 * eight) for eight in range(count)]
             for reader, first, count in zip(readers, firsts, eights, strict=True)
         ]
+        self.kernel.settle(*(row.address for side in rows for row in side))
         self._start(finishes=not self.plan.partials)
         with ir.loop(scheduler.first_step, scheduler.end_step) as step:
             k = ir.let((step * self.plan.warps.k + self.warp_k) * (k_bytes // item) + quad * (16 // item))

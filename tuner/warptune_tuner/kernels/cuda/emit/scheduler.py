@@ -47,6 +47,9 @@ class Scheduler:
         height = group if whole_bands else ir.let(ir.minimum(group, self._p_units - band * group))
         down, q = ir.digits(inside, height)
         p = band * group + down
+        if group > 1:
+            # Turning back at the end of a band reuses what L2 has just seen.
+            q = ir.select(ir.equal(ir.mod(band, 2), 0), q, self._q_units - 1 - q)
         return Tile(
             batch, ir.let(p * tiling.cluster_p + self.rank_p), ir.let(q * tiling.cluster_q + self.rank_q)
         )

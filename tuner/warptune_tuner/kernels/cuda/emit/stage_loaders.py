@@ -50,6 +50,8 @@ class Loader:
     transposed = False
     by_threads = False
     """Whether the whole producer warpgroup runs it, and not one thread that drives TMA."""
+    origin: tuple[Expr, ...] = ()
+    """The coordinates that `start` has worked out."""
 
     def __init__(self, setting: Setting, feed: Feed, side: int) -> None:
         self.setting, self.feed, self.side = setting, feed, side
@@ -62,6 +64,12 @@ class Loader:
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         raise NotImplementedError
+
+    def look_ahead(self, step: Expr) -> None:
+        """Before the wait for a free stage."""
+
+    def move_on(self) -> None:
+        """After the stage has been handed over."""
 
     def descriptor(self, stage: Expr, row: Expr, slab: int, k_bytes: int) -> Expr:
         """For `wgmma`, given the stage's address in units of 16 bytes."""
@@ -147,13 +155,13 @@ class RowLoader(TmaLoader):
         return [k, *[tap] * (self.feed.operand.taps > 1), row, *[batch] * batched]
 
     def start(self, batch: Expr, tile: Expr) -> None:
-        self._batch, self._row = batch, ir.let(tile * self.feed.rows + self._part * self.feed.box_rows)
+        self.origin = ir.let(tile * self.feed.rows + self._part * self.feed.box_rows), batch
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         target += self._part * self.feed.box_rows * self.setting.slabs.line_bytes
         for index in range(self.setting.slabs.count):
             tap, position = self.setting.slab(step, index)
-            at = self._along(position * self._slab_items, tap, self._row, self._batch)
+            at = self._along(position * self._slab_items, tap, *self.origin)
             self._copy(target + index * self.feed.slab_stride, at, barrier)
 
 
@@ -169,7 +177,7 @@ class TransposedLoader(TmaLoader):
         return self._encode(axes, (PANEL_ROWS, self._slab_items // self.feed.sharers, 1))
 
     def start(self, batch: Expr, tile: Expr) -> None:
-        self._batch, self._row = batch, ir.let(tile * self.feed.rows)
+        self.origin = ir.let(tile * self.feed.rows), batch
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         first_k = self._part * (self._slab_items // self.feed.sharers)
@@ -177,7 +185,7 @@ class TransposedLoader(TmaLoader):
             k = self.setting.slab(step, index)[1] * self._slab_items + first_k
             for row in range(0, self.feed.rows, PANEL_ROWS):
                 place = target + index * self.feed.slab_stride + (row + first_k) * 128
-                self._copy(place, [self._row + row, k, self._batch], barrier)
+                self._copy(place, [self.origin[0] + row, k, self.origin[1]], barrier)
 
 
 class _ImageLoader(TmaLoader):
@@ -205,6 +213,7 @@ class _ImageLoader(TmaLoader):
         self._number = ir.let(number + group * image.images) if self._groups_are_images else number
         self._y = ir.let(y * image.y.stride - image.y.padding)
         self._x = ir.let(x * image.x.stride - image.x.padding)
+        self.origin = self._number, self._y, self._x
 
 
 class Im2colLoader(_ImageLoader):
@@ -269,21 +278,24 @@ class WideningLoader(Loader):
         self._rows = [
             self._reader.row(tile * feed.rows + self._line + self._ROWS_AT_ONCE * turn) for turn in turns
         ]
-        self._held = [ir.registers(4) for _ in turns]
-        for turn in turns:
-            self._fetch(turn, self.setting.scheduler.first_step)
+        first = self._fetch(self.setting.scheduler.first_step)
+        self._held = [[ir.variable(word, "uint32") for word in words] for words in first]
 
-    def _fetch(self, turn: int, step: Expr) -> None:
+    def _fetch(self, step: Expr) -> list[list[Expr]]:
         columns = self._reader.columns(step * self._STEP_WORDS + 4 * self._piece, 16)
-        for register, word in zip(
-            self._held[turn], self._reader.fetch(self._rows[turn], columns, 16), strict=True
-        ):
-            ir.assign(register, word)
+        return [self._reader.fetch(row, columns, 16) for row in self._rows]
+
+    def look_ahead(self, step: Expr) -> None:
+        self._arriving = self._fetch(ir.let(ir.minimum(step + 1, self.setting.scheduler.end_step - 1)))
+
+    def move_on(self) -> None:
+        for registers, words in zip(self._held, self._arriving, strict=True):
+            for register, word in zip(registers, words, strict=True):
+                ir.assign(register, word)
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         problem = self.setting.tiling.problem
         exact = not convert.nibble_shift(problem.dtype, problem.workload.extents[3])
-        following = ir.let(ir.minimum(step + 1, self.setting.scheduler.end_step - 1))
         places = [
             ir.let(target + isa.swizzle(self._line * 128 + self._piece * 32 + at, 128)) for at in (0, 16)
         ]
@@ -293,7 +305,6 @@ class WideningLoader(Loader):
             with ir.when(left >= self._ROWS_AT_ONCE or self._line < left):
                 for place, half in zip(places, halves, strict=True):
                     isa.store_shared(place + self._ROWS_AT_ONCE * 128 * turn, half, 16)
-            self._fetch(turn, following)
 
 
 LOADERS: dict[str, type[Loader]] = {

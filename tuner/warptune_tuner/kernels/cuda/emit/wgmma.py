@@ -60,7 +60,9 @@ class _Pipeline:
         self.loaders = [LOADERS[feed.loader](setting, feed, side) for side, feed in enumerate(plan.feeds)]
         self.by_threads = self.loaders[0].by_threads
         self.peers = tiling.cluster_p * tiling.cluster_q
-        self.refills = self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
+        self.releases = (
+            self.peers > 1 or self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
+        )
         self.full = kernel.shared + plan.barriers_at
         self.empty = self.full + 8 * self.stages
         self.turns = self.empty + 8 * self.stages
@@ -80,7 +82,7 @@ class _Pipeline:
         readers = (4 if roles.pingpong else roles.math_warps) * self.peers
         barriers = [
             (self.full, self.stages, roles.producer_warps if self.by_threads else 1),
-            (self.empty, self.stages * self.refills, readers),
+            (self.empty, self.stages * self.releases, readers),
             (self.turns, roles.consumers * roles.pingpong, 4),
             (self.reduced, ceil_div(roles.math_warps, splits) * (splits > 1), 1),
         ]
@@ -96,13 +98,6 @@ class _Pipeline:
         else:
             isa.sync_block()
 
-    def _leave(self) -> None:
-        # A block's shared memory must outlive its peers' writes and arrivals.
-        if self.peers > 1:
-            isa.sync_warp()
-            isa.arrive_cluster()
-            isa.wait_cluster()
-
     def _producer(self) -> None:
         kernel, roles, scheduler = self.kernel, self.roles, self.scheduler
         if roles.register_split:
@@ -110,19 +105,31 @@ class _Pipeline:
         leads = self.by_threads or ir.equal(kernel.warp, roles.math_warps)
         with ir.when(leads), ir.when(self.by_threads or isa.elect()):
             position = _Position(self.stages)
-            kernel.wait_for_previous()
-            kernel.launch_next(self.plan.cost.trigger == "ready")
+            if self.by_threads:
+                kernel.wait_for_previous()
             with scheduler.tiles() as tile:
                 self.loaders[0].start(tile.batch, tile.p)
                 self.loaders[1].start(tile.batch, tile.q)
-                with ir.loop(scheduler.first_step, scheduler.end_step) as step:
+                kernel.settle(kernel.shared, *self.loaders[0].origin, *self.loaders[1].origin)
+                # Only here, so that the first tile's arithmetic is done by then. Later waits cost nothing.
+                kernel.wait_for_previous()
+                kernel.launch_next(self.plan.cost.trigger == "ready")
+                with ir.loop(
+                    scheduler.first_step, scheduler.end_step, unroll=not scheduler.persistent
+                ) as step:
                     self._fill(position, step)
                     position.advance()
             kernel.launch_next(self.plan.cost.trigger == "loaded")
-        self._leave()
+            if self.peers > 1:
+                # A peer's release must not find this block gone, so wait for the last of each stage.
+                with ir.loop(0, self.stages):
+                    isa.barrier_wait(self.empty + 8 * position.stage, position.lap ^ 1)
+                    position.advance()
 
     def _fill(self, position: _Position, step: Expr) -> None:
-        if self.refills:
+        for loader in self.loaders:
+            loader.look_ahead(step)
+        if self.releases:
             isa.barrier_wait(self.empty + 8 * position.stage, position.lap ^ 1)
         full = ir.let(self.full + 8 * position.stage)
         target = ir.let(self.kernel.shared + position.stage * self.stage_bytes)
@@ -131,9 +138,10 @@ class _Pipeline:
         self.loaders[0].load(target, step, full)
         self.loaders[1].load(target + self.plan.feeds[0].stage_bytes, step, full)
         if self.by_threads:
-            isa.publish_to_async()
             isa.sync_warp()
             isa.barrier_arrive(full, ir.equal(self.kernel.lane, 0))
+        for loader in self.loaders:
+            loader.move_on()
 
     def _consumer(self) -> None:
         kernel, roles, tiling, store = self.kernel, self.roles, self.tiling, self.plan.cost.store
@@ -149,9 +157,10 @@ class _Pipeline:
         turn, turns = (group, roles.consumers) if roles.pingpong else (0, 1)
         turn_lap = ir.variable(ir.select(ir.equal(turn, 0), 1, 0))
         position.skip(turn * tiling.steps)
-        kernel.wait_for_previous()
         with self.scheduler.tiles(turn, turns) as tile:
-            epilogue.begin(tile)
+            epilogue.aim(tile)
+            kernel.wait_for_previous()
+            epilogue.preload()
             if roles.pingpong:
                 # A barrier tells only two laps apart, so a consumer may not wait on stages before its turn.
                 isa.barrier_wait(self.turns + 8 * turn, turn_lap)
@@ -160,7 +169,6 @@ class _Pipeline:
             position.skip((turns - 1) * tiling.steps)
             self._finish(epilogue, accumulator)
         epilogue.end()
-        self._leave()
 
     def _multiply(self, position: _Position, first_row: Expr, next_turn: Expr) -> Accumulator:
         dtype, scheduler, count = self.tiling.problem.dtype, self.scheduler, self.tiling.tile_q // 2
@@ -171,8 +179,11 @@ class _Pipeline:
             for _ in range(self.roles.blocks)
         ]
         previous = ir.variable(0)
-        with ir.loop(scheduler.first_step, scheduler.end_step) as step:
+        with ir.loop(scheduler.first_step, scheduler.end_step, unroll=not scheduler.persistent) as step:
             isa.barrier_wait(self.full + 8 * position.stage, position.lap)
+            if self.by_threads:
+                # In the producer this fence would also wait for the loads of its next step.
+                isa.publish_to_async()
             stage = ir.let(((self.kernel.shared & 0x3FFFF) >> 4) + position.stage * (self.stage_bytes // 16))
             if promotes:
                 self._promoted_step(accumulator, stage, first_row)
@@ -199,10 +210,10 @@ class _Pipeline:
 
     def _promoted_step(self, accumulator: Accumulator, stage: Expr, first_row: Expr) -> None:
         """Tensor cores sum fp8 products in about 14 bits, so each slab's sum is added in float32."""
-        partial = ir.registers(len(accumulator[0]), "float32")
         for slab in range(self.plan.slabs.count):
             for block, sums in enumerate(accumulator):
-                isa.pin(partial)
+                # Fresh each time: ptxas 13.0 drops the first of two multiplies into the same registers.
+                partial = ir.registers(len(sums), "float32")
                 isa.ptx("wgmma.fence.sync.aligned")
                 self._issue([partial], stage, first_row + 64 * block, slab, False)
                 isa.ptx("wgmma.commit_group.sync.aligned")
@@ -210,6 +221,7 @@ class _Pipeline:
                 isa.pin(partial)
                 for total, part in zip(sums, partial, strict=True):
                     ir.assign(total, total + part)
+                isa.pin(sums)
 
     def _issue(self, blocks: Accumulator, stage: Expr, first_row: Expr, slab: int, add: Expr) -> None:
         (p, q), dtype = self.loaders, self.tiling.problem.dtype
@@ -226,9 +238,9 @@ class _Pipeline:
     def _release(self, stage: Expr, only_if: Expr) -> None:
         """Tell every producer that writes to this block."""
         lane, barrier = self.kernel.lane, self.empty + 8 * stage
-        if self.refills and self.peers == 1:
+        if self.releases and self.peers == 1:
             isa.barrier_arrive(barrier, ir.all_of(only_if, ir.equal(lane, 0)))
-        elif self.refills:
+        elif self.releases:
             peer = self.scheduler.rank_k * self.peers + lane
             isa.barrier_arrive_peer(barrier, peer, ir.all_of(only_if, lane < self.peers))
 

@@ -102,7 +102,7 @@ class ChainTemplate:
 
     def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
         for warps, rows, per_sm, store in product(
-            (1, 4, 8, 16), (16, 32), (1, 2, 4), ("direct", "direct16", "staged")
+            (1, 4, 8, 16), (16, 32), (1, 2, 3, 4), ("direct", "direct16", "staged")
         ):
             knobs: Schedule = {"warps": warps, "warp_rows": rows, "blocks_per_sm": per_sm, "store": store}
             yield {"template": self.name, "trigger": "ready"} | knobs
@@ -128,6 +128,7 @@ class ChainTemplate:
         inputs = [8 * layer.k_blocks for layer in layers]
         outputs = [size + 32 for size in inputs[1:]] + [4 * layers[-1].fragments]
         registers = blocks * max(a + b for a, b in zip(inputs, outputs, strict=True)) + 32
+        registers += blocks * inputs[0] * (tiling.units > device.cores * per_sm)
         # The smallest schedule always stands, even if it must spill.
         if registers > register_limit(32 * warps, per_sm) and (blocks, per_sm, warps > 8) != (1, 1, False):
             return Rejected(f"needs {registers} registers")

@@ -16,10 +16,11 @@ from warptune_tuner.kernels.steps import STEPS
 TRIGGERS = ("start", "ready", "loaded")
 """When the next kernel may launch: at once, when the previous one has ended, or after our last load."""
 
-_LAUNCH_US = 1.2
+_LAUNCH_US = 1.3
 _LATENCY_US = 0.7
-_SM_BYTES_PER_CYCLE = 56
-_L2_BYTES_PER_SM_CYCLE = 34
+_SM_BYTES_PER_CYCLE = 68
+_L2_BYTES_PER_SM_CYCLE = 40
+_CLUSTER_BYTES_PER_CYCLE = 13
 _RESERVED_SHARED_BYTES = 1024
 _FAMILIES = ("wgmma", "mma", "mma_direct", "chain")
 
@@ -34,8 +35,8 @@ def register_limit(threads: int, blocks_per_sm: int) -> int:
 
 
 def usable_sms(device: Device, cluster: int) -> int:
-    """A cluster lies within one group of about 16 SMs, so large ones leave some idle."""
-    return device.cores if cluster <= 2 else max(cluster, device.cores // 16 * (16 // cluster * cluster))
+    """A cluster lies within one of several unequal groups of SMs, so large ones leave about an 11th idle."""
+    return device.cores if cluster <= 2 else max(cluster, device.cores * 10 // 11 // cluster * cluster)
 
 
 def occupancy(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
@@ -78,18 +79,23 @@ class Cost:
         elements = min(tiling.tile_rows, problem.max_m) * min(tiling.tile_columns, problem.n)
         per_element = 2 + sum(STEPS[step].cost for step in problem.workload.steps)
         narrow = 16 / self.store.vector_bytes if self.store.kind == "direct" else 1
-        store_cycles = elements * problem.output.item_bytes / 40 * narrow**0.35
-        epilogue = max(elements * per_element / min(128, 24 * self.math_warps), store_cycles) / peak.clock_mhz
+        store_cycles = elements * problem.output.item_bytes / 52 * narrow**0.35
+        epilogue = max(elements * per_element / min(128, 32 * self.math_warps), store_cycles) / peak.clock_mhz
         epilogue /= min(tiling.split_k, self.math_warps)
-        reduction = 0.4 + tiling.tile_p * tiling.tile_q * 4 / 32 / peak.clock_mhz if tiling.split_k > 1 else 0
+        splits, received = tiling.split_k, 0.0
+        if splits > 1 and geometry.cluster > 1:
+            received = tiling.tile_p * tiling.tile_q * 4 * (splits - 1) / min(splits, self.math_warps)
+        # A block that does not persist starts with an empty pipeline.
+        restarts = ceil_div(geometry.grid.blocks, sms * together) - 1
         return {
             "tensor_us": waves * steps * self.step_cycles / peak.clock_mhz,
             "sm_load_us": waves * steps * self.step_bytes / _SM_BYTES_PER_CYCLE / peak.clock_mhz,
             "l2_us": tiles * steps * self.step_l2_bytes / _L2_BYTES_PER_SM_CYCLE / sms / peak.clock_mhz,
             "dram_us": self._dram_bytes(sms * together) / peak.dram_bytes_per_us,
             "latency_us": rounds * max(0, steps - self.stages) * _LATENCY_US / max(1, self.stages - 1),
-            "epilogue_us": epilogue * (1 if self.hides_epilogue or together > 1 else waves)
-            + reduction * rounds,
+            "epilogue_us": epilogue * (1 if self.hides_epilogue or together > 1 else waves),
+            "reduction_us": waves * received / _CLUSTER_BYTES_PER_CYCLE / peak.clock_mhz,
+            "restart_us": restarts * _LATENCY_US,
             "extra_us": self.extra_launches * 1.5 * _LAUNCH_US
             + 2 * problem.workspace_bytes / peak.dram_bytes_per_us,
             "waves": tiles / sms,
@@ -121,8 +127,9 @@ class Cost:
         # Limits overlap imperfectly, so a soft maximum ranks better than the largest alone.
         limits = (terms[name] for name in ("tensor_us", "sm_load_us", "l2_us", "dram_us", "latency_us"))
         main = math.sqrt(math.sqrt(sum(limit**4 for limit in limits)))
-        clustered = 0.2 * (self.geometry.cluster > 1)
-        return _LAUNCH_US + clustered + main + terms["epilogue_us"] + terms["extra_us"]
+        clustered = 0.1 * (self.geometry.cluster > 1)
+        serial = sum(terms[name] for name in ("epilogue_us", "reduction_us", "restart_us", "extra_us"))
+        return _LAUNCH_US + clustered + main + serial
 
     def features(self) -> dict[str, float]:
         tiling, geometry, problem, total = self.tiling, self.geometry, self.tiling.problem, self.estimate_us

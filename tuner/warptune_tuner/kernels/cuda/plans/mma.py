@@ -243,7 +243,7 @@ class MmaTemplate:
             stages=stages,
             step_bytes=rows * step_k_bytes,
             step_l2_bytes=rows * step_k_bytes,
-            step_cycles=max(cycles, pulled, loads * warps.threads / 32 * 4) + 40 * self._staged,
+            step_cycles=(max(cycles, pulled, loads * warps.threads / 8) + 40) * (1.4 if self._staged else 1),
             extra_launches=bool(problem.repacks) + (partials is not None),
         )
         return MmaPlan(cost, warps, self._staged, line_bytes, staging_at, partials)

@@ -75,11 +75,21 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
     return Rejected("the tile is too narrow to stage")
 
 
+def residual_registers(problem: Problem, swap: bool, blocks: int, fragments: int) -> int:
+    """To hold a tile's residuals from before the multiply; 0 if too many, and they are loaded after it."""
+    item = problem.output.item_bytes
+    paired = not swap and item < 4 and problem.output.vector_bytes >= 2 * item
+    count = (
+        operand_reaches(problem.workload.steps).count("element") * blocks * fragments * (2 if paired else 4)
+    )
+    return count if count <= 32 else 0
+
+
 def epilogue_registers(problem: Problem, swap: bool, blocks: int, fragments: int) -> int:
     """What a thread holds for the epilogue while it multiplies."""
     reaches = operand_reaches(problem.workload.steps) + ["row", "column"] * bool(problem.bit_counts)
     along_q = "row" if swap else "column"
-    return sum(
+    return residual_registers(problem, swap, blocks, fragments) + sum(
         1 if reach == "tensor" else -(-fragments // 4) if reach == along_q else 2 * blocks
         for reach in reaches
     )

@@ -119,14 +119,15 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
     needed = (blocks + dtypes.is_fp8(problem.dtype)) * tiling.tile_q // 2 + _WORKING_REGISTERS
     needed += epilogue_registers(problem, tiling.swap, blocks, tiling.tile_q // 8)
     if is_widened(problem.dtype):
-        producer_warps, split = 4, (104, 200) if consumers == 2 else None
+        producer_warps, split = 4, (136, 184) if consumers == 2 else None
     elif per_sm == 1 and consumers > 1 and needed + 24 > costs.register_limit(128 * consumers + 32, 1):
         producer_warps, split = 4, (40, 232) if consumers == 2 else (32, 160)
     else:
         producer_warps, split = 1, None
     even_share = costs.register_limit(128 * consumers + 32 * producer_warps, per_sm)
     available = split[1] if split else even_share
-    if needed > available:
+    # Whatever `setmaxnreg` grants later, ptxas wants each instruction to fit the share at launch.
+    if needed > available or tiling.tile_q // 2 + _WORKING_REGISTERS > even_share:
         return Rejected(f"needs {needed} registers, has {available}")
     used = even_share if split else min(even_share, needed + 12)
     return Roles(consumers, pingpong, blocks, producer_warps, used, split)

@@ -15,7 +15,7 @@ from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.cuda.views import Image, ceil_div
 from warptune_tuner.kernels.template import Knobs
 
-_SHAPES = 14
+_SHAPES = 16
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,14 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
                 if split_k > 1 and (tiles * split_k > 2 * device.cores or lines < 2 * split_k):
                     break
                 waves = ceil_div(tiles * split_k, usable_sms(device, split_k))
-                step = max(tile_p * tile_q / 32, (min(p, tile_p) + tile_q) * 3) + (tile_p + tile_q) / 4 + 40
-                after = tile_p * tile_q / 16 * (1.5 if swap or tile_q % 32 else 1) + 600 * (split_k > 1)
+                step = max(tile_p * tile_q / 32, (min(p, tile_p) + tile_q) * 2.4) + (tile_p + tile_q) / 2 + 20
+                after = tile_p * tile_q / 16 * (1.5 if swap or tile_q % 32 else 1) + tile_p * tile_q * 0.3 * (
+                    1 - 1 / split_k
+                )
                 cycles = waves * (ceil_div(lines, split_k) * step + after)
                 shape = _Shape(swap, tile_p, tile_q, split_k, p_tiles, q_tiles, waves, cycles)
                 best.setdefault((swap, tile_p, split_k > 1), []).append(shape)
-    kept = [shape for kind in best.values() for shape in sorted(kind, key=lambda shape: shape.cycles)[:3]]
+    kept = [shape for kind in best.values() for shape in sorted(kind, key=lambda shape: shape.cycles)[:2]]
     return sorted(kept, key=lambda shape: shape.cycles)[:_SHAPES]
 
 
@@ -68,7 +70,7 @@ def _teams(shape: _Shape, problem: Problem) -> Iterator[tuple[int, bool]]:
 
 def _clusters(shape: _Shape, knobs: Any) -> Iterator[tuple[int, int]]:
     yield 1, 1
-    if 2 in knobs["cluster_p"] and shape.split_k <= 2:
+    if 2 in knobs["cluster_p"] and shape.split_k == 1:
         if shape.p_tiles % 2 == 0 or shape.p_tiles > 16:
             yield 2, 1
         if shape.q_tiles % 2 == 0 or shape.q_tiles > 16:
