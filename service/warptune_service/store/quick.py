@@ -23,6 +23,7 @@ JOIN devices ON devices.id = bests.device_id
 WHERE bests.workload_key = ?
 """
 _SCOPE = "SELECT scope FROM tokens WHERE digest = ? AND revoked_at IS NULL"
+_LINKS = 8
 _NAMES = {_BESTS: b"bests", _SCOPE: b"scope"}
 
 
@@ -43,7 +44,7 @@ class _Sqlite:
         self._connection.close()
 
 
-class _Postgresql:
+class _Link:
     """Prepared statements on one connection, through libpq's own calls, which cost less than a cursor."""
 
     def __init__(self, database: Database) -> None:
@@ -52,18 +53,16 @@ class _Postgresql:
         self._driver = psycopg
         self._database = database
         self._connection: psycopg.AsyncConnection[Any] | None = None
-        self._turn = asyncio.Lock()
 
     async def rows(self, query: str, value: str) -> Sequence[Any]:
-        async with self._turn:
-            try:
-                if self._connection:
-                    # The database may have restarted since the last query.
-                    with suppress(self._driver.OperationalError):
-                        return await self._fetch(query, value)
-                return await self._fetch(query, value)
-            except self._driver.Error as error:
-                raise self._database.explain(error) from error
+        try:
+            if self._connection:
+                # The database may have restarted since the last query.
+                with suppress(self._driver.OperationalError):
+                    return await self._fetch(query, value)
+            return await self._fetch(query, value)
+        except self._driver.Error as error:
+            raise self._database.explain(error) from error
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -116,6 +115,27 @@ async def _readable(socket: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(socket)
+
+
+class _Postgresql:
+    """A few connections, opened as needed, so that one request's round trip does not hold up the next."""
+
+    def __init__(self, database: Database) -> None:
+        self._links = [_Link(database) for _ in range(_LINKS)]
+        self._idle = list(self._links)
+        self._room = asyncio.Semaphore(_LINKS)
+
+    async def rows(self, query: str, value: str) -> Sequence[Any]:
+        async with self._room:
+            link = self._idle.pop()
+            try:
+                return await link.rows(query, value)
+            finally:
+                self._idle.append(link)
+
+    async def close(self) -> None:
+        for link in self._links:
+            await link.close()
 
 
 class QuickReads:
