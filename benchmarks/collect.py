@@ -88,7 +88,7 @@ class Collector:
 
     def train(self, workload: Workload, trials: int) -> None:
         self.refit()
-        self.search(workload, trials, explore=0.35)
+        self.search(workload, trials, explore=0.25)
 
     def hold_out(self, workload: Workload, trials: int) -> None:
         """The prediction; a third by search, to include the true best; and the rest at random."""
@@ -168,6 +168,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--prior", type=Path, action="append", default=[], help="more trials to start from")
     parser.add_argument("--pack", type=Path, metavar="OUT", help="measure nothing; compress FILE to OUT")
     options = parser.parse_args(arguments)
+    sys.setswitchinterval(0.0005)  # Searching threads must not keep the builders waiting.
     if options.pack:
         archive.write(options.pack, trials := archive.read(options.file))
         print(f"{len(trials)} trials in {options.pack.stat().st_size} bytes")

@@ -65,6 +65,8 @@ def _fail(message: str, status: int) -> NoReturn:
 def main() -> NoReturn:
     # Leave by the same way as on Ctrl-C, so that child processes are ended.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # A search holds the GIL for a long time, and would keep builders and the GPU waiting for their next task.
+    sys.setswitchinterval(0.0005)
     try:
         run()
     finally:
