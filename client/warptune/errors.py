@@ -27,4 +27,4 @@ class MissingExtraError(WarptuneError, ImportError):
     """An optional dependency is not installed."""
 
     def __init__(self, purpose: str, extra: str) -> None:
-        super().__init__(f"{purpose} needs the {extra} package: pip install 'warptune[{extra}]'")
+        super().__init__(f"{purpose} needs the {extra} package: pip install {extra}")

@@ -128,7 +128,7 @@ def _nvcc() -> str:
 
 
 def _extra(package: str, purpose: str) -> str:
-    return _version(package) or _absent(f"for {purpose}: pip install 'warptune[{package}]'")
+    return _version(package) or _absent(f"for {purpose}: pip install {package}")
 
 
 def _store(server: str | None) -> str:
