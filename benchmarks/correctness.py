@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 from benchmarks.random_cases import KINDS, random_schedule, random_workload
+
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Matmul, Range, parse_workload

@@ -36,6 +36,20 @@ Epilogue = Annotated[tuple[Annotated[Step, AnyCase], ...], Field(max_length=16)]
 MAX_CHAIN_WIDTH = 256
 
 
+def _lower_names(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    fields: dict[str, Any] = {}
+    for name, item in value.items():
+        lowered = str(name).strip().lower()
+        if lowered in fields:
+            raise ValueError(f"field {lowered:.40} is given twice")
+        fields[lowered] = item
+    if isinstance(fields.get("op"), str):
+        fields["op"] = fields["op"].strip().lower()
+    return fields
+
+
 class Range(BaseModel):
     """Every m from `min` to `max`, both included."""
 
@@ -142,7 +156,8 @@ class _Workload(BaseModel):
             longest = (2**31 - 1) // max(abs(end) for end in dtypes.INTEGER_RANGE[self.dtype]) ** 2
             if self.extents[3] > longest:
                 raise ValueError(
-                    f"k = {self.extents[3]} could overflow the int32 accumulator; {self.dtype} allows {longest}"
+                    f"k = {self.extents[3]} could overflow the int32 accumulator; "
+                    f"{self.dtype} allows {longest}"
                 )
         elif self.out_dtype == "int32":
             raise ValueError(f"out_dtype int32 needs integer inputs, not {self.dtype}")
@@ -171,7 +186,7 @@ class Matmul(_Workload):
 
     op: Annotated[Literal["matmul"], AnyCase] = "matmul"
     m: Annotated[
-        Annotated[Size, Tag("number")] | Annotated[Range, Tag("range")],
+        Annotated[Size, Tag("number")] | Annotated[Range, BeforeValidator(_lower_names), Tag("range")],
         Discriminator(lambda value: "range" if isinstance(value, Mapping | Range) else "number"),
     ]
     n: Size
@@ -367,20 +382,6 @@ class MatmulChain(_Workload):
     def __str__(self) -> str:
         sizes = "->".join(str(width) for width in (self.k, *self.widths))
         return self._label(f"{self.m}x{sizes}", self.activation if self.activation != "none" else "")
-
-
-def _lower_names(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    fields: dict[str, Any] = {}
-    for name, item in value.items():
-        lowered = str(name).strip().lower()
-        if lowered in fields:
-            raise ValueError(f"field {lowered:.40} is given twice")
-        fields[lowered] = item
-    if isinstance(fields.get("op"), str):
-        fields["op"] = fields["op"].strip().lower()
-    return fields
 
 
 def _op(value: Any) -> str | None:

@@ -1,6 +1,6 @@
 """TIRx kernels to CUDA source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
@@ -8,7 +8,7 @@ import tvm_ffi
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.toolchain import gpu_code
 
-# Kernels handle narrow types as bits, so this replaces every CUDA header. Parsing those would be most of a build.
+# Kernels handle narrow types as bits, so this replaces the CUDA headers, which are slow to parse.
 _PREAMBLE = """\
 #ifdef __CUDACC_RTC__
 typedef signed char int8_t;
@@ -49,7 +49,10 @@ def device_source(programs: Sequence[Program], arch: str) -> str:
     module = tvm.tirx.transform.LowerIntrin()(module)
     header = _PREAMBLE + "".join(dict.fromkeys(program.header for program in programs))
     # With a driver present, TVM would also compile the source, with its own flags.
-    hooks = {_HEADER_HOOK: lambda tags: header, "tvm_callback_cuda_compile": lambda *_: bytearray(b"\0")}
+    hooks: dict[str, Callable[..., object]] = {
+        _HEADER_HOOK: lambda tags: header,
+        "tvm_callback_cuda_compile": lambda *_: bytearray(b"\0"),
+    }
     before = {name: tvm.get_global_func(name, allow_missing=True) for name in hooks}
     try:
         for name, hook in hooks.items():

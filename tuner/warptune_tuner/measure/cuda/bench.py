@@ -113,7 +113,9 @@ class CudaBench:
 
     def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
         self._make_room(workload)
+        # A job ends here. What it held could leave the check itself, or the next job, short of memory.
         self._kept.pop(workload, None)
+        self._scratch = Memory(0)
         worst = max(self._verify_at(workload, built, m) for m in sizes or [workload.extents[1]])
         return Check(
             passed=("reference", "guard_bands", "small_integers", "repeatable"), error_to_bound=worst

@@ -20,6 +20,12 @@ def _release(library: str, function: str, handle: int) -> None:
     getattr(ctypes.CDLL(library), function)(ctypes.c_int64(handle))
 
 
+def _by_value(value: Any) -> Any:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_double(value) if isinstance(value, float) else value
+
+
 class Memory:
     """Device memory, freed with this object."""
 
@@ -69,14 +75,7 @@ class Gpu:
 
     def launch(self, name: str, blocks: int, *arguments: Any, module: int = 0) -> None:
         """Ints are passed as 64 bits, and floats as doubles."""
-        values = [
-            ctypes.c_int64(value)
-            if isinstance(value, int)
-            else ctypes.c_double(value)
-            if isinstance(value, float)
-            else value
-            for value in arguments
-        ]
+        values = [_by_value(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         function = query("cuModuleGetFunction", module or self._support, name.encode())
         call("cuLaunchKernel", function, blocks, 1, 1, THREADS, 1, 1, 0, self.stream, pointers, None)

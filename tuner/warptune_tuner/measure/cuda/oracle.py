@@ -140,7 +140,8 @@ class Oracle:
                 shape = self._shape
                 at = [index // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape))]
                 raise WrongResultError(
-                    f"{wrong} of {math.prod(shape)} elements are wrong; out{at} is {got}, not {value} within {bound:.3g}"
+                    f"{wrong} of {math.prod(shape)} elements are wrong; "
+                    f"out{at} is {got}, not {value} within {bound:.3g}"
                 )
             worst = max(worst, ratio)
         return worst

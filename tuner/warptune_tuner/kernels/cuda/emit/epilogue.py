@@ -139,8 +139,8 @@ class Epilogue:
                     spread[fragment] = [self._spread(fragment, e) for e in (0, 1)]
                 sums = accumulator[block][4 * fragment : 4 * fragment + 4]
                 pairs.append([
-                    self._pair(sums[2 * half : 2 * half + 2], 2 * block + half, spread[fragment], current[fragment, half])
-                    for half in (0, 1)
+                    self._pair(sums[2 * h : 2 * h + 2], 2 * block + h, spread[fragment], current[fragment, h])
+                    for h in (0, 1)
                 ])  # fmt: skip
             self._store.write(self._axes, Chunk(number, block, fragments.start, pairs))
 

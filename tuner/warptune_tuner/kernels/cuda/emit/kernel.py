@@ -58,7 +58,7 @@ class Kernel:
             isa.ptx("griddepcontrol.wait")
 
     def settle(self, *values: Expr) -> None:
-        """Have these worked out now. The compiler would leave them until after the wait, on the critical path.
+        """Have these worked out now. The compiler would leave them on the critical path, after the wait.
 
         It must know them to decide on an early launch of the next kernel, which is harmless at any time.
         """

@@ -32,9 +32,10 @@ class _Block:
             tiling, kernel.geometry.grid.blocks, kernel.block, kernel.extent(problem.a.rows)
         )
         self.tile = self.scheduler.tile(self.scheduler.first_unit)
-        self.owner, self.warp_k = (
-            ir.digits(kernel.warp, warps.p * warps.q) if warps.k > 1 else (kernel.warp, 0)
-        )
+        self.owner: Expr = kernel.warp
+        self.warp_k: Expr = 0
+        if warps.k > 1:
+            self.owner, self.warp_k = ir.digits(kernel.warp, warps.p * warps.q)
         warp_p, warp_q, _ = ir.digits(self.owner, warps.p, warps.q)
         self.span = Span(
             warp_p * 16 * warps.blocks, warp_q * 8 * warps.fragments, warps.blocks, warps.fragments

@@ -38,13 +38,8 @@ class Chunk:
 
 class _Writer:
     def __init__(self, kernel: Kernel, tiling: Tiling, store: Store, span: Span, staging: Expr) -> None:
-        self._kernel, self._tiling, self._store, self._span, self._staging = (
-            kernel,
-            tiling,
-            store,
-            span,
-            staging,
-        )
+        self._kernel, self._tiling, self._store = kernel, tiling, store
+        self._span, self._staging = span, staging
         self._output = tiling.problem.output
         self._item = self._output.item_bytes
         self._quad, self._group = ir.digits(kernel.lane, 4)

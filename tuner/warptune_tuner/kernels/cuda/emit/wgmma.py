@@ -63,7 +63,7 @@ class _Pipeline:
         self.releases = (
             self.peers > 1 or self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
         )
-        self.full = kernel.shared + plan.barriers_at
+        self.full = kernel.shared + plan.shared.barriers_at
         self.empty = self.full + 8 * self.stages
         self.turns = self.empty + 8 * self.stages
         self.reduced = self.turns + 8 * self.roles.consumers
@@ -121,10 +121,13 @@ class _Pipeline:
                     position.advance()
             kernel.launch_next(self.plan.cost.trigger == "loaded")
             if self.peers > 1:
-                # A peer's release must not find this block gone, so wait for the last of each stage.
-                with ir.loop(0, self.stages):
-                    isa.barrier_wait(self.empty + 8 * position.stage, position.lap ^ 1)
-                    position.advance()
+                self._outlive_releases(position)
+
+    def _outlive_releases(self, position: _Position) -> None:
+        """A peer's release must not find this block gone, so wait for the last of each stage."""
+        with ir.loop(0, self.stages):
+            isa.barrier_wait(self.empty + 8 * position.stage, position.lap ^ 1)
+            position.advance()
 
     def _fill(self, position: _Position, step: Expr) -> None:
         for loader in self.loaders:
@@ -150,7 +153,7 @@ class _Pipeline:
         quarter, group = ir.digits(kernel.warp, 4)
         first_row = 0 if roles.pingpong else ir.let(group * (64 * roles.blocks))
         span = Span(first_row + 16 * quarter, 0, roles.blocks, tiling.tile_q // 8, block_stride=64)
-        staging = kernel.shared + self.plan.staging_at + kernel.warp * store.warp_bytes
+        staging = kernel.shared + self.plan.shared.staging_at + kernel.warp * store.warp_bytes
         shift = convert.nibble_shift(tiling.problem.dtype, tiling.problem.workload.extents[3])
         epilogue = Epilogue(kernel, tiling, store, span, staging, shift)
         position = _Position(self.stages)
@@ -249,7 +252,7 @@ class _Pipeline:
         if tiling.split_k == 1:
             epilogue.finish(accumulator)
             return
-        buffer = kernel.shared + self.plan.reduction_at
+        buffer = kernel.shared + self.plan.shared.reduction_at
         reduction = ClusterReduction(
             kernel.warp, kernel.lane, tiling.split_k, scheduler.rank_k, buffer, self.reduced
         )

@@ -112,13 +112,12 @@ class ChainTemplate:
         knobs: Mapping[str, Any] = schedule
         warps, blocks, per_sm = knobs["warps"], knobs["warp_rows"] // 16, knobs["blocks_per_sm"]
         tiling = Tiling(problem_of(workload), False, 16 * blocks * warps, round_up(workload.widths[-1], 8), 1)
-        if objection := tiling.objection():
+        if objection := tiling.objection(device):
             return Rejected(objection)
         if tiling.units <= device.cores * (per_sm - 1) or 32 * warps * per_sm > 1536:
             return Rejected("more blocks than there are tiles or room for")
-        if isinstance(
-            store := plan_store(knobs["store"], tiling, tiling.tile_q // 8, device.capability), Rejected
-        ):
+        store = plan_store(knobs["store"], tiling, tiling.tile_q // 8, device.capability)
+        if isinstance(store, Rejected):
             return store
         lane_bytes, limit = 8 if workload.dtype == "int4" else 16, shared_limit(device, per_sm)
         layers, shared_bytes = _layers(workload, lane_bytes, warps * store.warp_bytes, limit)
@@ -138,9 +137,8 @@ class ChainTemplate:
         multiplies = blocks * loads * lane_bytes / 8 * multiply_cycles(workload.dtype, device)
         cycles = max(multiplies, loads * lane_bytes / 4) + streamed * 12
         row_bytes = tiling.problem.a.depth * tiling.problem.a.item_bytes
-        step_bytes = tiling.tile_p * row_bytes + loads * 32 * lane_bytes * min(
-            1, device.cores * per_sm / tiling.units
-        )
+        weights_share = min(1, device.cores * per_sm / tiling.units)
+        step_bytes = tiling.tile_p * row_bytes + loads * 32 * lane_bytes * weights_share
         cost = Cost(
             self.name,
             device,

@@ -26,6 +26,7 @@ from warptune_tuner.kernels.template import Knobs, Rejected
 DIRECT_BLOCK_BYTES = 64
 """What a quad of lanes loads from one row at once."""
 _MAX_LOADS = 72
+_WORKING_REGISTERS = 24
 _SPLITS = (1, 2, 4, 8, 16, 32)
 
 
@@ -93,6 +94,15 @@ def multiply_cycles(dtype: str, device: Device) -> float:
 def _problem(workload: Workload, repack: bool) -> Problem:
     problem = problem_of(workload)
     return problem.repacked(problem.a.vector_bytes < 16, problem.b.vector_bytes < 16) if repack else problem
+
+
+def _with_partials(tiling: Tiling, warps: Warps) -> tuple[Tiling, Address | None]:
+    """A split k takes room in the workspace for every block's sums."""
+    if tiling.split_k == 1:
+        return tiling, None
+    blocks = tiling.units * tiling.split_k
+    problem, partials = tiling.problem.reserve(blocks * warps.p * warps.q * warps.accumulator_bytes)
+    return replace(tiling, problem=problem), partials
 
 
 class MmaTemplate:
@@ -175,62 +185,74 @@ class MmaTemplate:
             total += max(1, tile * line_bytes / width / sharing)
         return total
 
-    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> MmaPlan | Rejected:
-        knobs: Mapping[str, Any] = schedule
-        problem, line_bytes = _problem(workload, knobs["repack"]), knobs["tile_k_bytes"]
-        tile_p, tile_q, stages = knobs["tile_p"], knobs["tile_q"], knobs.get("stages", 1)
+    def _tiling(
+        self, workload: Workload, knobs: Mapping[str, Any], device: Device
+    ) -> tuple[Tiling, Warps] | Rejected:
+        problem, tile_p, tile_q = _problem(workload, knobs["repack"]), knobs["tile_p"], knobs["tile_q"]
         blocks, spare_p = divmod(tile_p, 16 * knobs["warps_p"])
         fragments, spare_q = divmod(tile_q, 8 * knobs["warps_q"])
         warps = Warps(knobs["warps_p"], knobs["warps_q"], knobs.get("warps_k", 1), blocks, fragments)
         if spare_p or spare_q or warps.threads > 512:
             return Rejected("the warps cannot share this tile")
-        step_k_bytes = line_bytes * warps.k
+        step_k_bytes = knobs["tile_k_bytes"] * warps.k
         if step_k_bytes >= 2 * max(problem.k_bytes, 32 if self._staged else DIRECT_BLOCK_BYTES):
             return Rejected("a step is far longer than k")
         steps = ceil_div(problem.k_bytes, step_k_bytes)
         tiling = Tiling(problem, knobs["swap"], tile_p, tile_q, steps, knobs["split_k"], group=knobs["group"])
-        if objection := tiling.objection():
+        if objection := tiling.objection(device):
             return Rejected(objection)
-        if stages > ceil_div(steps, tiling.split_k) + 1:
+        if knobs.get("stages", 1) > ceil_div(steps, tiling.split_k) + 1:
             return Rejected("more stages than steps")
+        if tiling.split_k > 1 and tiling.units > 8 * device.cores:
+            return Rejected("enough tiles without a split")
+        return tiling, warps
+
+    def _registers(self, tiling: Tiling, warps: Warps, line_bytes: int, loads: int) -> int:
+        eights = 2 * warps.blocks + warps.fragments
+        if self._staged:
+            operands = 4 * eights + 2 * loads
+        else:
+            operands = max(loads, eights * line_bytes // 16) + 2 * eights
+        epilogue = epilogue_registers(tiling.problem, tiling.swap, warps.blocks, warps.fragments)
+        return 4 * warps.blocks * warps.fragments + operands + epilogue + _WORKING_REGISTERS
+
+    def _step_cycles(
+        self, tiling: Tiling, warps: Warps, step_k_bytes: int, loads: float, device: Device
+    ) -> float:
+        multiplies = tiling.tile_p * tiling.tile_q / 128 * step_k_bytes / 32
+        cycles = multiplies * multiply_cycles(tiling.problem.dtype, device) * max(1, 128 / warps.threads)
+        # Every warp pulls its own fragments through shared memory or L1, at 128 bytes a cycle at best.
+        pulled_bytes = (tiling.tile_p * warps.q + tiling.tile_q * warps.p) * step_k_bytes
+        pulls = pulled_bytes / (128 if self._staged else 48)
+        return (max(cycles, pulls, loads * warps.threads / 8) + 40) * (1.4 if self._staged else 1)
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> MmaPlan | Rejected:
+        knobs: Mapping[str, Any] = schedule
+        if isinstance(tiled := self._tiling(workload, knobs, device), Rejected):
+            return tiled
+        tiling, warps = tiled
+        line_bytes, stages = knobs["tile_k_bytes"], knobs.get("stages", 1)
         loads = self._loads(tiling, warps, line_bytes)
         if loads > _MAX_LOADS:
             return Rejected(f"{loads:.0f} loads for a thread in one step")
-        held = 2 * (4 * blocks + 2 * fragments) + 2 * int(loads) if self._staged else 0
-        held = held or max(int(loads), (2 * blocks + fragments) * line_bytes // 16) + 2 * (
-            2 * blocks + fragments
-        )
-        registers = (
-            4 * blocks * fragments + held + 24 + epilogue_registers(problem, tiling.swap, blocks, fragments)
-        )
+        registers = self._registers(tiling, warps, line_bytes, int(loads))
         if registers > register_limit(warps.threads, 1):
             return Rejected(f"needs {registers} registers")
-        if isinstance(store := plan_store(knobs["store"], tiling, fragments, device.capability), Rejected):
+        store = plan_store(knobs["store"], tiling, warps.fragments, device.capability)
+        if isinstance(store, Rejected):
             return store
 
-        owners, step_bytes = warps.p * warps.q, (tile_p + tile_q) * step_k_bytes
-        pipeline = stages * step_bytes if self._staged else (warps.k - 1) * owners * warps.accumulator_bytes
+        owners, step_k_bytes = warps.p * warps.q, line_bytes * warps.k
+        stage_bytes = (tiling.tile_p + tiling.tile_q) * step_k_bytes
+        pipeline = stages * stage_bytes if self._staged else (warps.k - 1) * owners * warps.accumulator_bytes
         staging_at = round_up(pipeline, 1024)
         shared_bytes = staging_at + owners * store.warp_bytes
         if shared_bytes > device.shared_bytes:
             return Rejected(f"needs {shared_bytes} B of shared memory, has {device.shared_bytes}")
-        partials = None
-        if tiling.split_k > 1:
-            if tiling.units > 8 * device.cores:
-                return Rejected("enough tiles without a split")
-            problem, partials = problem.reserve(
-                tiling.units * tiling.split_k * owners * warps.accumulator_bytes
-            )
-            tiling = replace(tiling, problem=problem)
 
-        rows = sum(
-            min(tile, x.rows.at(problem.max_m))
-            for tile, x in zip((tile_p, tile_q), tiling.operands, strict=True)
-        )
-        multiplies = tile_p * tile_q / 128 * step_k_bytes / 32
-        # Every warp pulls its own fragments through shared memory or L1, at 128 bytes a cycle at best.
-        pulled = (tile_p * warps.q + tile_q * warps.p) * step_k_bytes / (128 if self._staged else 48)
-        cycles = multiplies * multiply_cycles(problem.dtype, device) * max(1, 128 / warps.threads)
+        tiling, partials = _with_partials(tiling, warps)
+        problem = tiling.problem
+        rows = min(tiling.tile_rows, problem.max_m) + min(tiling.tile_columns, problem.n)
         cost = Cost(
             self.name,
             device,
@@ -243,7 +265,7 @@ class MmaTemplate:
             stages=stages,
             step_bytes=rows * step_k_bytes,
             step_l2_bytes=rows * step_k_bytes,
-            step_cycles=(max(cycles, pulled, loads * warps.threads / 8) + 40) * (1.4 if self._staged else 1),
+            step_cycles=self._step_cycles(tiling, warps, step_k_bytes, loads, device),
             extra_launches=bool(problem.repacks) + (partials is not None),
         )
         return MmaPlan(cost, warps, self._staged, line_bytes, staging_at, partials)

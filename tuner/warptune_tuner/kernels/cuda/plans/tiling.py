@@ -6,6 +6,8 @@ output's rows and columns, or with `swap` its columns and rows, which lets a sma
 
 from dataclasses import dataclass
 
+from warptune_schemas.device import Device
+from warptune_schemas.fields import MAX_EXTENT
 from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.program import Grid
 from warptune_tuner.kernels.cuda.views import Image, Operand, ceil_div
@@ -87,17 +89,26 @@ class Tiling:
             return Grid(blocks)
         return Grid(blocks, self.unit_rows, self.problem.batch * self.column_units * self.unit_blocks)
 
-    def objection(self) -> str | None:
+    def objection(self, device: Device) -> str | None:
         """Why this tiling is illegal, or does just what another does."""
         if self.split_k > self.steps:
             return "more splits than steps of k"
-        if (
-            max(self.units * self.unit_blocks, self.max_rows + self.unit_rows, self.steps * self.split_k)
-            >= 2**31
-        ):
+        if max(self.units * self.unit_blocks, self.max_rows, self.steps * self.split_k) > MAX_EXTENT:
             return "too many tiles for 32-bit indices"
+        if self.problem.repacks and (objection := _copy_objection(self.problem, device)):
+            return objection
         if self.group > 1 and min(self.row_units, self.column_units) == 1:
             return "a single line of tiles has one order"
         if self.group >= 2 * (self.column_units if self.swap else self.row_units):
             return "the group is larger than the output"
         return None
+
+
+def _copy_objection(problem: Problem, device: Device) -> str | None:
+    """A copy is padded, and has a row for every input pixel, so it can outgrow the workload's own limits."""
+    rows = problem.batch * max(job.rows for job in problem.repacks)
+    if max(rows, problem.b.taps * problem.pitch) > MAX_EXTENT:
+        return "a repacked operand is too large for 32-bit indices"
+    if 2 * problem.workspace_bytes + problem.tensor_bytes > device.memory_bytes:
+        return "the workspace would take over half of the free memory"
+    return None

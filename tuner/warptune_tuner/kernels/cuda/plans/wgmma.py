@@ -11,7 +11,13 @@ from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cuda.plans import cost as costs
 from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost
 from warptune_tuner.kernels.cuda.plans.feeds import Feed, Slabs, is_widened, plan_feed, tma_problem
-from warptune_tuner.kernels.cuda.plans.store import STORES, epilogue_registers, plan_store, unsupported_types
+from warptune_tuner.kernels.cuda.plans.store import (
+    STORES,
+    Store,
+    epilogue_registers,
+    plan_store,
+    unsupported_types,
+)
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.plans.wgmma_seeds import wgmma_seeds
 from warptune_tuner.kernels.cuda.problem import problem_of
@@ -48,15 +54,26 @@ class Roles:
 
 
 @dataclass(frozen=True)
+class SharedLayout:
+    """Offsets in shared memory. The pipeline's stages come first."""
+
+    staging_at: int
+    reduction_at: int
+    barriers_at: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.barriers_at + _BARRIER_BYTES
+
+
+@dataclass(frozen=True)
 class WgmmaPlan:
     cost: Cost
     roles: Roles
     slabs: Slabs
     feeds: tuple[Feed, Feed]
     promotion_bytes: int
-    staging_at: int
-    reduction_at: int
-    barriers_at: int
+    shared: SharedLayout
 
     @property
     def estimate_us(self) -> float:
@@ -79,7 +96,7 @@ class WgmmaPlan:
         return wgmma_program(self)
 
 
-def _tiling(workload: Workload, knobs: Mapping[str, Any]) -> tuple[Tiling, Slabs] | Rejected:
+def _tiling(workload: Workload, knobs: Mapping[str, Any], device: Device) -> tuple[Tiling, Slabs] | Rejected:
     line_bytes, width = min(128, knobs["tile_k_bytes"]), knobs.get("patch_width", 0)
     problem = tma_problem(workload, line_bytes, knobs.get("fold", False))
     if problem is None:
@@ -94,7 +111,9 @@ def _tiling(workload: Workload, knobs: Mapping[str, Any]) -> tuple[Tiling, Slabs
         if not isinstance(problem.a, Image) or count > 1 or rows % width:
             return Rejected("a patch takes one slab for each filter row, and whole lines of pixels")
         count = problem.a.y.taps
-    if count > taps * per_tap or (taps > 1 and taps * per_tap % count):
+    # Only past the end of a plain k does TMA read zeros. Elsewhere lies another tap, or another group.
+    plain = taps == 1 and not (isinstance(problem.a, Image) and problem.batch > 1)
+    if count > taps * per_tap or (not plain and taps * per_tap % count):
         return Rejected("the slabs of a stage do not divide k")
     taps_first = knobs.get("order") == "taps"
     if taps_first and (per_tap == 1 or taps == 1):
@@ -105,7 +124,7 @@ def _tiling(workload: Workload, knobs: Mapping[str, Any]) -> tuple[Tiling, Slabs
     )
     if tiling.unit_blocks > _MAX_CLUSTER:
         return Rejected(f"a cluster has at most {_MAX_CLUSTER} blocks")
-    objection = tiling.objection()
+    objection = tiling.objection(device)
     return Rejected(objection) if objection else (tiling, Slabs(line_bytes, count, per_tap, taps_first))
 
 
@@ -143,6 +162,42 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles) -> float:
     if is_widened(tiling.problem.dtype):
         return max(cycles * 1.2, 700)
     return cycles + (50 if alone else 15)
+
+
+def _resident_units(tiling: Tiling, roles: Roles, knobs: Mapping[str, Any], device: Device) -> int | Rejected:
+    """How many units the grid holds. Each takes further tiles in turn."""
+    per_sm, stages = knobs["blocks_per_sm"], knobs["stages"]
+    at_once = costs.usable_sms(device, tiling.unit_blocks) // tiling.unit_blocks
+    # A split tile's reduction buffer is used once, so its blocks do not persist.
+    resident: int = tiling.units if tiling.split_k > 1 else min(tiling.units, at_once * per_sm)
+    rounds = ceil_div(tiling.units, resident)
+    total_steps = rounds * ceil_div(tiling.steps, tiling.split_k)
+    if tiling.units <= at_once * (per_sm - 1) or (roles.pingpong and rounds == 1):
+        return Rejected("too few tiles to need that")
+    if stages > total_steps or (stages == 1 and total_steps > 1):
+        return Rejected(f"{stages} stages do not suit {total_steps} steps")
+    return resident
+
+
+def _shared_layout(
+    tiling: Tiling, roles: Roles, stage_bytes: int, knobs: Mapping[str, Any], device: Device
+) -> tuple[SharedLayout, Store] | Rejected:
+    """With the store, whose staging buffers take what room is left."""
+    fragments, warps = tiling.tile_q // 8, roles.math_warps
+    if isinstance(store := plan_store(knobs["store"], tiling, fragments, 90), Rejected):
+        return store
+    staging_at = round_up(knobs["stages"] * stage_bytes, 1024)
+    slots = ceil_div(warps, tiling.split_k) * (tiling.split_k - 1)
+    reduction_bytes = slots * roles.blocks * 16 * tiling.tile_q * 4
+    fixed = staging_at + reduction_bytes + _BARRIER_BYTES
+    least, limit = fixed + warps * store.warp_bytes, costs.shared_limit(device, knobs["blocks_per_sm"])
+    if least > limit:
+        return Rejected(f"needs {least} B of shared memory, has {limit}")
+    # More staging buffers must not take the room in which the next kernel could start.
+    room = costs.shared_limit(device, min(4, (device.shared_bytes + 1024) // (least + 1024))) - fixed
+    store = store.deepened(roles.blocks * fragments // store.chunk_fragments, room // warps)
+    reduction_at = staging_at + warps * store.warp_bytes
+    return SharedLayout(staging_at, reduction_at, reduction_at + reduction_bytes), store
 
 
 class WgmmaTemplate:
@@ -185,7 +240,7 @@ class WgmmaTemplate:
 
     def plan(self, workload: Workload, schedule: Schedule, device: Device) -> WgmmaPlan | Rejected:
         knobs: Mapping[str, Any] = schedule
-        if isinstance(tiled := _tiling(workload, knobs), Rejected):
+        if isinstance(tiled := _tiling(workload, knobs, device), Rejected):
             return tiled
         tiling, slabs = tiled
         if isinstance(roles := _roles(tiling, knobs), Rejected):
@@ -194,37 +249,15 @@ class WgmmaTemplate:
             return p
         if isinstance(q := plan_feed(tiling, 1, slabs), Rejected):
             return q
-        if isinstance(store := plan_store(knobs["store"], tiling, tiling.tile_q // 8, 90), Rejected):
-            return store
+        if isinstance(resident := _resident_units(tiling, roles, knobs, device), Rejected):
+            return resident
+        laid_out = _shared_layout(tiling, roles, p.stage_bytes + q.stage_bytes, knobs, device)
+        if isinstance(laid_out, Rejected):
+            return laid_out
+        shared, store = laid_out
 
-        per_sm, stages, split_k = knobs["blocks_per_sm"], knobs["stages"], tiling.split_k
-        at_once = costs.usable_sms(device, tiling.unit_blocks) // tiling.unit_blocks
-        # A split tile's reduction buffer is used once, so its blocks do not persist.
-        resident = tiling.units if split_k > 1 else min(tiling.units, at_once * per_sm)
-        rounds = ceil_div(tiling.units, resident)
-        total_steps = rounds * ceil_div(tiling.steps, split_k)
-        if tiling.units <= at_once * (per_sm - 1) or (roles.pingpong and rounds == 1):
-            return Rejected("too few tiles to need that")
-        if stages > total_steps or (stages == 1 and total_steps > 1):
-            return Rejected(f"{stages} stages do not suit {total_steps} steps")
-
-        staging_at = round_up(stages * (p.stage_bytes + q.stage_bytes), 1024)
-        slots = ceil_div(roles.math_warps, split_k) * (split_k - 1)
-        reduction_bytes = slots * roles.blocks * 16 * tiling.tile_q * 4
-        fixed = staging_at + reduction_bytes + _BARRIER_BYTES
-        least, limit = fixed + roles.math_warps * store.warp_bytes, costs.shared_limit(device, per_sm)
-        if least > limit:
-            return Rejected(f"needs {least} B of shared memory, has {limit}")
-        # More staging buffers must not take the room in which the next kernel could start.
-        room = costs.shared_limit(device, min(4, (device.shared_bytes + 1024) // (least + 1024))) - fixed
-        store = store.deepened(
-            roles.blocks * tiling.tile_q // 8 // store.chunk_fragments, room // roles.math_warps
-        )
-        reduction_at = staging_at + roles.math_warps * store.warp_bytes
-        barriers_at = reduction_at + reduction_bytes
-
-        shared_bytes = barriers_at + _BARRIER_BYTES
-        geometry = Geometry(tiling.grid(resident), roles.threads, shared_bytes, tiling.unit_blocks, per_sm)
+        grid, per_sm = tiling.grid(resident), knobs["blocks_per_sm"]
+        geometry = Geometry(grid, roles.threads, shared.total_bytes, tiling.unit_blocks, per_sm)
         fetched = sum(feed.landing_bytes / feed.sharers for feed in (p, q))
         cost = Cost(
             self.name,
@@ -235,13 +268,11 @@ class WgmmaTemplate:
             knobs["trigger"],
             roles.registers,
             math_warps=4 if roles.pingpong else roles.math_warps,
-            stages=stages,
+            stages=knobs["stages"],
             step_bytes=p.landing_bytes + q.landing_bytes,
             step_l2_bytes=fetched / 2 if p.loader == "widening" else fetched,
             step_cycles=_step_cycles(tiling, slabs, roles),
             hides_epilogue=roles.pingpong,
             extra_launches=tiling.problem.workspace_bytes > 0,
         )
-        return WgmmaPlan(
-            cost, roles, slabs, (p, q), knobs["promotion_bytes"], staging_at, reduction_at, barriers_at
-        )
+        return WgmmaPlan(cost, roles, slabs, (p, q), knobs["promotion_bytes"], shared)

@@ -60,9 +60,11 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
     return sorted(kept, key=lambda shape: shape.cycles)[:_SHAPES]
 
 
-def _teams(shape: _Shape, problem: Problem) -> Iterator[tuple[int, bool]]:
+def _teams(shape: _Shape, problem: Problem, knobs: Any) -> Iterator[tuple[int, bool]]:
     """Consumers, and whether they ping-pong."""
-    yield {64: 1, 128: 2, 192: 3, 256: 2}[shape.tile_p], False
+    consumers = {64: 1, 128: 2, 192: 3, 256: 2}[shape.tile_p]
+    if consumers in knobs["consumers"]:
+        yield consumers, False
     registers = (shape.tile_p // 64 + dtypes.is_fp8(problem.dtype)) * shape.tile_q // 2
     if shape.waves > 1 and shape.split_k == 1 and registers <= 200:
         yield 2, True
@@ -101,7 +103,9 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
 def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Schedule]:
     problem, values = problem_of(workload), dict[str, Any](knobs)
     for shape in _shapes(problem, device, knobs):
-        variants = product(_teams(shape, problem), _clusters(shape, knobs), _loads(problem, shape, knobs))
+        variants = product(
+            _teams(shape, problem, knobs), _clusters(shape, knobs), _loads(problem, shape, knobs)
+        )
         for (consumers, pingpong), (cluster_p, cluster_q), (loads, stage_bytes, steps) in variants:
             by_tma = problem.output.vector_bytes == 16 and not loads.get("patch_width")
             wide = shape.waves > 1 and min(shape.p_tiles // cluster_p, shape.q_tiles // cluster_q) > 8
