@@ -38,8 +38,7 @@ def upload(array):
     return memory
 
 
-def run_and_compare(gpu, workload, built, m, seed=0):
-    inputs = make_inputs(workload, m, np.random.default_rng(seed))
+def run(gpu, workload, built, m, inputs):
     size = workload.output.bytes_at(m)
     poisoned = [np.full(count, 0xFF, np.uint8) for count in (size, built.workspace_bytes)]
     memory = [upload(array) for array in (*inputs, *poisoned)]
@@ -47,7 +46,12 @@ def run_and_compare(gpu, workload, built, m, seed=0):
     with Library(gpu, built, workload, m) as library:
         library.run([each.address for each in memory])
     out = np.frombuffer(gpu.read(memory[-2].address, size), numpy_dtype(workload.output.dtype))
-    return compare(out.reshape(workload.output.shape_at(m)), *expected(workload, inputs, TENSOR_CORES))
+    return out.reshape(workload.output.shape_at(m))
+
+
+def run_and_compare(gpu, workload, built, m, seed=0):
+    inputs = make_inputs(workload, m, np.random.default_rng(seed))
+    return compare(run(gpu, workload, built, m, inputs), *expected(workload, inputs, TENSOR_CORES))
 
 
 def check_schedule(gpu, workload, schedule, device, folder):

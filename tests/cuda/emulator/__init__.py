@@ -53,22 +53,15 @@ def _gxx(*arguments, source=None):
 def install(patch, folder):
     """Send the driver's calls, and every cubin, to the emulator."""
     library = folder / NAME
-    _gxx("-O2", "-fno-semantic-interposition", HERE / "driver.cc", f"-Wl,-soname,{NAME}", "-o", library)
+    if not library.exists():
+        _gxx("-O2", "-fno-semantic-interposition", HERE / "driver.cc", f"-Wl,-soname,{NAME}", "-o", library)
     ctypes.CDLL(str(library))
 
     def compile_for_host(source, arch):
         target = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not target.exists():
-            _gxx(
-                "-fno-strict-aliasing",
-                "-xc++",
-                "-",
-                "-xnone",
-                library,
-                "-o",
-                target,
-                source=translate(source),
-            )
+            flags = "-fno-strict-aliasing", "-xc++", "-", "-xnone"
+            _gxx(*flags, library, "-o", target, source=translate(source))
         return bytes(target) + b"\0", ""
 
     launcher = build.launcher_object().replace(driver.LIBRARY.encode(), NAME.encode())

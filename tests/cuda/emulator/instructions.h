@@ -148,8 +148,8 @@ inline Action Tma(bool loads, bool multicast) {
 inline void StoreAsync(const Operands& o) {
   unsigned address = o[0], barrier = o[5];
   std::vector<uint32_t> words{uint32_t(o[1]), uint32_t(o[2]), uint32_t(o[3]), uint32_t(o[4])};
-  memcpy(Shared(address, 16, 16), words.data(), 16);
-  Signal(barrier, 0, -16);
+  memset(Shared(address, 16, 16), 0xff, 16);
+  machine.in_flight.push_back([=] { memcpy(Shared(address, 16, 16), words.data(), 16), Signal(barrier, 0, -16); });
 }
 
 inline Action Compile(const std::string& name) {
@@ -179,6 +179,9 @@ inline Action Compile(const std::string& name) {
   if (is("cp.async.c[ag]")) return CopyAsync;
   if (is("st.async")) return StoreAsync;
   if (is("mbarrier.init")) return [](O o) { Shared(o[0], 8, 8), ThisBlock().barriers[o[0]] = {int(o[1]), int(o[1]), 0, 0}; };
+  if (is("mbarrier.arrive.shared::cluster")) {
+    return [](O o) { machine.in_flight.push_back([barrier = o[0]] { Signal(barrier, 1, 0); }); };
+  }
   if (is("mbarrier.arrive")) return [](O o) { Signal(o[0], 1, o.size() > 1 ? o[1] : 0); };
   if (is("mbarrier.try_wait")) {
     return [](O o) { WaitUntil([&barrier = BarrierAt(o[0]), parity = int(o[1])] { return barrier.phase != parity; }); };

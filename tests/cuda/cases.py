@@ -1,0 +1,176 @@
+"""Small kernels that between them take every path of the templates."""
+
+import random
+from dataclasses import dataclass
+
+from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from tests.cuda.harness import BY_NAME
+
+from warptune_schemas.trial import Candidate
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Range
+from warptune_tuner.kernels.cuda.devices import reference_device
+from warptune_tuner.kernels.space import Space
+from warptune_tuner.kernels.template import Rejected
+
+USUAL = {
+    "wgmma": {"tile_q": 32, "tile_k_bytes": 128, "stages": 2},
+    "mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2},
+    "mma_direct": {"tile_q": 16},
+    "chain": {"warps": 2},
+}
+
+
+def small_card(arch="sm_90"):
+    """With so few SMs, blocks take several tiles even of a small product."""
+    return reference_device(arch).model_copy(update={"cores": 4})
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: object
+    candidates: tuple
+    """One for each bucket."""
+    arch: str = "sm_90"
+
+    @property
+    def device(self):
+        return small_card(self.arch)
+
+    @property
+    def plans(self):
+        plans = [Space(each.workload, self.device).plan(each.schedule) for each in self.candidates]
+        assert not any(isinstance(plan, Rejected) for plan in plans), plans
+        return plans
+
+    @property
+    def sizes(self):
+        """Both ends of every bucket."""
+        if not isinstance(getattr(self.workload, "m", None), Range):
+            return [self.workload.extents[1]]
+        return sorted({m for each in self.candidates for m in (each.workload.m.min, each.workload.m.max)})
+
+
+def case(workload, template, arch="sm_90", **knobs):
+    """A knob that is not given takes its usual value, or else its first."""
+    listed = BY_NAME[template].knobs(workload, small_card(arch))
+    schedule = {name: values[0] for name, values in listed.items()} | USUAL[template]
+    schedule |= {"template": template, "trigger": "ready"} | knobs
+    return Case(workload, (Candidate(workload=workload, schedule=schedule),), arch)
+
+
+def bucketed(workload, *buckets):
+    """Each bucket is its largest m, a template and knobs."""
+    low, candidates = workload.m.min, ()
+    for top, template, knobs in buckets:
+        part = workload.model_copy(update={"m": Range(min=low, max=top)})
+        low, candidates = top + 1, candidates + case(part, template, **knobs).candidates
+    return Case(workload, candidates)
+
+
+def matmul(m, n, k, dtype="float16", out=None, steps="", **fields):
+    return Matmul(m=m, n=n, k=k, dtype=dtype, out_dtype=out, epilogue=steps.split(), **fields)
+
+
+def conv(size, channels, kernel, dtype="float16", out=None, steps="", **fields):
+    fields |= dict(zip(("batch", "height", "width"), size, strict=True))
+    fields |= {"in_channels": channels[0], "out_channels": channels[1]}
+    return Conv2d(kernel=kernel, dtype=dtype, out_dtype=out, epilogue=steps.split(), **fields)
+
+
+def chain(m, k, widths, dtype, activation, out=None):
+    return MatmulChain(m=m, k=k, widths=widths, dtype=dtype, activation=activation, out_dtype=out)
+
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+# fmt: off
+DIRECTED = {
+    "wgmma-one-element": case(matmul(1, 1, 1), "wgmma", tile_q=8, tile_k_bytes=32, stages=1),
+    "wgmma-persistent-grouped": case(
+        matmul(150, 88, 136, steps="bias gelu"), "wgmma", group=2, store="tma", trigger="loaded"),
+    "wgmma-pingpong": case(
+        matmul(200, 96, 200, "bfloat16", steps="residual relu"), "wgmma",
+        consumers=2, pingpong=True, stages=3, store="staged"),
+    "wgmma-multicast": case(
+        matmul(140, 70, 288, "int8"), "wgmma", cluster_p=2, cluster_q=2, trigger="start"),
+    "wgmma-multicast-one-step": case(matmul(128, 32, 64), "wgmma", cluster_p=2, stages=1),
+    "wgmma-split-swap": case(
+        matmul(7, 100, 520, steps="row_scale bias silu"), "wgmma", swap=True, tile_q=8, split_k=3),
+    "wgmma-split-multicast": case(
+        matmul(60, 64, 512, "uint8"), "wgmma", split_k=2, cluster_q=2, store="direct16"),
+    "wgmma-transposed": case(
+        matmul(72, 136, 100, a_layout="km", b_layout="kn", batch=2), "wgmma",
+        tile_q=64, cluster_q=2, store="direct8"),
+    "wgmma-repacked": case(matmul(33, 19, 151, "int8", a_layout="km", batch=2), "wgmma", store="staged"),
+    "wgmma-tfloat32": case(
+        matmul(40, 72, 100, "tfloat32", steps="scaled_residual sigmoid"), "wgmma",
+        swap=True, tile_k_bytes=256, store="tma"),
+    "wgmma-fp8-quantised": case(
+        matmul(130, 32, 272, E4M3, E4M3, "tensor_scale scale residual gelu_tanh"), "wgmma",
+        tile_p=128, store="tma"),
+    "wgmma-fp8-one-step": case(matmul(128, 32, 32, E5M2), "wgmma", tile_p=128, tile_k_bytes=32, stages=1),
+    "wgmma-widest": case(
+        matmul(70, 250, 144, "int8", "int8", "scale bias relu"), "wgmma",
+        tile_p=128, tile_q=256, consumers=2),
+    "wgmma-int4": case(matmul(70, 40, 301, "int4"), "wgmma"),
+    "wgmma-uint4": case(matmul(9, 70, 512, "uint4", "float16", "scale"), "wgmma", swap=True, split_k=2),
+    "wgmma-xor": case(matmul(70, 40, 1100, "int1", batch=2), "wgmma"),
+    "wgmma-and": case(matmul(20, 24, 2048, "int1", bit_op="and"), "wgmma"),
+    "wgmma-im2col": case(
+        conv((2, 9, 11), (80, 24), (2, 3), stride=(1, 2), padding=(1, 2), dilation=(2, 1)), "wgmma",
+        order="taps", cluster_p=2),
+    "wgmma-patch": case(
+        conv((2, 9, 10), (32, 24), 3, steps="bias residual", padding=1), "wgmma",
+        patch_width=8, tile_k_bytes=64, store="staged"),
+    "wgmma-fold": case(
+        conv((2, 12, 13), (3, 16), 5, stride=2, padding=2), "wgmma", fold=True, tile_k_bytes=64),
+    "wgmma-grouped": case(conv((1, 7, 7), (128, 32), 1, steps="bias", stride=2, groups=2), "wgmma", stages=1),
+    "wgmma-grouped-nchw": case(
+        conv((2, 5, 6), (18, 20), 3, "int8", "float32", "scale row_scale", groups=2, layout="nchw"), "wgmma",
+        tile_k_bytes=32),
+    "mma-odd": case(matmul(37, 45, 75, steps="bias residual"), "mma", stages=3, store="staged"),
+    "mma-transposed": case(
+        matmul(72, 40, 70, "bfloat16", a_layout="km", b_layout="kn", batch=2), "mma", store="tma"),
+    "mma-split-repacked": case(
+        matmul(20, 40, 301, "int8", "int8", "scale residual", b_layout="kn"), "mma", split_k=4, repack=True),
+    "mma-conv-nchw": case(
+        conv((2, 6, 7), (5, 12), 3, "tfloat32", padding=1, stride=(2, 1), layout="nchw"), "mma", swap=True),
+    "mma-int4-widened": case(matmul(33, 24, 200, "int4"), "mma"),
+    "mma-sm80-uint4": case(matmul(33, 24, 200, "uint4"), "mma", "sm_80", store="direct16"),
+    "mma-sm80-conv": case(
+        conv((1, 8, 8), (16, 32), 3, steps="bias relu", padding=1), "mma", "sm_80", store="staged"),
+    "mma-sm89-fp8": case(matmul(40, 48, 160, E4M3, E4M3, "scale"), "mma", "sm_89", store="direct8"),
+    "direct-warps-k": case(matmul(3, 50, 300), "mma_direct", swap=True, tile_q=8, warps_k=4, split_k=2),
+    "direct-depthwise": case(conv((1, 6, 6), (5, 5), 3, "uint8", padding=1, groups=5), "mma_direct"),
+    "direct-xor-complemented": case(matmul(9, 40, 100, "int1"), "mma_direct"),
+    "direct-sm80-xor": case(matmul(20, 24, 700, "int1"), "mma_direct", "sm_80"),
+    "chain-float16": case(chain(300, 40, (50, 24), "float16", "gelu"), "chain", store="tma"),
+    "chain-bfloat16": case(chain(33, 7, (16, 9, 5), "bfloat16", "sigmoid", "float32"), "chain"),
+    "chain-int8": case(chain(70, 64, (70, 32), "int8", "relu", "float16"), "chain", warp_rows=32),
+    "chain-int4": case(chain(40, 45, (33, 16), "int4", "none"), "chain", store="direct16"),
+    "chain-sm80-int4": case(chain(40, 64, (64, 16), "int4", "relu"), "chain", "sm_80"),
+    "dynamic-three-templates": bucketed(
+        matmul({"min": 2, "max": 330}, 40, 160, steps="row_scale residual"),
+        (16, "mma_direct", {"swap": True, "split_k": 2}),
+        (70, "mma", {"store": "staged"}),
+        (330, "wgmma", {"consumers": 2, "pingpong": True, "group": 4, "store": "tma"})),
+    "dynamic-batched-km": bucketed(
+        matmul({"min": 1, "max": 130}, 24, 150, "int8", a_layout="km", batch=2),
+        (20, "mma", {}),
+        (130, "wgmma", {"cluster_p": 2})),
+}
+# fmt: on
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    kind = KINDS[seed % len(KINDS)]
+    template = "chain" if kind == "chain" else rng.choice(("wgmma", "wgmma", "mma", "mma_direct"))
+    while True:
+        workload = random_workload(rng, kind)
+        small = workload.flops < 4e6
+        if small and (schedule := random_schedule(rng, BY_NAME[template], workload, small_card())):
+            return Case(workload, (Candidate(workload=workload, schedule=schedule),))
+
+
+CASES = DIRECTED | {f"random-{seed}": random_case(seed) for seed in range(8)}

@@ -1,0 +1,62 @@
+import threading
+
+import pytest
+from tests.cuda import emulator
+from tests.cuda.cases import CASES
+
+from warptune_tuner.kernels.cuda.build import build
+from warptune_tuner.kernels.template import Built
+from warptune_tuner.measure.cuda.gpu import Gpu
+from warptune_tuner.measure.runner import Builder
+
+
+@pytest.fixture(scope="session")
+def emulator_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("emulator")
+
+
+@pytest.fixture
+def emulated(monkeypatch, emulator_folder):
+    """For the length of one test, the driver and the compiler are the emulator's."""
+    emulator.install(monkeypatch, emulator_folder)
+    return Gpu(0)
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    return Gpu(0)
+
+
+@pytest.fixture(scope="module")
+def real_builds(real_gpu, tmp_path_factory):
+    """Every case for this card's own arch starts building at once, on all cores."""
+    with Builder(tmp_path_factory.mktemp("cache")) as builder:
+        abandon = threading.Event()
+        yield {
+            name: builder.submit(case.workload, case.candidates, case.device, abandon)
+            for name, case in CASES.items()
+            if case.arch == real_gpu.device.arch
+        }
+        abandon.set()
+
+
+@pytest.fixture(params=["emulator", pytest.param("card", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.getfixturevalue("emulated" if request.param == "emulator" else "real_gpu")
+
+
+@pytest.fixture
+def built_for(request, gpu, tmp_path_factory):
+    """Builds a case for `gpu`. One planned for an older arch keeps that arch's instructions."""
+
+    def built(case, name=None):
+        own, planned = gpu.device.capability, case.device.capability
+        if own < planned or (own != 90 and any(c.schedule["template"] == "wgmma" for c in case.candidates)):
+            pytest.skip(f"planned for {case.arch}, and this is {gpu.device.arch}")
+        if name and own == planned and request.node.get_closest_marker("gpu"):
+            answer = request.getfixturevalue("real_builds")[name].result()
+            assert isinstance(answer, Built), answer
+            return answer
+        return build(case.workload, case.plans, gpu.device, tmp_path_factory.mktemp("kernel"))
+
+    return built

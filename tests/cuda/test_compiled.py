@@ -1,0 +1,161 @@
+"""Kernels compiled for real cards, and read back as machine code. No GPU is needed."""
+
+import importlib.util
+import os
+import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from tests.cuda.cases import DIRECTED, case, chain, conv, matmul
+from tests.cuda.harness import BY_NAME, first_legal, plan_of
+
+from warptune_schemas import dtypes
+from warptune_tuner.kernels.cuda import toolchain
+from warptune_tuner.kernels.cuda.build import build
+from warptune_tuner.kernels.cuda.codegen import device_source
+from warptune_tuner.kernels.cuda.devices import reference_device
+
+H100 = reference_device("sm_90")
+ARCHS = ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
+
+
+def tool(name):
+    roots = importlib.util.find_spec("nvidia").submodule_search_locations
+    found = [path for root in roots for path in Path(root).glob(f"*/bin/{name}")] or [shutil.which(name)]
+    return Path(found[0] or pytest.skip(f"{name} is not installed"))
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def machine_code(plans, arch):
+        """Of each kernel, with ptxas's report on all."""
+        source = device_source([plan.program() for plan in plans], arch)
+        cubin, log = toolchain.compile_cubin(source, arch, ["--ptxas-options=-v"])
+        (tmp_path / "kernel.cubin").write_bytes(cubin)
+        environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
+        listing = output_of(tool("cuobjdump"), "-sass", tmp_path / "kernel.cubin", env=environment)
+        return [
+            part for part in listing.split("Function : ")[1:] if not part.startswith("warptune_prep")
+        ], log
+
+    return machine_code
+
+
+def assert_no_spills(log):
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize(
+    ("workload", "instruction"),
+    [
+        (matmul(4096, 4096, 4096), r"HGMMA\.\w+\.F32 "),
+        (matmul(4096, 4096, 4096, "bfloat16", steps="bias gelu", b_layout="kn"), r"HGMMA\.\w+\.F32\.BF16"),
+        (matmul(2048, 2048, 2048, "tfloat32"), r"HGMMA\.\w+\.F32\.TF32"),
+        (matmul(260, 4096, 4096, "int8"), r"IGMMA\.\w+\.S8\.S8"),
+        (matmul(16, 4096, 4096, "uint8"), r"IGMMA\.\w+\.U8\.U8"),
+        (matmul(4096, 4096, 4096, "int4"), r"IGMMA\.\w+\.S8\.S8"),
+        (matmul(4096, 4096, 4096, "float8_e4m3fn", steps="scale"), r"QGMMA\.\w+\.F32\.E4M3"),
+        (matmul(4096, 4096, 4096, "int1"), r"BGMMA\.\w+\.AND"),
+        (conv((32, 56, 56), (64, 64), 3, steps="bias relu", padding=1), "HGMMA"),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else str(value),
+)
+def test_the_best_hopper_seed_keeps_the_tensor_cores_fed(compiled, workload, instruction):
+    (code,), log = compiled([plan_of(workload, first_legal("wgmma", workload, H100), H100)], "sm_90")
+    assert re.search(instruction, code)
+    assert "UTMALDG" in code or workload.dtype == "int4"
+    assert "serialized" not in log, log
+    assert_no_spills(log)
+
+
+def test_fp8_keeps_the_multiply_of_each_row_block(compiled):
+    """ptxas 13.0 dropped the first of two multiplies into the same registers."""
+    (code,), _ = compiled(DIRECTED["wgmma-fp8-one-step"].plans, "sm_90")
+    assert len(re.findall(r"QGMMA\.64x32x32", code)) == 2
+
+
+def native_instruction(dtype, capability):
+    if dtypes.is_fp8(dtype):
+        # Cards with `wgmma` or its successor convert fp8 to half precision for `mma.sync`.
+        return "QMMA" if capability in (89, 120) else "HMMA"
+    if dtype == "int1":
+        return r"BMMA\.168256\.XOR" if capability < 90 else "[BI]MMA"
+    if dtypes.is_integer(dtype):
+        kind = ("U" if dtype[0] == "u" else "S") + ("4" if "4" in dtype and capability < 90 else "8")
+        return rf"IMMA\.\d+\.{kind}\.{kind}"
+    return {"float16": r"HMMA\.16816\.F32 ", "bfloat16": r"HMMA\.\S+BF16", "tfloat32": r"HMMA\.\S+TF32"}[
+        dtype
+    ]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_dtype_compiles_to_its_own_instruction(compiled, arch):
+    capability = reference_device(arch).capability
+    served = [dtype for dtype in get_args(dtypes.DType) if capability >= 89 or not dtypes.is_fp8(dtype)]
+    cases = [
+        case(matmul(64, 64, 1024, dtype), name, arch) for dtype in served for name in ("mma", "mma_direct")
+    ]
+    cases += [case(chain(64, 64, (64, 16), dtype, "relu"), "chain", arch) for dtype in ("float16", "int4")]
+    kernels, log = compiled([plan for each in cases for plan in each.plans], arch)
+    assert len(kernels) == len(cases)
+    for code in kernels:
+        each = cases[int(re.match(r"\w+_(\d+)", code)[1])]
+        assert re.search(native_instruction(each.workload.dtype, capability), code), each
+        if each.candidates[0].schedule["template"] == "mma":
+            assert "LDGSTS" in code and "LDSM" in code
+    assert_no_spills(log)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_an_accepted_plan_compiles_within_its_registers(seed):
+    rng, kind = random.Random(seed), KINDS[seed % 4]
+    name = "chain" if kind == "chain" else ("wgmma", "mma", "wgmma", "mma_direct")[seed // 4]
+    device, schedule = H100 if name == "wgmma" else reference_device(rng.choice(ARCHS)), None
+    while not schedule:
+        workload = random_workload(rng, kind, scale=1 if kind == "chain" else 4)
+        schedule = random_schedule(rng, BY_NAME[name], workload, device)
+    program = plan_of(workload, schedule, device).program()
+    _, log = toolchain.compile_cubin(
+        device_source([program], device.arch), device.arch, ["--ptxas-options=-v"]
+    )
+    used = dict(re.findall(r"entry function 'warptune_(\w+)'.*?Used (\d+) registers", log, re.S))
+    for launch in program.launches:
+        registers, geometry = int(used[launch.function.attrs["global_symbol"]]), launch.geometry
+        assert registers * geometry.threads * geometry.blocks_per_sm <= 65536
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    chosen = DIRECTED["dynamic-three-templates"]
+    return build(chosen.workload, chosen.plans, chosen.device, tmp_path_factory.mktemp("kernel"))
+
+
+def needed(library):
+    return set(re.findall(r"\(NEEDED\).*\[(\w+)", output_of("readelf", "--dynamic", library)))
+
+
+def test_the_library_needs_only_tvm_ffi_and_libc(built):
+    # Before glibc 2.34, libdl and libpthread were separate.
+    assert needed(built.library) - {"libdl", "libpthread"} == {"libtvm_ffi", "libc"}
+    assert (built.folder / "kernel.cubin").read_bytes() in built.library.read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+def test_the_standalone_source_compiles_with_nvcc(built, tmp_path):
+    ffi, library = toolchain.ffi_folder(), tmp_path / "kernel.so"
+    flags = "-std=c++17 -gencode arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC -ltvm_ffi"
+    output_of(
+        "nvcc", *flags.split(), f"-I{ffi}/include", f"-L{ffi}/lib", built.folder / "kernel.cu", "-o", library
+    )
+    assert "__tvm_ffi_run" in output_of("readelf", "--dyn-syms", "--wide", library)

@@ -1,0 +1,92 @@
+"""The launcher refuses a bad call before any launch, and names the argument."""
+
+import ctypes
+
+import pytest
+from tests.cuda import emulator
+from tests.cuda.cases import case, matmul
+
+from warptune_tuner.kernels.cuda.build import build
+from warptune_tuner.measure.cuda.gpu import Gpu, Memory
+from warptune_tuner.measure.cuda.library import Library
+
+CASE = case(matmul({"min": 4, "max": 32}, 16, 128, steps="residual"), "mma_direct", split_k=2)
+A, B, RESIDUAL, OUT, WORKSPACE = range(5)
+ROOM = 2**14
+PADDED_ROWS = (ctypes.c_int64 * 2)(136, 1)
+
+
+@pytest.fixture(scope="module")
+def built(emulator_folder, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        emulator.install(patch, emulator_folder)
+        yield build(CASE.workload, CASE.plans, CASE.device, tmp_path_factory.mktemp("kernel"))
+
+
+@pytest.fixture
+def call(built):
+    """Runs with some tensors moved, or one field of a DLPack description changed."""
+    gpu, memory = Gpu(0), Memory(5 * ROOM)
+
+    def run(m=8, moved=None, described=None, count=5):
+        gpu.fill(memory.address, memory.size, 0)
+        gpu.fill(memory.address + OUT * ROOM, ROOM, 0xFF)
+        offsets = {index: index * ROOM for index in range(count)} | (moved or {})
+        with Library(gpu, built, CASE.workload, m) as library:
+            del library._tensors[count:]
+            if described:
+                index, field, value = described
+                setattr(library._tensors[index], field, value)
+            library.run([memory.address + offset for offset in offsets.values()])
+        return gpu.read(memory.address + offsets[OUT], 2 * 16 * m)
+
+    return run
+
+
+def shape(*extents):
+    return (ctypes.c_int64 * len(extents))(*extents)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"described": (B, "code", 4)}, "b: dtype must be float16"),
+        ({"described": (OUT, "bits", 32)}, "out: dtype must be float16"),
+        ({"described": (A, "rank", 1)}, "a: shape must have 2 axes, not 1"),
+        ({"described": (B, "shape", shape(16, 127))}, "b: shape must have 128 on axis 1, not 127"),
+        ({"described": (OUT, "shape", shape(9, 16))}, "out: shape must have 8 on axis 0, not 9"),
+        ({"m": 3}, "a: shape has m = 3, outside this kernel's range of 4 to 32"),
+        ({"m": 33}, "a: shape has m = 33, outside"),
+        ({"described": (A, "strides", ctypes.addressof(PADDED_ROWS))}, "a: must be contiguous"),
+        ({"described": (B, "device", (1, 0))}, "b: must be on a CUDA device"),
+        ({"described": (OUT, "device", (2, 1))}, "out: is on device cuda:1, but a is on cuda:0"),
+        ({"moved": {B: B * ROOM + 8}}, "b: must have 16-byte alignment"),
+        ({"described": (OUT, "byte_offset", 2)}, "out: must have 16-byte alignment"),
+        ({"moved": {OUT: A * ROOM}}, "out: overlaps a"),
+        ({"moved": {OUT: RESIDUAL * ROOM + 16}}, "out: overlaps residual"),
+        ({"moved": {WORKSPACE: OUT * ROOM + 16}}, "workspace: overlaps out"),
+        ({"described": (WORKSPACE, "shape", shape(16))}, "workspace: needs 4096 bytes, has 16"),
+    ],
+)
+def test_a_bad_tensor_is_refused_by_name(call, change, words):
+    with pytest.raises(ValueError, match=words):
+        call(**change)
+
+
+def test_a_missing_argument_is_refused(call):
+    with pytest.raises(TypeError, match="expected 3 inputs, out and workspace, but got 4"):
+        call(count=4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"m": 4},
+        {"m": 32},
+        {"moved": {RESIDUAL: 2 * ROOM + 16}},
+        {"moved": {OUT: RESIDUAL * ROOM}},
+        {"described": (WORKSPACE, "shape", shape(2**20))},
+    ],
+)
+def test_a_good_call_runs(call, change):
+    assert set(call(**change)) == {0}

@@ -1,0 +1,77 @@
+"""Kernels against the NumPy reference, on the emulator and on a card."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+from tests.cuda.cases import CASES, DIRECTED, case, conv, matmul
+from tests.cuda.harness import BY_NAME, run, run_and_compare
+
+from warptune_schemas.dtypes import DType, OutDType
+from warptune_schemas.workload import Step
+from warptune_tuner.kernels.cuda.build import build
+from warptune_tuner.kernels.cuda.emit import wgmma
+from warptune_tuner.kernels.cuda.emit.stage_loaders import LOADERS
+from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS
+from warptune_tuner.kernels.cuda.plans.store import STORES
+from warptune_tuner.measure.inputs import make_inputs
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_element_is_within_its_bound(gpu, built_for, name):
+    built = built_for(CASES[name], name)
+    for m in CASES[name].sizes:
+        assert run_and_compare(gpu, CASES[name].workload, built, m) <= 1
+
+
+def test_the_directed_cases_take_every_path():
+    candidates = [candidate for each in DIRECTED.values() for candidate in each.candidates]
+    plans = [plan for each in DIRECTED.values() for plan in each.plans]
+
+    def used(knob):
+        return {candidate.schedule.get(knob) for candidate in candidates}
+
+    assert (used("template"), used("store"), used("trigger")) == (set(BY_NAME), set(STORES), set(TRIGGERS))
+    assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack"))
+    assert {feed.loader for plan in plans for feed in getattr(plan, "feeds", ())} == set(LOADERS)
+    splits = {each.schedule["template"] for each in candidates if each.schedule.get("split_k", 1) > 1}
+    assert splits == {"wgmma", "mma", "mma_direct"}
+    assert {each.workload.dtype for each in candidates} == set(get_args(DType))
+    assert {each.workload.result_dtype for each in candidates} == set(get_args(OutDType))
+    assert {step for each in candidates for step in each.workload.steps} == set(get_args(Step))
+
+
+# Each has a k that ends inside a stage, with the input to spoil and the outputs that depend on it.
+SPOILED = {
+    "next-row": (case(matmul(20, 24, 72), "wgmma"), np.s_[7], np.s_[7]),
+    "next-row-narrow": (case(matmul(20, 24, 37), "mma"), np.s_[7], np.s_[7]),
+    "next-group": (
+        case(conv((1, 5, 5), (160, 16), 1, stride=2, groups=2), "wgmma"),
+        np.s_[..., 80:],
+        np.s_[..., 8:],
+    ),
+    "next-pixel-folded": (
+        case(conv((1, 4, 12), (3, 8), 3), "wgmma", fold=True, tile_k_bytes=32),
+        np.s_[:, :, 6],
+        np.s_[:, :, 4:7],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPOILED)
+def test_a_nan_reaches_only_the_outputs_that_depend_on_it(gpu, built_for, name):
+    chosen, source, reached = SPOILED[name]
+    workload, (m,) = chosen.workload, chosen.sizes
+    inputs = make_inputs(workload, m, np.random.default_rng(0))
+    inputs[0][source] = np.nan
+    wanted = np.zeros(workload.output.shape, bool)
+    wanted[reached] = True
+    np.testing.assert_array_equal(np.isnan(run(gpu, workload, built_for(chosen), m, inputs)), wanted)
+
+
+def test_the_emulator_catches_a_block_that_exits_before_its_peers_release(emulated, monkeypatch, tmp_path):
+    monkeypatch.setattr(wgmma._Pipeline, "_outlive_releases", lambda *_: None)
+    chosen = DIRECTED["wgmma-multicast-one-step"]
+    built = build(chosen.workload, chosen.plans, chosen.device, tmp_path)
+    with pytest.raises(RuntimeError, match="a block that has exited"):
+        run_and_compare(emulated, chosen.workload, built, *chosen.sizes)
