@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from warptune.errors import ServerError
 from warptune.runtime.kernel import Kernel, load
 from warptune.runtime.library import local_gpus
-from warptune.tuning import WorkloadLike, as_workload, tune_on
+from warptune.tuning import Model, WorkloadLike, as_workload, checked, tune_on
 from warptune_schemas.fleet import Worker
 from warptune_schemas.job import (
     BatchRequest,
@@ -30,7 +30,6 @@ from warptune_schemas.job import (
 )
 from warptune_schemas.record import History, KernelFilter, KernelRecord
 
-Model = TypeVar("Model", bound=BaseModel)
 Targeted = TypeVar("Targeted", bound=Target)
 
 _LONG_POLL_SECONDS = 30.0
@@ -86,7 +85,7 @@ class Client:
         progress: bool | None = None,
     ) -> Kernel:
         """The server's best kernel, tuned first if need be. See `warptune.tune`."""
-        options = JobOptions(trials=trials, seconds=seconds, arch=arch, device=device, force=force)
+        options = checked(JobOptions, trials=trials, seconds=seconds, arch=arch, device=device, force=force)
         return tune_on(self, workload, options, progress)
 
     def load(self, kernel_id: str) -> Kernel:
@@ -152,7 +151,7 @@ class Client:
     def best(self, request: BestRequest | WorkloadLike, **options: Any) -> KernelRecord:
         """The best stored record, with no tuning. A workload takes `arch`, `device` and `predict`."""
         if not isinstance(request, BestRequest):
-            request = BestRequest(workload=as_workload(request), **options)
+            request = checked(BestRequest, workload=as_workload(request), **options)
         return self._ask(KernelRecord, "POST", "/v1/best", body=_for_own_gpu(request))
 
     def kernels(

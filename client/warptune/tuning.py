@@ -6,7 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from warptune.backend import Backend, open_backend
 from warptune.errors import ServerError, TuningError
@@ -15,9 +17,11 @@ from warptune.runtime.kernel import Kernel
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.errors import HostFaultError, WarptuneError
 from warptune_schemas.job import Job, JobOptions, JobRequest
+from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.record import KernelRecord
-from warptune_schemas.workload import Workload, parse_workload
+from warptune_schemas.workload import Workload, describe_error, parse_workload
 
+Model = TypeVar("Model", bound=BaseModel)
 WorkloadLike = Workload | Mapping[str, Any] | Entry
 
 JOBS_IN_FLIGHT = 3
@@ -62,6 +66,14 @@ Watcher = Callable[[int, Job], None]
 
 def as_workload(workload: WorkloadLike) -> Workload:
     return workload.workload if isinstance(workload, Entry) else parse_workload(workload)
+
+
+def checked(model: type[Model], **fields: Any) -> Model:
+    """A request made of a caller's arguments. A bad one raises our error, not Pydantic's."""
+    try:
+        return model(**fields)
+    except ValidationError as error:
+        raise InvalidRequestError(*describe_error(error.errors()[0])) from None
 
 
 def tuning_task(backend: Backend, workload: Workload, options: JobOptions) -> Task:
@@ -158,6 +170,6 @@ def tune(
     `trials=0` predicts a kernel without measuring. By default, progress is shown on a terminal only.
     """
     workload = as_workload(workload)
-    options = JobOptions(trials=trials, seconds=seconds, arch=arch, device=device, force=force)
+    options = checked(JobOptions, trials=trials, seconds=seconds, arch=arch, device=device, force=force)
     with open_backend() as backend:
         return tune_on(backend, workload, options, progress)

@@ -14,6 +14,16 @@ MAX_EXTENT = 2**31 - 2**16
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.0*)?")
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for `json`, which by itself keeps the last of two values."""
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"{name!r:.40} is given twice in one object")
+        fields[name] = value
+    return fields
+
+
 def _whole_number(value: Any) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)

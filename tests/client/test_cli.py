@@ -10,10 +10,11 @@ import pytest
 
 import warptune
 from warptune.cli import bench, show
-from warptune.runtime.library import ffi
+from warptune.runtime import library
 from warptune.standalone import find_nvcc
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.trial import Vendor
+from warptune_tuner.devices import device_for
 
 FLAGS = "matmul --m 12 --n 13 --k 14 --dtype int8 --arch cpu"
 SMALL = {"op": "matmul", "m": 12, "n": 13, "k": 14, "dtype": "int8"}
@@ -155,6 +156,19 @@ def test_the_example_callers_run_a_standalone_kernel(remote):
     assert b"from C++: exact" in result.stdout and not result.returncode, result.stderr.decode()
 
 
+def test_a_predicted_gpu_bundle_is_built_with_no_gpu_and_refused_by_another_arch(command, monkeypatch):
+    line = "tune matmul --m 260 --n 512 --k 512 --dtype int8 --arch sm_90a --trials 0 --out b --json"
+    [record] = json.loads(command(line).out)
+    assert (record["arch"], record["origin"]) == ("sm_90", "predicted")
+    assert record["latency_us"] is None and record["check"] is None
+    files = read_bundle(record["path"]).files
+    assert b"mma" in files["kernel.cu"] and files["kernel.cubin"] in files["kernel.so"]
+    for gpus, here in (((), "cpu"), ((device_for("sm_80"),), "sm_80")):
+        monkeypatch.setattr(library, "local_gpus", lambda gpus=gpus: gpus)
+        with pytest.raises(warptune.BundleError, match=f"is for sm_90, and this host has .*{here}"):
+            warptune.load(record["path"])
+
+
 def test_a_gpu_kernel_is_exported_as_one_source_file_and_with_nvcc_a_library(command, remote, tmp_path):
     assert (
         command("tune matmul --m 1..4 --n 64 --k 64 --dtype int8 --arch sm_90 --trials 0 --out b").status == 0
@@ -165,6 +179,6 @@ def test_a_gpu_kernel_is_exported_as_one_source_file_and_with_nvcc_a_library(com
     if not find_nvcc():
         assert "nvcc was not found" in ran.err
         return
-    run = ffi().load_module(str(tmp_path / "build/tiny.so"))["run"]
+    run = library.ffi().load_module(str(tmp_path / "build/tiny.so"))["run"]
     with pytest.raises(ValueError, match="a: must be on a CUDA device"):
         run(np.ones((3, 64), np.int8), None, None, None)

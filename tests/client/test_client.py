@@ -66,3 +66,11 @@ def test_waiting_outlasts_a_lost_connection(client, monkeypatch, follow):
 
     monkeypatch.setattr(httpx.Client, "send", flaky)
     assert (follow(client, job.id).state, faults) == ("succeeded", [])
+
+
+@pytest.mark.parametrize("option", [{"trials": -1}, {"seconds": 0}, {"arch": "volta"}])
+def test_a_bad_option_raises_our_error_and_is_named(client, option):
+    workload = {"op": "matmul", "m": 1, "n": 1, "k": 1, "dtype": "int8"}
+    for call in (warptune.tune, client.tune, client.best):
+        with pytest.raises(warptune.WarptuneError, match=f"^{next(iter(option))}: "):
+            call(workload, **option)

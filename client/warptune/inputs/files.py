@@ -14,7 +14,7 @@ from warptune.errors import InputFileError
 from warptune.inputs.listing import Entry, Listing
 from warptune.inputs.tables import FIELDS, read_table
 from warptune_schemas.errors import InvalidWorkloadError
-from warptune_schemas.fields import Size
+from warptune_schemas.fields import Size, without_repeats
 from warptune_schemas.workload import parse_workload
 
 Located = tuple[str, Any, str]
@@ -79,7 +79,7 @@ def _items(text: str) -> Iterator[Located]:
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one for JSON, many for JSON Lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
     end, line, counted = 0, 1, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
@@ -94,15 +94,6 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
         except ValueError as error:
             raise InputFileError(f"in the JSON that starts on line {line}: {error}") from None
         yield line, value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"{name!r:.40} is given twice in one object")
-        fields[name] = value
-    return fields
 
 
 def _flatten(place: str, value: Any, group: str = "") -> Iterator[Located]:

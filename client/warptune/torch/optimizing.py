@@ -18,7 +18,7 @@ from warptune.torch.ops import register
 from warptune.torch.regions import LAYERS, Dispatcher, find_regions
 from warptune.torch.running import Call, difference, inference_twin
 from warptune.torch.sites import Candidate, Fused, find_sites
-from warptune.tuning import fetch_kernel, tune_all
+from warptune.tuning import checked, fetch_kernel, tune_all
 from warptune_schemas.job import JobOptions
 from warptune_schemas.workload import Workload
 
@@ -79,7 +79,7 @@ def optimize(
     and whenever a gradient is wanted. Its `warptune_report` says what was swapped, and is printed unless
     `quiet`. float32 layers are swapped only where PyTorch itself may round to tfloat32, or `allow_tf32`.
     """
-    options = JobOptions(trials=trials, seconds=seconds)
+    options = checked(JobOptions, trials=trials, seconds=seconds)
     model, call = inference_twin(module), Call.of(example_inputs)
     for part in model.modules():
         if isinstance(vars(part).get("forward"), Dispatcher):

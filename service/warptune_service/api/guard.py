@@ -7,7 +7,6 @@ import re
 import secrets
 from collections.abc import AsyncIterator
 from functools import lru_cache
-from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warptune_schemas import fleet
 from warptune_schemas.errors import WarptuneError
+from warptune_schemas.fields import without_repeats
 from warptune_schemas.problem import ForbiddenError, MalformedError, TooLargeError, UnauthorizedError
 from warptune_service.api.problems import problem_for
 from warptune_service.fleet.joining import JOIN_PATH
@@ -78,15 +78,6 @@ def _secret(headers: Headers) -> str | None:
     return value.strip() if kind.lower() == "bearer" else ""
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"the field {name!r:.60} is given twice")
-        fields[name] = value
-    return fields
-
-
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
 
@@ -94,7 +85,7 @@ def _refuse_constant(name: str) -> None:
 def _check_json(body: bytes) -> None:
     too_deep = MalformedError(f"the body's nesting is limited to {MAX_NESTING} levels")
     try:
-        level = [json.loads(body, object_pairs_hook=_unique, parse_constant=_refuse_constant)]
+        level = [json.loads(body, object_pairs_hook=without_repeats, parse_constant=_refuse_constant)]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

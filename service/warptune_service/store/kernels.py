@@ -15,13 +15,12 @@ from warptune_schemas.record import ID_PATTERN, History, KernelFilter, KernelRec
 from warptune_schemas.workload import Workload
 from warptune_service.store.database import Database, insert_new
 from warptune_service.store.devices import id_of, read_device, register
-from warptune_service.store.paging import fetch_page
+from warptune_service.store.paging import every_row, fetch_page
 from warptune_service.store.tables import bests, bundles, devices, kernels
 
 _ENTRIES = sa.select(kernels, bests.c.pinned, bests.c.trials_given).outerjoin_from(
     kernels, bests, bests.c.kernel_id == kernels.c.id
 )
-_CHUNK = 1000
 
 
 @dataclass(frozen=True)
@@ -163,15 +162,7 @@ class Kernels:
 
     def everything(self) -> Iterator[Entry]:
         """Oldest first."""
-        last = 0
-        while True:
-            query = _ENTRIES.where(kernels.c.seq > last).order_by(kernels.c.seq).limit(_CHUNK)
-            with self._database.read() as connection:
-                rows = connection.execute(query).all()
-            if not rows:
-                return
-            yield from map(_entry, rows)
-            last = rows[-1].seq
+        return map(_entry, every_row(self._database, _ENTRIES, kernels.c.seq))
 
     def bundle(self, kernel_id: str) -> bytes | None:
         query = sa.select(bundles.c.content).where(bundles.c.kernel_id == kernel_id)

@@ -16,7 +16,7 @@ from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Workload, parse_workload
 from warptune_service.store.database import Database
 from warptune_service.store.devices import id_of, read_device
-from warptune_service.store.paging import fetch_page
+from warptune_service.store.paging import every_row, fetch_page
 from warptune_service.store.tables import devices, priors, trials
 
 _WITH_DEVICE = sa.select(trials, devices.c.spec).join_from(trials, devices)
@@ -85,15 +85,8 @@ class Trials:
 
     def everything(self) -> Iterator[tuple[str, float, Trial]]:
         """Each trial with its uid and time, oldest first."""
-        last = 0
-        while True:
-            query = _WITH_DEVICE.where(trials.c.seq > last).order_by(trials.c.seq).limit(_CHUNK)
-            with self._database.read() as connection:
-                rows = connection.execute(query).all()
-            if not rows:
-                return
-            yield from ((row.uid, row.created_at, _trial(row)) for row in rows)
-            last = rows[-1].seq
+        for row in every_row(self._database, _WITH_DEVICE, trials.c.seq):
+            yield row.uid, row.created_at, _trial(row)
 
     def newest(self, arch: str, limit: int) -> tuple[list[Trial], int]:
         """The newest trials of an arch, oldest first, and the sequence number of the last."""
