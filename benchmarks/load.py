@@ -42,6 +42,7 @@ WARPTUNE = [sys.executable, "-c", "from warptune.cli import main; main()"]
 CPU = local_slots("cpu")[0].device
 TRIALS_PER_KERNEL = 10
 CONNECTIONS = 8
+ARCHS = ("cpu", "sm_90")
 RANDOM_BEST = """
 request = function()
   local index = math.random(0, %d)
@@ -213,7 +214,7 @@ def main():
         with running([*WARPTUNE, "serve", "--no-worker", "--port", str(port)], environment) as server:
             # A prediction waits for the first fit of the prior, which would otherwise overlap the rates.
             first = {"workload": {"op": "matmul", "m": 1, "n": 8, "k": 8, "dtype": "int8"}, "predict": True}
-            until(lambda: http.post("/v1/best", json=first).is_success)
+            until(lambda: all(http.post("/v1/best", json=first | {"arch": a}).is_success for a in ARCHS))
             measure_rates(url, script)
             measure_under_a_job(http, url, script, worker)
             measure_growth(http, url, psutil.Process(server.pid), worker, options.jobs)

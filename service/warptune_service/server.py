@@ -16,12 +16,13 @@ from warptune_schemas.problem import InvalidRequestError
 from warptune_service.api.app import create_app
 from warptune_service.children import start_child, stop_child
 from warptune_service.fleet.cluster import Cluster
-from warptune_service.jobs.stations import describe_worker
+from warptune_service.jobs.priors import shipped_archs
+from warptune_service.jobs.sidecar import Sidecar
+from warptune_service.jobs.stations import describe_workers
 from warptune_service.logs import configure_logs
 from warptune_service.service import Service
 from warptune_service.settings import Settings, connect_host
 from warptune_service.store.tokens import new_secret
-from warptune_tuner.devices import local_slots
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +76,12 @@ def _check_certificate(settings: Settings) -> None:
 
 
 def _start_local_worker(service: Service, url: str, token: str, arch: str | None) -> _LocalWorker:
-    if not (slots := local_slots(arch)):
+    # The driver and NVRTC would stay in this process's memory.
+    if not (workers := Sidecar(lasting=False).call(describe_workers, arch)):
         raise HostFaultError(f"this host has no {arch} device")
-    for slot in slots:
+    for worker in workers:
         # A request may come before the worker has joined, and must mean its device all the same.
-        service.store.devices.add(describe_worker(slot).hardware)
+        service.store.devices.add(worker.hardware)
     settings = service.settings
     certificate = str(settings.tls_cert or "")
     options = {"server": url, "token": token, "arch": arch, "certificate": certificate}
@@ -109,8 +111,9 @@ def serve(
             local = stack.enter_context(closing(_start_local_worker(service, url, local_token, arch)))
         cluster = None
         if not api_only:
-            for device in service.store.devices.known():
-                service.advisor.prepare(device.arch)
+            # A fresh database has no priors, and the first job or prediction would wait for a whole fit.
+            for each in (*(device.arch for device in service.store.devices.known()), *shipped_archs()):
+                service.advisor.prepare(each)
             cluster = stack.enter_context(closing(Cluster(settings, service.store, service.executor.pool)))
         # Jobs are put back and the worker is stopped while the scheduler still runs.
         if local:

@@ -300,7 +300,8 @@ class Service:
 
     def _predict(self, workload: Workload, device: Device) -> KernelRecord:
         check_supported(workload, device)
-        record = records.predicted_record(workload, device, self.advisor.predict(workload, device))
+        candidates = self.advisor.predict(workload, device)
+        record = records.predicted_record(workload, device, candidates, self.advisor.toolchain(device))
         with self._predicting:
             for entry in self.store.kernels.of_workload(workload, device):
                 earlier = entry.record

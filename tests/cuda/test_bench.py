@@ -94,6 +94,19 @@ def test_a_time_under_the_roofline_is_refused(bench, sabotaged, monkeypatch):
         bench.trial(WORKLOAD, sabotaged("none"))
 
 
+def test_a_disturbed_timing_is_repeated_until_patience_ends(bench, sabotaged, monkeypatch):
+    built, disturbances = sabotaged("none"), [False, True]
+    with monkeypatch.context() as patch:
+        patch.setattr(timer.Timer, "_disturbed", lambda _: disturbances.pop())
+        assert bench.trial(WORKLOAD, built).latency_us > 0
+    assert not disturbances
+    # Now every tick of the emulator's clock looks like another process's turn.
+    monkeypatch.setattr(timer, "_INTERRUPTION_NS", 1)
+    monkeypatch.setattr(timer, "_PATIENCE_S", 0)
+    with pytest.raises(HostFaultError, match="another process"):
+        bench.trial(WORKLOAD, built)
+
+
 def test_a_finished_job_gives_its_workspace_back(bench, tmp_path):
     case = DIRECTED["direct-warps-k"]
     built = build(case.workload, case.plans, case.device, tmp_path)
@@ -136,7 +149,7 @@ while time.monotonic() < end:
 @pytest.mark.gpu
 def test_another_process_on_the_gpu_is_noticed(real_gpu, monkeypatch):
     clock = timer.Timer(real_gpu)
-    replay = lambda: real_gpu.fill(real_gpu.report.address, 64, 0), timer.Sweep([[]], 1, True)
+    replay = lambda: real_gpu.launch("watch", 1, 10_000, real_gpu.report.address), timer.Sweep([[]], 1, True)
     with subprocess.Popen([sys.executable, "-c", HOG], stdout=subprocess.PIPE, text=True) as hog:
         try:
             assert hog.stdout.readline() == "busy\n"

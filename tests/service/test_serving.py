@@ -16,7 +16,10 @@ from tests.service.scripted import matmul, until
 import warptune
 from warptune_service.fleet.certificates import Authority, new_key
 from warptune_service.health import server_is_healthy, worker_is_healthy
+from warptune_service.jobs.priors import edition, shipped_archs
 from warptune_service.settings import Settings
+from warptune_service.store import Store
+from warptune_tuner.search import shipped_trials
 
 
 def unverified():
@@ -57,6 +60,20 @@ def test_a_served_bundle_is_exact(fleet, tmp_path):
         warptune.load(tmp_path / "kernel.zip")(a, b), a.astype(int) @ b.astype(int).T
     )
     assert server_is_healthy(Settings(port=fleet.port, tls_cert=fleet.folder / "cert.pem"))
+
+
+def test_a_gpu_prediction_loads_no_compiler_into_the_server(fleet):
+    body = {"workload": matmul(7), "arch": "sm_80", "predict": True}
+    assert fleet.http.post("/v1/best", json=body).json()["toolchain"]["nvrtc"]
+    loaded = " ".join(region.path for region in psutil.Process(fleet.server.pid).memory_maps())
+    assert not [name for name in ("libnvrtc", "libtvm", "libxgboost") if name in loaded]
+
+
+def test_the_shipped_trials_are_fitted_before_anyone_asks(fleet):
+    with closing(Store(fleet.settings.database)) as store:
+        for arch in shipped_archs():
+            prior = until(lambda arch=arch: store.trials.prior(arch, edition()), seconds=240)
+            assert prior.trials == len(shipped_trials(arch))
 
 
 def test_every_port_but_the_apis_demands_our_certificate(fleet, tmp_path):

@@ -11,6 +11,7 @@ from warptune_service.jobs import searching
 from warptune_service.jobs.priors import Priors
 from warptune_service.jobs.sidecar import Sidecar
 from warptune_service.store import Store
+from warptune_tuner.devices import toolchain
 
 _QUICK_FIT_TRIALS = 1000
 """A fit of fewer takes less time than starting a child for it."""
@@ -45,6 +46,10 @@ class Advisor:
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return searching.predict(self.prior(device.arch), workload, device)
 
+    def toolchain(self, device: Device) -> dict[str, str]:
+        """What this host would build a prediction with."""
+        return toolchain(device)
+
     def prepare(self, arch: str) -> None:
         """This arch has new trials, or work for it is likely."""
 
@@ -56,7 +61,8 @@ class ServerAdvisor(Advisor):
     """Searches in a child process, and refits between jobs. Only an arch's first fit is waited for."""
 
     def __init__(self, store: Store, location: str | Path, is_busy: Callable[[], bool]) -> None:
-        self._searcher = Sidecar()
+        self._searcher = Sidecar(lasting=True)
+        self._gpu_toolchain: dict[str, str] = {}
         self._priors = Priors(store, location, is_busy, self._preload)
 
     def prior(self, arch: str) -> bytes:
@@ -71,6 +77,13 @@ class ServerAdvisor(Advisor):
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return self._searcher.call(searching.predict, self.prior(device.arch), workload, device)
+
+    def toolchain(self, device: Device) -> dict[str, str]:
+        if not device.is_gpu:
+            return toolchain(device)
+        # Asking NVRTC for its version loads it, which takes 50 MB for good.
+        self._gpu_toolchain = self._gpu_toolchain or Sidecar(lasting=False).call(toolchain, device)
+        return self._gpu_toolchain
 
     def prepare(self, arch: str) -> None:
         self._priors.refit_later(arch)

@@ -1,22 +1,28 @@
 """One stored prior for each arch, refitted behind the jobs that use it."""
 
 import logging
+import operator
+import pickle
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from warptune_schemas.errors import WarptuneError
+from warptune_service.jobs import searching
 from warptune_service.jobs.sidecar import Sidecar
 from warptune_service.store import Store
 from warptune_service.store.trials import StoredPrior
 from warptune_tuner import search
+from warptune_tuner.search import shipped
 
 log = logging.getLogger(__name__)
 
-MAX_FIT_TRIALS = 25_000
+MAX_FIT_TRIALS = 16_000
 """The newest stored trials that a fit reads, which bounds its time and memory."""
 
 _QUIET_SECONDS = 1.0
@@ -33,14 +39,15 @@ def edition() -> str:
     return f"{search.MODEL_VERSION} warptune {metadata.version('warptune')} xgboost {xgboost}"
 
 
-def _fit(location: str | Path, arch: str) -> None:
-    store = Store(location)
-    try:
-        stored, last_trial = store.trials.newest(arch, MAX_FIT_TRIALS)
-        trials = [*search.shipped_trials(arch), *stored]
-        store.trials.add_prior(arch, edition(), last_trial, len(trials), search.Prior.fit(trials).dumps())
-    finally:
-        store.close()
+def shipped_archs() -> list[str]:
+    return sorted(path.name.partition(".")[0] for path in shipped.FOLDER.glob("*.jsonl.xz"))
+
+
+def _read_trials(location: str | Path, arch: str) -> tuple[bytes, int]:
+    """Pickled, as they only pass through the server on their way to the fit."""
+    with closing(Store(location)) as store:
+        trials, last_trial = store.trials.newest(arch, MAX_FIT_TRIALS)
+    return pickle.dumps(trials), last_trial
 
 
 class Priors:
@@ -55,7 +62,8 @@ class Priors:
     ) -> None:
         self._store, self._location, self._is_busy, self._ready = store, location, is_busy, ready
         self._held: dict[str, StoredPrior] = {}
-        self._fitter, self._fitting = Sidecar(niceness=10), threading.Lock()
+        self._fitter = Sidecar(lasting=False, niceness=10)
+        self._fitting: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._changed = threading.Condition()
         self._due: dict[str, float] = {}
         self._closed = False
@@ -73,18 +81,12 @@ class Priors:
 
     def refit(self, arch: str, *, here: bool = False, unless_any: bool = False) -> StoredPrior:
         """Fit now, in the child or `here`, unless the newest prior has seen every trial."""
-        with self._fitting:
+        with self._fitting[arch]:
             prior = self.newest(arch)
             if prior and (unless_any or not self._store.trials.count_after(arch, prior.last_trial, 1)):
                 return prior
             started = time.monotonic()
-            if here:
-                _fit(self._location, arch)
-            else:
-                try:
-                    self._fitter.call(_fit, self._location, arch)
-                finally:
-                    self._fitter.rest()
+            self._fit(arch, here)
             log.info("prior refitted", extra={"arch": arch, "seconds": round(time.monotonic() - started, 2)})
             prior = self.newest(arch)
         assert prior is not None
@@ -101,6 +103,17 @@ class Priors:
             self._changed.notify()
         self._fitter.close()
         self._thread.join()
+
+    def _fit(self, arch: str, here: bool) -> None:
+        """One child reads and the next fits, so that none holds both a database's driver and XGBoost."""
+        stored, last_trial = pickle.dumps([]), 0
+        if self._store.trials.count_after(arch, 0, 1):
+            read = operator.call if here else self._fitter.call
+            stored, last_trial = read(_read_trials, self._location, arch)
+        has_trials = last_trial or arch in shipped_archs()
+        fit = self._fitter.call if has_trials and not here else operator.call
+        content, count = fit(searching.fit, arch, stored)
+        self._store.trials.add_prior(arch, edition(), last_trial, count, content)
 
     def _next_arch(self) -> str | None:
         """Wait for a lull, as a fit slows builds and disturbs timings on the CPU, but not for ever."""

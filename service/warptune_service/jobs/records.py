@@ -14,7 +14,6 @@ from warptune_schemas.record import Bucket, KernelRecord
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Matmul, Range, Workload
 from warptune_service.store.kernels import Entry, NewKernel
-from warptune_tuner.devices import toolchain
 from warptune_tuner.kernels.registry import template_version
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
@@ -74,12 +73,14 @@ def measured_kernel(workload: Workload, device: Device, outcome: Outcome) -> New
     return NewKernel(Entry(record, _library_sha256(outcome)), _pack(record, outcome))
 
 
-def predicted_record(workload: Workload, device: Device, candidates: Sequence[Candidate]) -> KernelRecord:
+def predicted_record(
+    workload: Workload, device: Device, candidates: Sequence[Candidate], toolchain: dict[str, str]
+) -> KernelRecord:
     parts = [
         (each.workload, {"schedule": each.schedule, "template_version": current_version(each)})
         for each in candidates
     ]
-    return _record(workload, device, parts, origin="predicted", toolchain=toolchain(device))
+    return _record(workload, device, parts, origin="predicted", toolchain=toolchain)
 
 
 class BundleBuilder:

@@ -17,10 +17,13 @@ Result = TypeVar("Result")
 
 
 class Sidecar:
-    """Starts at the first call, and again if it has died. Functions must be safe to repeat."""
+    """Starts at the first call, and again if it has died. Functions must be safe to repeat.
 
-    def __init__(self, niceness: int = 0) -> None:
-        self._niceness = niceness
+    Unless it is `lasting`, it ends after each call, and so gives back all that the call has loaded.
+    """
+
+    def __init__(self, *, lasting: bool, niceness: int = 0) -> None:
+        self._lasting, self._niceness = lasting, niceness
         self._lock = threading.Lock()
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
@@ -39,21 +42,19 @@ class Sidecar:
                 except (EOFError, OSError):
                     self._reap()
                     continue
+                if not self._lasting:
+                    self._reap()
                 if error:
                     raise error
                 return result  # type: ignore[no-any-return]
-        raise HostFaultError("the server's search process was killed; is the host short of memory?")
-
-    def rest(self) -> None:
-        """End the process, to free its memory until the next call."""
-        with self._lock:
-            self._reap()
+        raise HostFaultError("a child process of the server was killed; is the host short of memory?")
 
     def close(self) -> None:
         self._closed = True
         if child := self._child:
             child[0].kill()
-        self.rest()
+        with self._lock:
+            self._reap()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = socket.socketpair()

@@ -18,7 +18,7 @@ from warptune_schemas.errors import HostFaultError, WarptuneError
 from warptune_schemas.fleet import Worker
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
-from warptune_tuner.devices import Slot, toolchain
+from warptune_tuner.devices import Slot, local_slots, toolchain
 from warptune_tuner.measure.outcome import NoKernelError, Outcome
 from warptune_tuner.measure.runner import Runner
 
@@ -80,6 +80,10 @@ def describe_worker(slot: Slot) -> Worker:
         version=metadata.version("warptune"),
         joined_at=datetime.now(UTC),
     )
+
+
+def describe_workers(arch: str | None) -> list[Worker]:
+    return [describe_worker(slot) for slot in local_slots(arch)]
 
 
 class LocalStation:

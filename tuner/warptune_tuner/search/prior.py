@@ -79,6 +79,7 @@ class Prior:
         blocks, winners = [], []
         for (workload, device), group in grouped.items():
             seen = observations(Space(workload, device), group)
+            group.clear()
             if best := fastest(seen):
                 winners.append(
                     (traits(workload), [each.point.schedule for each in best[:_KEPT_PER_WORKLOAD]])

@@ -66,7 +66,9 @@ def train(examples: Examples, *, rounds: int, threads: int = 1, **parameters: fl
         return np.clip(errors, -0.5, 0.5) * weights, weights
 
     settings = {"tree_method": "hist", "base_score": 0.0, "nthread": threads, "seed": 0, "verbosity": 0}
-    data = xgboost.DMatrix(examples.features, nthread=threads)
+    data = xgboost.QuantileDMatrix(
+        examples.features, nthread=threads, max_bin=int(parameters.get("max_bin", 256))
+    )
     booster = xgboost.train(
         settings | parameters | {"disable_default_eval_metric": 1}, data, rounds, obj=objective
     )
