@@ -15,11 +15,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.varied import varied
 
+from warptune_schemas.device import Device
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
@@ -36,12 +39,12 @@ RETIMED, RETIMINGS = 8, 3
 class Collector:
     """Searches several workloads at once, so that some always build while one is timed."""
 
-    def __init__(self, runner: Runner, path: Path, known: list[Trial], learn: bool) -> None:
+    def __init__(self, runner: Runner, path: Path, known: list[Trial], jobs: int, learn: bool) -> None:
         self.runner, self.path, self.stop = runner, path, threading.Event()
         self.history: dict[Workload, list[Trial]] = collections.defaultdict(list)
         self.prior, self.known, self.learn = search.Prior(), known, learn
-        self.fitted_on, self.count = 0, 0
-        self.device_lock, self.fit_lock = threading.Lock(), threading.Lock()
+        self.jobs, self.count, self.started = jobs, 0, time.monotonic()
+        self.device_lock = threading.Lock()
         if path.exists():
             # Drop a line that a kill cut short, or the next would be joined to it.
             with path.open("r+b") as file:
@@ -54,12 +57,8 @@ class Collector:
             self.history[trial.workload].append(trial)
 
     def refit(self) -> None:
-        """Whenever the trials have doubled, so that later searches spend theirs near the best."""
-        own = [trial for group in list(self.history.values()) for trial in group] if self.learn else []
-        trials = self.known + own
-        if len(trials) > 2 * self.fitted_on + 200 and self.fit_lock.acquire(blocking=False):
-            self.prior, self.fitted_on = search.Prior.fit(trials), len(trials)
-            self.fit_lock.release()
+        own = [trial for group in self.history.values() for trial in group] if self.learn else []
+        self.prior = search.Prior.fit(self.known + own)
 
     def measure(self, candidates: list[Candidate]) -> None:
         batch = self.runner.start(candidates)
@@ -86,70 +85,79 @@ class Collector:
                 return
             self.measure(batch)
 
-    def train(self, workload: Workload, trials: int) -> None:
-        self.refit()
-        self.search(workload, trials, explore=0.25)
+    def each(self, work: Callable[[Workload], None], workloads: list[Workload]) -> None:
+        with ThreadPoolExecutor(self.jobs) as threads:
+            try:
+                list(threads.map(lambda workload: self.stop.is_set() or work(workload), workloads))
+            except BaseException:
+                self.stop.set()
+                raise
+        print(f"{time.monotonic() - self.started:5.0f} s {self.count:6} trials", flush=True)
 
-    def hold_out(self, workload: Workload, trials: int) -> None:
-        """The prediction; a third by search, to include the true best; and the rest at random."""
-        history = self.history[workload]
-        if not history:
-            self.measure(search.predict(workload, self.runner.device, self.prior))
-        self.search(workload, trials // 3, explore=0.2)
-        tried = {identity(trial.schedule) for trial in history}
-        rest = [each for each in self.random_candidates(workload) if identity(each.schedule) not in tried]
-        rest, step = rest[: max(0, trials - len(tried))], 2 * self.runner.batch
+    def train(self, workloads: list[Workload], trials: int) -> None:
+        """In rounds of one batch each, so that every workload's later trials gain from all the others."""
+        for budget in range(self.runner.batch, trials + self.runner.batch, self.runner.batch):
+            if not self.stop.is_set():
+                self.refit()
+                self.each(partial(self.search, trials=min(budget, trials), explore=0.15), workloads)
+
+    def sample(self, workload: Workload, trials: int) -> None:
+        tried = {identity(trial.schedule) for trial in self.history[workload]}
+        drawn = random_candidates(workload, self.runner.device)[:trials]
+        rest, step = [each for each in drawn if identity(each.schedule) not in tried], 4 * self.runner.batch
         for start in range(0, len(rest), step):
             if not self.stop.is_set():
                 self.measure(rest[start : start + step])
-        if len(history) == len({identity(trial.schedule) for trial in history}):
-            best = sorted(
-                (each for each in history if each.latency_us), key=lambda each: each.latency_us or 0
-            )
-            self.measure([*best[:RETIMED]] * RETIMINGS)
 
-    def random_candidates(self, workload: Workload) -> list[Candidate]:
-        space, rng = space_for(workload, self.runner.device), random.Random(workload.key)
-        seeds = [seed for seed in space.seeds if not isinstance(space.plan(seed), Rejected)]
-        drawn = [rng.choice(seeds) for _ in range(1500)]
-        mutated = [space.mutate(seed, rng) if rng.random() < 0.7 else seed for seed in drawn]
-        legal = {identity(each): each for each in mutated if not isinstance(space.plan(each), Rejected)}
-        return [Candidate(workload=workload, schedule=schedule) for schedule in legal.values()]
+    def hold_out(self, workload: Workload, trials: int) -> None:
+        """Two thirds at random; the prediction; and the rest by search, to include the true best."""
+        self.sample(workload, trials * 2 // 3)
+        history = self.history[workload]
+        [predicted] = search.predict(workload, self.runner.device, self.prior)
+        if all(trial.schedule != predicted.schedule for trial in history):
+            self.measure([predicted])
+        self.search(workload, trials, explore=0.1)
+        if len(history) == len({identity(trial.schedule) for trial in history}):
+            timed = [each for each in history if each.latency_us]
+            self.measure(sorted(timed, key=lambda each: each.latency_us or 0)[:RETIMED] * RETIMINGS)
+
+
+def random_candidates(workload: Workload, device: Device) -> list[Candidate]:
+    space, rng = space_for(workload, device), random.Random(workload.key)
+    seeds = [seed for seed in space.seeds if not isinstance(space.plan(seed), Rejected)]
+    drawn = [rng.choice(seeds) for _ in range(1500)]
+    mutated = [space.mutate(seed, rng) if rng.random() < 0.7 else seed for seed in drawn]
+    legal = {identity(each): each for each in mutated if not isinstance(space.plan(each), Rejected)}
+    return [Candidate(workload=workload, schedule=schedule) for schedule in legal.values()]
+
+
+def training_workloads(device: Device, count: int) -> list[Workload]:
+    return list(itertools.islice(varied(TRAINING_SEED, device, set()), count))
+
+
+def held_out_workloads(device: Device, count: int, known: list[Trial]) -> list[Workload]:
+    trained = {*training_workloads(device, 600), *(trial.workload for trial in known)}
+    return list(itertools.islice(varied(HOLDOUT_SEED, device, trained), count))
 
 
 def collect(options: argparse.Namespace, runner: Runner) -> None:
-    started, device = time.monotonic(), runner.device
+    device = runner.device
     known = search.shipped_trials(device.arch) + [
         each for path in options.prior for each in archive.read(path)
     ]
-    collector = Collector(runner, options.file, known, learn=not options.holdout)
+    jobs = options.jobs or (6 if device.is_gpu else 1)
+    collector = Collector(runner, options.file, known, jobs, learn=not options.holdout)
     deadline = threading.Timer(options.seconds, collector.stop.set)
     deadline.start()
-    if options.holdout:
-        trained = {*itertools.islice(varied(TRAINING_SEED, device, set()), 600), *(t.workload for t in known)}
-        workloads, work = varied(HOLDOUT_SEED, device, trained), collector.hold_out
-    else:
-        workloads, work = varied(TRAINING_SEED, device, set()), collector.train
-
-    def run(workload: Workload) -> None:
-        if collector.stop.is_set():
-            return
-        work(workload, options.trials or (300 if options.holdout else 64))
-        times = [trial.latency_us for trial in collector.history[workload] if trial.latency_us]
-        progress = f"{time.monotonic() - started:5.0f} s {collector.count:6} trials"
-        print(f"{progress}  {min(times, default=0):9.2f} us  {workload}", flush=True)
-
-    with ThreadPoolExecutor(options.jobs or (4 if device.is_gpu else 1)) as threads:
-        try:
+    try:
+        if options.holdout:
             collector.refit()
-            list(
-                threads.map(
-                    run, itertools.islice(workloads, options.count or (20 if options.holdout else 200))
-                )
-            )
-        finally:
-            collector.stop.set()
-            deadline.cancel()
+            workloads = held_out_workloads(device, options.count or 20, known)
+            collector.each(partial(collector.hold_out, trials=options.trials or 300), workloads)
+        else:
+            collector.train(training_workloads(device, options.count or 160), options.trials or 64)
+    finally:
+        deadline.cancel()
     measured = sum(map(bool, collector.history.values()))
     print(f"{collector.count} trials of {measured} workloads in {options.file}")
 
@@ -161,9 +169,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("file", type=Path, help="the .jsonl file to append to")
     parser.add_argument("--seconds", type=float, default=540, help="stop after this long")
     parser.add_argument("--holdout", action="store_true", help="measure other workloads thoroughly")
-    parser.add_argument("--count", type=int, help="workloads (200; held out, 20)")
+    parser.add_argument("--count", type=int, help="workloads (160; held out, 20)")
     parser.add_argument("--trials", type=int, help="for each workload (64; held out, 300)")
-    parser.add_argument("--jobs", type=int, help="workloads in progress at once (4 on a GPU)")
+    parser.add_argument("--jobs", type=int, help="workloads in progress at once (6 on a GPU)")
     parser.add_argument("--arch", help="cpu, to use it although there is a GPU")
     parser.add_argument("--prior", type=Path, action="append", default=[], help="more trials to start from")
     parser.add_argument("--pack", type=Path, metavar="OUT", help="measure nothing; compress FILE to OUT")

@@ -35,12 +35,14 @@ def tables(groups):
     yield "| Group | Workloads | Speed-up | Without dependent launch | Worst |\n|---|--:|--:|--:|--:|"
     for name, rows in groups.items():
         gains, serial = speedups(rows), speedups(rows, "latency_serial_us")
-        yield f"| {name} | {len(rows)} | {geometric_mean(gains):.2f} | {geometric_mean(serial):.2f} | {min(gains):.2f} |"
+        figures = geometric_mean(gains), geometric_mean(serial), min(gains)
+        yield f"| {name} | {len(rows)} | " + " | ".join(f"{figure:.2f}" for figure in figures) + " |"
     yield "\n| Group | Workload | Template | Ours, us | Vendor, us | Speed-up |\n|---|---|---|--:|--:|--:|"
     for name, rows in groups.items():
         for (workload, record), gain in zip(rows, speedups(rows), strict=True):
             times = f"{record['latency_us']:.2f} | {record['vendor']['latency_us']:.2f} | {gain:.2f}"
-            yield f"| {name} | {str(workload).partition(' ')[2]} | {record['schedule']['template']} | {times} |"
+            shape = str(workload).partition(" ")[2]
+            yield f"| {name} | {shape} | {record['schedule']['template']} | {times} |"
 
 
 def plot(groups, target: Path):

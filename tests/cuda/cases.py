@@ -114,6 +114,10 @@ DIRECTED = {
         tile_p=128, tile_q=256, consumers=2),
     "wgmma-int4": case(matmul(70, 40, 301, "int4"), "wgmma"),
     "wgmma-uint4": case(matmul(9, 70, 512, "uint4", "float16", "scale"), "wgmma", swap=True, split_k=2),
+    "wgmma-int4-registers": case(
+        matmul(270, 40, 416, "int4", batch=3), "wgmma", widen="registers", tile_p=256, consumers=2),
+    "wgmma-uint4-registers-widest": case(
+        matmul(250, 40, 544, "uint4"), "wgmma", widen="registers", swap=True, tile_q=256, split_k=2),
     "wgmma-xor": case(matmul(70, 40, 1100, "int1", batch=2), "wgmma"),
     "wgmma-and": case(matmul(20, 24, 2048, "int1", bit_op="and"), "wgmma"),
     "wgmma-im2col": case(

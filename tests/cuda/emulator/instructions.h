@@ -51,12 +51,24 @@ inline Action Wgmma(int width, Format format) {
     size_t count = width / 2;
     std::vector<uint32_t*> sums;
     for (size_t i = 0; i < count; ++i) sums.push_back(static_cast<uint32_t*>(o.Place(i)));
-    uint64_t p = o[count], q = o[count + 1];
-    bool add = o[count + 2], flips = format.bits == 16, flip_p = flips && o[count + 5], flip_q = flips && o[count + 6];
+    size_t extra = format.bits <= 8 && o.size() == count + 6 ? 3 : 0;  // Four words of p, for a descriptor.
+    std::vector<Slice> held;
+    if (extra) {
+      Exchange(o, count, 4, [&](auto slots) {
+        for (int half : {0, 1}) {
+          uint32_t words[8];
+          for (int w = 0; w < 8; ++w) words[w] = slots[Lane() / 4 * 4 + w % 4][half + w / 4 * 2];
+          held.push_back(Slice(words, format));
+        }
+      });
+    }
+    uint64_t p = o[count], q = o[count + extra + 1];
+    bool add = o[count + extra + 2], flips = format.bits == 16, flip_p = flips && o[count + 5], flip_q = flips && o[count + 6];
     unsigned thread = machine.thread->index % 128, rank = machine.thread->rank;
     machine.thread->multiplies.open.push_back([=] {
       unsigned row = thread / 32 * 16 + thread % 32 / 4;
-      Slice rows[] = {Described(p, rank, flip_p, row, format), Described(p, rank, flip_p, row + 8, format)};
+      auto read = [&](int half) { return extra ? held[half] : Described(p, rank, flip_p, row + 8 * half, format); };
+      Slice rows[] = {read(0), read(1)};
       for (size_t i = 0; i < count; i += i % 2 ? 3 : 1) {
         Slice column = Described(q, rank, flip_q, i / 4 * 8 + thread % 4 * 2 + i % 2, format);
         for (int half : {0, 1}) {

@@ -151,26 +151,33 @@ def barrier_wait(barrier: Expr, parity: Expr) -> None:
     T.evaluate(T.cuda.func_call("barrier_wait", u32(barrier), u32(parity), source_code=_BARRIER_WAIT))
 
 
-def wgmma(shape: str, accumulator: Sequence[Expr], p: Expr, q: Expr, add: Expr, *modes: int) -> None:
-    """accumulator = p @ q.T, plus its old value if `add`. `p` and `q` are matrix descriptors."""
+def wgmma(
+    shape: str, accumulator: Sequence[Expr], p: Sequence[Expr], q: Expr, add: Expr, *modes: int
+) -> None:
+    """accumulator = p @ q.T, plus its old value if `add`. Both are descriptors, or `p` is four words."""
     instruction = f"wgmma.mma_async.sync.aligned.{shape}"
     add = ir.cast("bool", add)
     count = len(accumulator)
     if ".s32." not in shape or count <= 112:
-        ptx(instruction, *accumulator, p, q, add, *modes)
+        ptx(instruction, *accumulator, *p, q, add, *modes)
         return
     # TIRx's table of integer shapes stops at a width of 224.
-    name = "wgmma_" + shape.replace(".", "_")
+    name = f"wgmma_{shape.replace('.', '_')}_{len(p)}"
+    kind, constraint = ("uint64_t", "l") if len(p) == 1 else ("uint32_t", "r")
+    p_declared = ", ".join(f"{kind} p{i}" for i in range(len(p)))
+    p_slots = ", ".join(f"%{count + 2 + i}" for i in range(len(p)))
+    p_slots = p_slots if len(p) == 1 else f"{{{p_slots}}}"
+    p_bound = ", ".join(f'"{constraint}"(p{i})' for i in range(len(p)))
     declared = ", ".join(f"uint32_t& d{i}" for i in range(count))
     slots = ", ".join(f"%{i}" for i in range(count))
     bound = ", ".join(f'"+r"(d{i})' for i in range(count))
     source = (
-        f"__forceinline__ __device__ void {name}({declared}, uint64_t p, uint64_t q, uint32_t add) {{\n"
-        f'  asm volatile("{{ .reg .pred ps0; setp.ne.b32 ps0, %{count + 2}, 0; '
-        f'{instruction} {{{slots}}}, %{count}, %{count + 1}, ps0; }}" '
-        f': {bound} : "l"(p), "l"(q), "r"(add) : "memory");\n}}\n'
+        f"__forceinline__ __device__ void {name}({declared}, {p_declared}, uint64_t q, uint32_t add) {{\n"
+        f'  asm volatile("{{ .reg .pred ps0; setp.ne.b32 ps0, %{count + 1}, 0; '
+        f'{instruction} {{{slots}}}, {p_slots}, %{count}, ps0; }}" '
+        f': {bound} : "l"(q), "r"(add), {p_bound} : "memory");\n}}\n'
     )
-    T.evaluate(T.cuda.func_call(name, *accumulator, p, q, add, source_code=source))
+    T.evaluate(T.cuda.func_call(name, *accumulator, *p, q, add, source_code=source))
 
 
 def pin(accumulator: Sequence[Expr]) -> None:

@@ -1,6 +1,6 @@
 """Operand loaders for `wgmma`: how does one slice of k reach shared memory?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.axes import patch_origin
@@ -307,10 +307,35 @@ class WideningLoader(Loader):
                     isa.store_shared(place + self._ROWS_AT_ONCE * 128 * turn, half, 16)
 
 
+class PackedLoader(RowLoader):
+    """4-bit values of p, left packed. Consumers widen them in registers, which spares shared memory."""
+
+    def __init__(self, setting: Setting, feed: Feed, side: int) -> None:
+        halved = replace(setting.slabs, line_bytes=setting.slabs.line_bytes // 2)
+        super().__init__(replace(setting, slabs=halved), feed, side)
+
+    def fragments(self, stage: Expr, first_row: Expr) -> list[list[Expr]]:
+        """A warp's 16 rows as the operands of four multiplies, with k in `WideningLoader`'s order."""
+        problem, line_bytes = self.setting.tiling.problem, self.setting.slabs.line_bytes
+        exact = not convert.nibble_shift(problem.dtype, problem.workload.extents[3])
+        row, piece = ir.digits(self.setting.kernel.lane, 16)
+        fragments = []
+        for first in (0, 32):
+            offset = isa.swizzle(row * line_bytes + 16 * piece + first, line_bytes)
+            words = isa.load_matrices(stage + first_row * line_bytes + offset, 4, False)
+            for pair in (words[:2], words[2:]):
+                halves = zip(
+                    *(convert.widen_nibbles(word, problem.dtype, exact) for word in pair), strict=True
+                )
+                fragments.append([ir.variable(word, "uint32") for half in halves for word in half])
+        return fragments
+
+
 LOADERS: dict[str, type[Loader]] = {
     "rows": RowLoader,
     "transposed": TransposedLoader,
     "im2col": Im2colLoader,
     "patch": PatchLoader,
     "widening": WideningLoader,
+    "packed": PackedLoader,
 }

@@ -10,7 +10,7 @@ from warptune_tuner.kernels.cuda.emit.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.emit.prelude import prelude
 from warptune_tuner.kernels.cuda.emit.reduction import ClusterReduction
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
-from warptune_tuner.kernels.cuda.emit.stage_loaders import LOADERS, Setting
+from warptune_tuner.kernels.cuda.emit.stage_loaders import LOADERS, PackedLoader, Setting
 from warptune_tuner.kernels.cuda.emit.stores import Span
 from warptune_tuner.kernels.cuda.plans.wgmma import WgmmaPlan
 from warptune_tuner.kernels.cuda.program import Program
@@ -53,12 +53,14 @@ class _Pipeline:
         self.kernel, self.plan, self.roles = kernel, plan, plan.roles
         self.tiling = tiling = plan.cost.tiling
         self.stages = plan.cost.stages
+        self.shape = f"m64n{tiling.tile_q}{_SHAPES[tiling.problem.dtype]}"
         self.stage_bytes = sum(feed.stage_bytes for feed in plan.feeds)
         rows = kernel.extent(tiling.problem.a.rows)
         self.scheduler = Scheduler(tiling, kernel.geometry.grid.blocks, kernel.block, rows)
         setting = Setting(kernel, self.scheduler, plan.slabs, plan.promotion_bytes)
         self.loaders = [LOADERS[feed.loader](setting, feed, side) for side, feed in enumerate(plan.feeds)]
-        self.by_threads = self.loaders[0].by_threads
+        self.by_threads = any(loader.by_threads for loader in self.loaders)
+        self.tma_bytes = sum(each.feed.landing_bytes for each in self.loaders if not each.by_threads)
         self.peers = tiling.cluster_p * tiling.cluster_q
         self.releases = (
             self.peers > 1 or self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
@@ -81,7 +83,7 @@ class _Pipeline:
         kernel, roles, splits = self.kernel, self.roles, self.tiling.split_k
         readers = (4 if roles.pingpong else roles.math_warps) * self.peers
         barriers = [
-            (self.full, self.stages, roles.producer_warps if self.by_threads else 1),
+            (self.full, self.stages, roles.producer_warps * self.by_threads + (self.tma_bytes > 0)),
             (self.empty, self.stages * self.releases, readers),
             (self.turns, roles.consumers * roles.pingpong, 4),
             (self.reduced, ceil_div(roles.math_warps, splits) * (splits > 1), 1),
@@ -136,11 +138,18 @@ class _Pipeline:
             isa.barrier_wait(self.empty + 8 * position.stage, position.lap ^ 1)
         full = ir.let(self.full + 8 * position.stage)
         target = ir.let(self.kernel.shared + position.stage * self.stage_bytes)
-        if not self.by_threads:
-            isa.barrier_expect(full, sum(feed.landing_bytes for feed in self.plan.feeds))
-        self.loaders[0].load(target, step, full)
-        self.loaders[1].load(target + self.plan.feeds[0].stage_bytes, step, full)
+        places = list(zip(self.loaders, (target, target + self.plan.feeds[0].stage_bytes), strict=True))
+        if self.tma_bytes:
+            leads = not self.by_threads or ir.equal(self.kernel.warp, self.roles.math_warps)
+            with ir.when(leads), ir.when(not self.by_threads or isa.elect()):
+                isa.barrier_expect(full, self.tma_bytes)
+                for loader, place in places:
+                    if not loader.by_threads:
+                        loader.load(place, step, full)
         if self.by_threads:
+            for loader, place in places:
+                if loader.by_threads:
+                    loader.load(place, step, full)
             isa.sync_warp()
             isa.barrier_arrive(full, ir.equal(self.kernel.lane, 0))
         for loader in self.loaders:
@@ -188,11 +197,15 @@ class _Pipeline:
                 # In the producer this fence would also wait for the loads of its next step.
                 isa.publish_to_async()
             stage = ir.let(((self.kernel.shared & 0x3FFFF) >> 4) + position.stage * (self.stage_bytes // 16))
+            started = step > scheduler.first_step
             if promotes:
                 self._promoted_step(accumulator, stage, first_row)
                 self._release(position.stage, True)
+            elif isinstance(self.loaders[0], PackedLoader):
+                self._register_step(accumulator, position.stage, stage, first_row, started)
+                self._release(previous, started)
+                ir.assign(previous, position.stage)
             else:
-                started = step > scheduler.first_step
                 isa.ptx("wgmma.fence.sync.aligned")
                 for slab in range(self.plan.slabs.count):
                     self._issue(accumulator, stage, first_row, slab, slab > 0 or started)
@@ -226,9 +239,29 @@ class _Pipeline:
                     ir.assign(total, total + part)
                 isa.pin(sums)
 
+    def _register_step(
+        self, accumulator: Accumulator, number: Expr, stage: Expr, first_row: Expr, started: Expr
+    ) -> None:
+        """One block's p is widened while the others multiply. By the end, the step before has finished."""
+        p, q = self.loaders
+        assert isinstance(p, PackedLoader)
+        address, row = (
+            self.kernel.shared + number * self.stage_bytes,
+            first_row + 16 * ir.mod(self.kernel.warp, 4),
+        )
+        for block, sums in enumerate(accumulator):
+            # The multiply reads its registers late, so this block's last one must have ended.
+            isa.ptx("wgmma.wait_group.sync.aligned", len(accumulator) - 1)
+            fragments = p.fragments(address, row + 64 * block)
+            isa.pin([word for words in fragments for word in words])
+            isa.ptx("wgmma.fence.sync.aligned")
+            for index, words in enumerate(fragments):
+                of_q = q.descriptor(stage + p.feed.stage_bytes // 16, 0, 0, 32 * index)
+                isa.wgmma(self.shape, sums, words, of_q, index > 0 or started)
+            isa.ptx("wgmma.commit_group.sync.aligned")
+
     def _issue(self, blocks: Accumulator, stage: Expr, first_row: Expr, slab: int, add: Expr) -> None:
         (p, q), dtype = self.loaders, self.tiling.problem.dtype
-        shape = f"m64n{self.tiling.tile_q}{_SHAPES[dtype]}"
         modes: Sequence[int] = () if dtypes.is_integer(dtype) else (1, 1)
         if dtypes.BITS[dtype] == 16:
             modes = (*modes, int(p.transposed), int(q.transposed))
@@ -236,7 +269,7 @@ class _Pipeline:
             of_q = q.descriptor(stage + p.feed.stage_bytes // 16, 0, slab, k_bytes)
             for block, registers in enumerate(blocks):
                 of_p = p.descriptor(stage, first_row + 64 * block, slab, k_bytes)
-                isa.wgmma(shape, registers, of_p, of_q, k_bytes > 0 or add, *modes)
+                isa.wgmma(self.shape, registers, [of_p], of_q, k_bytes > 0 or add, *modes)
 
     def _release(self, stage: Expr, only_if: Expr) -> None:
         """Tell every producer that writes to this block."""

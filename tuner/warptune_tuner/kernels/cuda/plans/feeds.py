@@ -27,7 +27,7 @@ class Slabs:
 
 @dataclass(frozen=True)
 class Feed:
-    loader: Literal["rows", "transposed", "im2col", "patch", "widening"]
+    loader: Literal["rows", "transposed", "im2col", "patch", "widening", "packed"]
     operand: Operand
     rows: int
     sharers: int
@@ -80,12 +80,16 @@ def _patch_feed(image: Image, rows: int, sharers: int, slabs: Slabs, width: int)
     return Feed("patch", image, rows, 1, height, image.y.dilation * width * slabs.line_bytes, size, size)
 
 
-def plan_feed(tiling: Tiling, side: int, slabs: Slabs) -> Feed | Rejected:
-    """`side` is 0 for p and 1 for q."""
+def plan_feed(tiling: Tiling, side: int, slabs: Slabs, packed: bool = False) -> Feed | Rejected:
+    """`side` is 0 for p and 1 for q. A `packed` operand keeps its 4-bit values in shared memory."""
     operand = tiling.operands[side]
     rows, sharers = ((tiling.tile_p, tiling.cluster_q), (tiling.tile_q, tiling.cluster_p))[side]
     slab = rows * slabs.line_bytes
     size = slab * slabs.count
+    if packed:
+        if operand.alignment < 16:
+            return Rejected("TMA cannot address these rows")
+        return Feed("packed", operand, rows, 1, rows, slab // 2, size // 2, size // 2)
     if is_widened(tiling.problem.dtype):
         return Feed("widening", operand, rows, 1, rows, slab, size, size)
     if not operand.k_major:

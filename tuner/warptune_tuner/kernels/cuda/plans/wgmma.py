@@ -138,7 +138,11 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
     needed = (blocks + dtypes.is_fp8(problem.dtype)) * tiling.tile_q // 2 + _WORKING_REGISTERS
     needed += epilogue_registers(problem, tiling.swap, blocks, tiling.tile_q // 8)
     if is_widened(problem.dtype):
-        producer_warps, split = 4, (136, 184) if consumers == 2 else None
+        shares = 136, 184
+        if knobs["widen"] == "registers":
+            needed += 16 * blocks
+            shares = (88, 208) if tiling.tile_q <= 160 else (120, 192)
+        producer_warps, split = 4, shares if consumers == 2 else None
     elif per_sm == 1 and consumers > 1 and needed + 24 > costs.register_limit(128 * consumers + 32, 1):
         producer_warps, split = 4, (40, 232) if consumers == 2 else (32, 160)
     else:
@@ -152,7 +156,7 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
     return Roles(consumers, pingpong, blocks, producer_warps, used, split)
 
 
-def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles) -> float:
+def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles, p: Feed) -> float:
     # A multiply takes half a cycle for each q, but no less than reading its operands from shared memory.
     each = max(tiling.tile_q / 2, 16 + tiling.tile_q / 4)
     cycles = tiling.tile_p // 64 * slabs.count * slabs.line_bytes // 32 * each
@@ -160,7 +164,7 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles) -> float:
     if dtypes.is_fp8(tiling.problem.dtype):
         return cycles * (1.6 if alone else 1.1) + 60
     if is_widened(tiling.problem.dtype):
-        return max(cycles * 1.2, 700)
+        return max(cycles * (1.1 if p.loader == "packed" else 1.4), 700)
     return cycles + (50 if alone else 15)
 
 
@@ -228,6 +232,8 @@ class WgmmaTemplate:
             "store": STORES,
             "trigger": TRIGGERS,
         }
+        if widened:
+            knobs["widen"] = ("shared", "registers")
         if isinstance(problem.a, Image):
             knobs["patch_width"] = (0, 8, 16, 32, 64)
             knobs["order"] = ("channels", "taps")
@@ -245,7 +251,7 @@ class WgmmaTemplate:
         tiling, slabs = tiled
         if isinstance(roles := _roles(tiling, knobs), Rejected):
             return roles
-        if isinstance(p := plan_feed(tiling, 0, slabs), Rejected):
+        if isinstance(p := plan_feed(tiling, 0, slabs, knobs.get("widen") == "registers"), Rejected):
             return p
         if isinstance(q := plan_feed(tiling, 1, slabs), Rejected):
             return q
@@ -258,7 +264,9 @@ class WgmmaTemplate:
 
         grid, per_sm = tiling.grid(resident), knobs["blocks_per_sm"]
         geometry = Geometry(grid, roles.threads, shared.total_bytes, tiling.unit_blocks, per_sm)
-        fetched = sum(feed.landing_bytes / feed.sharers for feed in (p, q))
+        fetched = sum(
+            feed.landing_bytes / feed.sharers / (1 + (feed.loader == "widening")) for feed in (p, q)
+        )
         cost = Cost(
             self.name,
             device,
@@ -270,8 +278,8 @@ class WgmmaTemplate:
             math_warps=4 if roles.pingpong else roles.math_warps,
             stages=knobs["stages"],
             step_bytes=p.landing_bytes + q.landing_bytes,
-            step_l2_bytes=fetched / 2 if p.loader == "widening" else fetched,
-            step_cycles=_step_cycles(tiling, slabs, roles),
+            step_l2_bytes=fetched,
+            step_cycles=_step_cycles(tiling, slabs, roles, p),
             hides_epilogue=roles.pingpong,
             extra_launches=tiling.problem.workspace_bytes > 0,
         )

@@ -89,6 +89,14 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
         line = max(line, knobs["tile_k_bytes"][0])
         lines = view.b.taps * ceil_div(depth, line)
         conv: Schedule = {"patch_width": 0, "order": "channels", "fold": fold} if "fold" in knobs else {}
+        if "widen" in knobs:
+            yield {"tile_k_bytes": line, "widen": "shared"}, (rows + columns) * line, lines
+            yield (
+                {"tile_k_bytes": line, "widen": "registers"},
+                (shape.tile_p // 2 + shape.tile_q) * line,
+                lines,
+            )
+            return
         yield conv | {"tile_k_bytes": line}, (rows + columns) * line, lines
         if line == 128 and 256 in knobs["tile_k_bytes"] and rows + columns <= 192 and lines > 1:
             yield conv | {"tile_k_bytes": 256}, (rows + columns) * 256, ceil_div(lines, 2)
