@@ -49,6 +49,8 @@ class Progress:
         if job.device:
             self._say_once(f"Tuning on {job.device} ({job.arch})")
         best = f"best {job.best_latency_us:.2f} us" if job.best_latency_us else ""
+        if best and job.vendor_latency_us:
+            best += f", vendor {job.vendor_latency_us:.2f} us"
         if index not in self._rows:
             self._rows[index] = self._bars.add_task(str(job.workload), total=None, status="")
         self._bars.update(

@@ -119,6 +119,8 @@ class Job(BaseModel):
     """The most trials that this job will run, known once it starts."""
     best_latency_us: float | None = None
     """The fastest trial so far; with a dynamic m, in the largest bucket."""
+    vendor_latency_us: float | None = None
+    """The vendor's time, taken briefly as the job starts. The kernel's record has the careful one."""
     waiting: str | None = None
     """Why the job is not advancing."""
     kernel: KernelRecord | None = None

@@ -42,6 +42,7 @@ def test_an_honest_kernel_is_timed_and_passes_every_check(bench, sabotaged):
     built = sabotaged("none")
     # The emulator's clock moves by a millisecond for each launch.
     assert 1000 <= bench.trial(WORKLOAD, built).latency_us < 2000
+    assert bench.vendor_us(WORKLOAD) is None
     (timing,) = bench.contest(WORKLOAD, [built], vendor=True).timings
     assert timing.latency_us == timing.latency_serial_us
     check = bench.verify(WORKLOAD, built)

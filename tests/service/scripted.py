@@ -54,6 +54,7 @@ class Script:
     def __init__(self, monkeypatch):
         self.measured = []
         """Each runner and candidate, in order."""
+        self.vendor_timed = []
         self.permits = None
         """If a semaphore, each trial needs one."""
         self.before_trial = lambda runner, candidate: None
@@ -94,6 +95,13 @@ class ScriptedRunner:
             reason=failure and "as scripted",
             latency_us=None if failure else latency_us(candidate),
         )
+
+    def start(self, candidates):
+        return candidates
+
+    def vendor_us(self, workload, cancel):
+        self.script.vendor_timed.append(workload)
+        return 12.5
 
     def measure(self, candidates, cancel):
         for candidate in candidates:

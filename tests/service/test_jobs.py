@@ -269,3 +269,15 @@ def test_servers_on_one_database_run_each_job_once(any_database, settings, scrip
         jobs = [api_only.service.submit(request(m, trials=2)) for m in range(1, 13)]
         assert [api_only.service.wait(job.id).trials_done for job in jobs] == [2] * 12
     assert len(script.measured) == 24
+
+
+def test_a_gpu_job_shows_the_vendors_time_while_it_runs(server, script):
+    server.add_worker(reference_device("sm_90"))
+    script.hold_after(1)
+    job = server.service.submit(request(256, arch="sm_90", trials=9))
+    assert until(lambda: server.service.job(job.id).vendor_latency_us) == 12.5
+    page = server.http.get(f"/ui/jobs/{job.id}").text
+    assert "running" in page and "Vendor: 12.5 µs" in page and '<polyline class="vendor"' in page
+    script.resume()
+    assert server.service.wait(job.id, timeout=60).vendor_latency_us == 12.5
+    assert script.vendor_timed == [job.workload]

@@ -70,6 +70,8 @@ class JobRun:
         self._workers_lost = claim.workers_lost
         self._history: list[Trial] = []
         self._own: list[Trial] = []
+        self._vendor_us: float | None = None
+        self._vendor_due = claim.device.is_gpu
 
     def run(self) -> None:
         """Work until the job ends or goes back to the queue. Raises only if that cannot be stored."""
@@ -189,10 +191,14 @@ class JobRun:
         """Store trials as they arrive. Candidates that a fault leaves unmeasured are proposed again."""
         stations = self._borrow(len(batch))
         tasks = [Task(candidates=batch[index :: len(stations)]) for index in range(len(stations))]
+        if self._vendor_due:
+            tasks[0].vendor, self._vendor_due = self._buckets[-1], False
         started, before = time.monotonic(), self._seconds_used
         with closing(self._perform(stations, tasks)) as arrivals:
             for reports in arrivals:
                 self._seconds_used = before + time.monotonic() - started
+                for report in reports:
+                    self._vendor_us = report.vendor_us or self._vendor_us
                 if trials := [report.trial for report in reports if report.trial]:
                     self._record(trials)
                 if self._is_out_of_time():
@@ -204,7 +210,7 @@ class JobRun:
         self._workers_lost = 0
         largest = self._buckets[-1]
         times = [t.latency_us for t in self._history if t.latency_us and t.workload == largest]
-        progress = Progress(self._seconds_used, min(times, default=None))
+        progress = Progress(self._seconds_used, min(times, default=None), self._vendor_us)
         self._patiently(partial(self._store.jobs.record, self.claim, trials, progress))
         self._context.tally.update(trial.status for trial in trials)
         self._context.advisor.prepare(self.claim.device.arch)

@@ -31,12 +31,16 @@ class Task(BaseModel):
     candidates: list[Candidate]
     finish: Workload | None = None
     incumbent: list[Candidate] = []
+    vendor: Workload | None = None
+    """Time the vendor on this while the candidates build."""
 
 
 class Report(BaseModel):
     """A trial or, as a task's last word, its outcome or its fault."""
 
     trial: Trial | None = None
+    vendor_us: float | None = None
+    """Comes with the trials of a task that asked for it."""
     outcome: Outcome | None = None
     rejected: list[Trial] = []
     """Finalists that failed in the contest or the full check."""
@@ -144,8 +148,10 @@ class LocalStation:
                     task.finish, task.candidates, incumbent=task.incumbent, vendor=True, cancel=cancel
                 )
                 return Report(outcome=outcome, rejected=outcome.rejected)
-            for trial in self._runner.measure(task.candidates, cancel):
-                listener(Report(trial=trial))
+            batch = self._runner.start(task.candidates)
+            vendor_us = self._runner.vendor_us(task.vendor, cancel) if task.vendor else None
+            for trial in self._runner.measure(batch, cancel):
+                listener(Report(trial=trial, vendor_us=vendor_us))
         except (HostFaultError, OSError) as error:
             return Report(fault="host", cause=str(error))
         except NoKernelError as error:

@@ -78,13 +78,15 @@ class Claim:
 class Progress:
     seconds_used: float
     best_latency_us: float | None
+    vendor_latency_us: float | None = None
 
 
 def _job(row: Any) -> Job:
     request = JobRequest.model_validate_json(row.request)
-    copied = ("id", "state", "kind", "arch", "trials_done", "trials_planned", "best_latency_us", "error")
+    copied = ("id", "state", "kind", "arch", "trials_done", "trials_planned", "error")
+    times = ("best_latency_us", "vendor_latency_us", "created_at", "started_at", "finished_at")
     return Job(
-        **{name: getattr(row, name) for name in (*copied, "created_at", "started_at", "finished_at")},
+        **{name: getattr(row, name) for name in (*copied, *times)},
         workload=request.workload,
         device=read_device(row.spec).name if row.spec else request.device,
         trials=request.trials,

@@ -100,6 +100,7 @@ jobs = Table(
     _required("seconds_used", Double, server_default="0"),
     _required("workers_lost", Integer, server_default="0"),
     Column("best_latency_us", Double),
+    Column("vendor_latency_us", Double),
     Column("kernel_id", Text, ForeignKey("kernels.id"), index=True),
     Column("error", Text),
     _required("created_at", Double),

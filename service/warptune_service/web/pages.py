@@ -18,9 +18,9 @@ from pydantic import ValidationError
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC
 from warptune_schemas.errors import WarptuneError
-from warptune_schemas.job import BestRequest, Job, StoredTrial
+from warptune_schemas.job import Job, StoredTrial
 from warptune_schemas.problem import InvalidRequestError, NotFoundError, ServiceError
-from warptune_schemas.record import KernelFilter, KernelRecord
+from warptune_schemas.record import KernelFilter
 from warptune_schemas.workload import Activation, Step, describe_error
 from warptune_service.service import Service
 from warptune_service.web import charts
@@ -119,15 +119,16 @@ def job(request: Request, job_id: str) -> Response:
     # Only times at one m can be compared, so a dynamic m shows its largest bucket.
     largest = max((trial.workload.extents[1] for trial in trials), default=0)
     shown = [trial for trial in trials if trial.workload.extents[1] == largest]
-    is_whole = largest == found.workload.extents[1]
-    reference = found.kernel or _stored_kernel(service, found)
-    vendor = reference.vendor if reference and is_whole else None
+    vendor = found.kernel.vendor if found.kernel else None
+    vendor_us = vendor.latency_us if vendor else found.vendor_latency_us
     planned = found.trials_planned if not found.done and len(shown) == len(trials) else 0
     return _render(
         "job.html",
         job=found,
-        vendor=vendor,
-        chart=charts.search_chart(shown, planned or 0, vendor.latency_us if vendor else None),
+        library=vendor.library if vendor else "Vendor",
+        chart=charts.search_chart(
+            shown, planned or 0, vendor_us if largest == found.workload.extents[1] else None
+        ),
         bucket=shown[0].workload if shown and shown[0].workload != found.workload else None,
         fastest=sorted((trial for trial in shown if trial.latency_us), key=lambda t: t.latency_us or 0)[:5],
         failed=[trial for trial in trials if trial.status != "ok"],
@@ -141,14 +142,6 @@ def _trials(service: Service, job: Job) -> list[StoredTrial]:
         page = service.trials(job.id, limit=1000, cursor=page.next)
         trials += page.items
     return trials
-
-
-def _stored_kernel(service: Service, job: Job) -> KernelRecord | None:
-    """A job takes the vendor's time last, so until then an earlier kernel supplies it."""
-    try:
-        return service.best(BestRequest(workload=job.workload, arch=job.arch, device=job.device))
-    except ServiceError:
-        return None
 
 
 @_page("/ui/kernels")

@@ -39,5 +39,8 @@ class Bench(Protocol):
     def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
         """The winner's full check; with a dynamic m, at each m of `sizes`."""
 
+    def vendor_us(self, workload: Workload) -> float | None:
+        """The vendor's time, taken briefly; None where there is no vendor library to time."""
+
     def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
         """Time with care, beside the vendor's libraries if asked and they are installed."""

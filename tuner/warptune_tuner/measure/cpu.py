@@ -135,8 +135,10 @@ class CpuBench:
             timer.round()
         return timer.timing()
 
-    def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
+    def vendor_us(self, workload: Workload) -> None:
         """No vendor time is defined for a CPU."""
+
+    def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
         timers = [_Timer(workload, built) for built in contenders]
         for _ in range(max(1, min(15, int(3 / sum(timer.first_seconds for timer in timers))))):
             for timer in timers:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _INCUMBENT_EDGE = 0.995
 """A challenger must win by more than noise."""
-_VENDOR_SECONDS = 120
+VENDOR_SECONDS = 120
 """Importing PyTorch, and cuDNN's own search."""
 
 
@@ -110,7 +110,7 @@ class Final:
             vendor,
             cancel=self._cancel,
             effort=len(entries) + 2,
-            extra_seconds=_VENDOR_SECONDS * vendor + 2 * len(entries),
+            extra_seconds=VENDOR_SECONDS * vendor + 2 * len(entries),
         )
         if isinstance(contest, Failure):
             self._last_contest = Contest(())

@@ -17,7 +17,7 @@ from warptune_tuner.kernels.registry import template_version
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.bench import Timing
 from warptune_tuner.measure.builder import BUILD_SECONDS, Builder, Failure, known_good, result
-from warptune_tuner.measure.final import Final
+from warptune_tuner.measure.final import VENDOR_SECONDS, Final
 from warptune_tuner.measure.outcome import Choice, NoKernelError, Outcome
 from warptune_tuner.measure.pool import builder_count
 from warptune_tuner.measure.process import POLL_SECONDS, CancelledError
@@ -107,6 +107,13 @@ class Runner:
             return
         finally:
             batch.abandon.set()
+
+    def vendor_us(self, workload: Workload, cancel: threading.Event) -> float | None:
+        """A first look at the vendor's time, or None. Records take theirs from `finish`."""
+        with contextlib.suppress(CancelledError):
+            answer = self.run("vendor_us", workload, cancel=cancel, extra_seconds=VENDOR_SECONDS)
+            return answer if isinstance(answer, float) else None
+        return None
 
     def finish(
         self,

@@ -28,7 +28,12 @@ class CudaBench:
         self._timer = Timer(self._gpu)
         self._power_limit_w = driver.power_limit_w(ordinal)
         self._kept: dict[Workload, tuple[Rotation, Oracle]] = {}
+        self._kept_rivals: dict[Workload, list[vendor.Rival]] = {}
         self._scratch = Memory(0)
+
+    def _forget(self, workload: Workload) -> None:
+        self._kept_rivals.pop(workload, None)
+        self._kept.pop(workload, None)
 
     def _make_room(self, workload: Workload) -> None:
         """Jobs take turns, so a few workloads' tensors and references are kept while memory allows."""
@@ -37,7 +42,7 @@ class CudaBench:
             len(others) >= _KEPT_WORKLOADS
             or 8 * sum(each.tensor_bytes for each in (*others, workload)) > self._gpu.device.memory_bytes // 4
         ):
-            del self._kept[others.pop(0)]
+            self._forget(others.pop(0))
 
     def _data(self, workload: Workload) -> tuple[Rotation, Oracle]:
         self._make_room(workload)
@@ -89,7 +94,7 @@ class CudaBench:
         rotation, _ = self._data(workload)
         sweep = self._timer.sweep(workload, rotation, CAREFUL)
         workspace = self._workspace(max(built.workspace_bytes for built in contenders))
-        rivals = self._rivals(workload, rotation) if vendor else []
+        rivals = self._rivals(workload) if vendor else []
         with ExitStack() as stack:
             libraries = [
                 stack.enter_context(Library(self._gpu, built, workload, rotation.m)) for built in contenders
@@ -108,13 +113,20 @@ class CudaBench:
             return Contest(timings)
         return Contest(timings, rivals[theirs.index(min(theirs))].library, min(theirs))
 
-    def _rivals(self, workload: Workload, rotation: Rotation) -> list[vendor.Rival]:
-        return vendor.rivals(self._gpu, self._timer, workload, rotation)
+    def vendor_us(self, workload: Workload) -> float | None:
+        replays = [(rival.replay, rival.sweep) for rival in self._rivals(workload)]
+        return min(self._timer.medians_us(replays, BRIEF)) if replays else None
+
+    def _rivals(self, workload: Workload) -> list[vendor.Rival]:
+        rotation, _ = self._data(workload)
+        if workload not in self._kept_rivals:
+            self._kept_rivals[workload] = vendor.rivals(self._gpu, self._timer, workload, rotation)
+        return self._kept_rivals[workload]
 
     def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
         self._make_room(workload)
         # A job ends here. What it held could leave the check itself, or the next job, short of memory.
-        self._kept.pop(workload, None)
+        self._forget(workload)
         self._scratch = Memory(0)
         worst = max(self._verify_at(workload, built, m) for m in sizes or [workload.extents[1]])
         return Check(
