@@ -206,9 +206,9 @@ def test_off_loopback_every_route_but_one_needs_a_token(any_database, settings, 
 
 @pytest.mark.parametrize("name", ["warptune", "template cpu"])
 def test_a_worker_of_another_version_is_refused_with_both(server, name):
-    body = {"versions": versions(gpu=False) | {name: "0.0.7"}}
+    body = {"versions": versions() | {name: "0.0.7"}}
     detail = refusal(server.http.post("/v1/workers/join", json=body, headers=server.bearer("worker")), 409)
-    assert f"{name}: the worker has 0.0.7 and the server has {versions(gpu=False)[name]}" in detail
+    assert f"{name}: the worker has 0.0.7 and the server has {versions()[name]}" in detail
 
 
 def test_history_pins_and_exchange_have_routes(server):

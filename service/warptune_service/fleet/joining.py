@@ -14,10 +14,11 @@ JOIN_PATH = "/v1/workers/join"
 
 
 @cache
-def versions(gpu: bool) -> dict[str, str]:
+def versions() -> dict[str, str]:
     """What a server and its workers must agree on."""
     packages = {name: metadata.version(name) for name in ("warptune", "distributed")}
-    return packages | {f"template {name}": str(each.version) for name, each in templates(gpu).items()}
+    installed = {**templates(gpu=False), **templates(gpu=True)}
+    return packages | {f"template {name}": str(each.version) for name, each in installed.items()}
 
 
 class JoinRequest(BaseModel):
@@ -31,8 +32,7 @@ class JoinRequest(BaseModel):
     def _same_versions(cls, value: Any) -> Any:
         # First of all, as another release may spell the other fields differently.
         if isinstance(value, dict) and isinstance(theirs := value.get("versions"), dict):
-            worker = value.get("worker")
-            ours = versions(gpu=isinstance(worker, dict) and worker.get("arch") != "cpu")
+            ours = versions()
             for name in (*ours, *theirs):
                 if theirs.get(name) != ours.get(name):
                     raise ConflictError(

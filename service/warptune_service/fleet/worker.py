@@ -94,7 +94,7 @@ class _DaskWorker(distributed.Worker):
 
 async def _join(http: httpx.AsyncClient, station: LocalStation, public_key: str) -> Admission:
     request = JoinRequest(
-        versions=versions(station.worker.hardware.is_gpu),
+        versions=versions(),
         worker=station.worker,
         batch=station.batch,
         public_key=public_key,
