@@ -1,11 +1,13 @@
 """A whole `warptune serve` over HTTPS: its ports, its own worker, and how it ends."""
 
 import json
+import os
 import signal
 import socket
 import ssl
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -143,3 +145,14 @@ def test_revoking_a_token_dismisses_its_worker_and_ctrl_c_ends_the_server(tmp_pa
         fleet.server.send_signal(signal.SIGINT)
         assert fleet.server.wait(30) == 0
         until(lambda: not any(map(is_alive, children)), seconds=2)
+
+
+def test_a_gpu_worker_joins_and_returns_a_kernel_with_the_vendors_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "fixtures/pretend_gpu"), prepend=os.pathsep)
+    with closing(Fleet(tmp_path)) as fleet:
+        fleet.start_server()
+        fleet.await_workers(1)
+        job = fleet.http.post("/v1/jobs?wait=120", json={"workload": matmul(7), "trials": 2}).json()
+        assert (job["state"], job["arch"], job["kernel"]["vendor"]["speedup"]) == ("succeeded", "sm_90", 2)
+        source = fleet.http.get(f"/v1/kernels/{job['kernel']['id']}/source").text
+        assert "griddepcontrol.wait" in source
