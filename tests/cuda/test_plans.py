@@ -15,6 +15,7 @@ from warptune_schemas.workload import parse_workload
 from warptune_tuner.kernels.cuda.devices import reference_device
 from warptune_tuner.kernels.cuda.emit.chain import weight_row
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
+from warptune_tuner.kernels.cuda.plans.feeds import tma_problem
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.problem import problem_of
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
@@ -137,3 +138,16 @@ def test_a_stage_never_reads_into_the_next_group():
 def test_a_chain_that_cannot_fit_is_refused_with_advice():
     with pytest.raises(UnsupportedWorkloadError, match=r"limited to 512.*split the chain"):
         check_supported(chain(64, 513, (64, 64), "int8", "relu"), H100)
+
+
+@pytest.mark.parametrize(("k", "pitch"), [(3, 8), (13, 16), (25, 32), (133, 160), (705, 736)])
+def test_a_copy_for_tma_is_padded_to_whole_sectors(k, pitch):
+    problem = tma_problem(matmul(100, 100, k), 128, False)
+    assert (problem.a.row_stride, problem.b.row_stride) == (2 * pitch, 2 * pitch)
+
+
+@pytest.mark.parametrize(("k", "shared"), [(1400, True), (1408, False)])
+def test_rows_that_split_sectors_are_seeded_with_clusters_that_share_both_operands(k, shared):
+    space = Space(matmul(900, 1100, k), H100)
+    legal = [seed for seed in space.seeds if not isinstance(space.plan(seed), Rejected)]
+    assert any(seed.get("cluster_p") == seed.get("cluster_q") == 2 for seed in legal) == shared

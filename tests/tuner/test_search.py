@@ -11,6 +11,7 @@ from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Matmul, Range
 from warptune_tuner import search
+from warptune_tuner.kernels.cuda.devices import reference_device
 from warptune_tuner.kernels.registry import buckets, check_supported, template_version
 from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
@@ -121,7 +122,7 @@ def test_buckets_tile_any_range():
         parts = buckets(WORKLOAD.model_copy(update={"m": Range(min=low, max=high)}), rng.choice((CPU, None)))
         assert [part.m.min for part in parts] == [low, *(part.m.max + 1 for part in parts[:-1])]
         assert parts[-1].m.max == high
-        assert len(parts) <= 16
+        assert len(parts) <= 21
 
 
 def test_every_seed_holds_listed_values():
@@ -180,3 +181,24 @@ def test_shipped_trials_are_small_and_still_plan(path):
     assert path.stat().st_size <= 1_500_000
     usable = sum(len(observations(Space(trial.workload, trial.device), [trial])) for trial in sample)
     assert usable >= 0.8 * len(sample)
+
+
+H100 = reference_device("sm_90")
+
+
+def test_a_first_batch_is_no_set_of_near_twins():
+    workload = Matmul(m=300, n=5120, k=3072, dtype="float16")
+    prior = search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+    batch = search.propose(workload, H100, [], trials=16, batch=16, seed=0, prior=prior)
+    outline = (
+        "template",
+        "swap",
+        "tile_p",
+        "tile_q",
+        "tile_k_bytes",
+        "consumers",
+        "split_k",
+        "cluster_p",
+        "cluster_q",
+    )
+    assert len({tuple(each.schedule.get(name) for name in outline) for each in batch}) >= 12

@@ -12,7 +12,8 @@ from warptune_tuner.kernels.cpu.template import TEMPLATES as CPU_TEMPLATES
 from warptune_tuner.kernels.plugins import plugin_templates
 from warptune_tuner.kernels.template import Rejected, Template
 
-_GPU_EDGES = (16, 64, 128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536)
+_GPU_EDGES = (16, 64, 96, 112, *range(128, 321, 32), 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536)
+"""Closest where one wave of tiles spans m, as the time then follows a tile's width and not m itself."""
 _CPU_EDGES = (4, 32, 256)
 
 

@@ -17,10 +17,26 @@ _LEAST_TO_REFIT = 4
 _NEARBY_WORKLOADS = 16
 _FINISHING_KNOBS = frozenset({"trigger", "store", "promotion_bytes", "group", "order", "stages"})
 """They move a time by a few percent, so schedules that differ only in them say little about the rest."""
+_IMPLAUSIBLE = 0.15
+"""A similar workload's best is not tried if it scores this much worse than the favourite."""
 _PATIENCE = 16
 """Trials that must pass without a gain before a search may stop."""
 _WORTHWHILE = 0.01
 """The least gain that counts, in log time."""
+
+
+def _outline(schedule: Schedule) -> Identity:
+    """What is left of a schedule without its finishing knobs."""
+    return frozenset(knob for knob in schedule.items() if knob[0] not in _FINISHING_KNOBS)
+
+
+def _first_of_each_outline(schedules: Iterable[Schedule], count: int) -> list[Schedule]:
+    found: dict[Identity, Schedule] = {}
+    for schedule in schedules:
+        if len(found) == count:
+            break
+        found.setdefault(_outline(schedule), schedule)
+    return list(found.values())
 
 
 class Model:
@@ -86,10 +102,11 @@ class BucketSearch:
         self.add(space.seeds, plans // 2)
         if not self._points:
             self.add(space.seeds)
-        measured = [each.point.schedule for each in fastest(self._seen)[:4]]
+        measured = _first_of_each_outline((each.point.schedule for each in fastest(self._seen)), 4)
         self.add(itertools.chain.from_iterable(map(space.neighbours, measured)))
         for _ in range(3):
-            parents = measured[:2] + [self._points[at].schedule for at in np.argsort(self._scores)[:4]]
+            ranked = (self._points[at].schedule for at in np.argsort(self._scores))
+            parents = measured[:2] + _first_of_each_outline(ranked, 4)
             if not parents:
                 break
             steps = itertools.chain.from_iterable(map(space.neighbours, parents[len(measured[:2]) :]))
@@ -121,7 +138,7 @@ class BucketSearch:
         )
 
     def pick(self, count: int, explore: float) -> list[Schedule]:
-        """Similar workloads' best or the leader's neighbours, then the model's choices, then gambles."""
+        """Similar workloads' best or the leader's neighbours, new outlines, favourites, then gambles."""
         count = min(count, len(self._points))
         if not count:
             return []
@@ -131,12 +148,16 @@ class BucketSearch:
         picks = _Picks(self._points, self._scores, spread)
         picks.take_best()
         if not self._seen:
-            for at in self._hints[: count // 4]:
+            limit = self._scores.min() + _IMPLAUSIBLE if self._prior.model else math.inf
+            for at in [at for at in self._hints if self._scores[at] < limit][: count // 4]:
                 picks.take(at)
         # Trees cannot credit a knob value that they have not seen, so the leader's neighbours get a share.
         steps = self._steps_from_leader()
         for _ in range(min(count // 4, len(steps))):
             picks.take_best(among=steps)
+        self._take_new_outlines(
+            picks, min(count * 3 // 8 if self._seen else count, count - gambles - len(picks.taken))
+        )
         while len(picks.taken) < count - gambles:
             picks.take_best()
         order = [int(at) for at in np.argsort(self._scores)]
@@ -146,6 +167,14 @@ class BucketSearch:
             rank = math.exp(self._rng.uniform(math.log(low), math.log(len(order))))
             picks.take(next(at for at in order[int(rank) :] + order if at not in picks.taken))
         return [self._points[at].schedule for at in picks.taken]
+
+    def _take_new_outlines(self, picks: "_Picks", count: int) -> None:
+        """The model's favourites are near-twins, and would hide a better outline that it has misjudged."""
+        outlines = [_outline(point.schedule) for point in self._points]
+        tried = {_outline(each.point.schedule) for each in self._seen}
+        for _ in range(count):
+            tried.update(outlines[at] for at in picks.taken)
+            picks.take_best(among=[at for at, outline in enumerate(outlines) if outline not in tried])
 
     def _steps_from_leader(self) -> list[int]:
         leader = fastest(self._seen)[:1]

@@ -122,10 +122,10 @@ class Problem:
             k_stride=Linear(source.item_bytes),
         )
 
-    def repacked(self, copy_a: bool, copy_b: bool) -> "Problem":
-        """With the chosen operands copied to the workspace, k-major and in whole 16-byte vectors."""
+    def repacked(self, copy_a: bool, copy_b: bool, alignment: int = 16) -> "Problem":
+        """With the chosen operands copied to the workspace, k-major and in whole `alignment`s of bytes."""
         problem, a, b = self, self.a, self.b
-        depth = round_up(self.pitch, 16 // b.item_bytes)
+        depth = round_up(self.pitch, alignment // b.item_bytes)
         if copy_a and isinstance(a, Image):
             problem, a = problem._channels_last(a, depth, Window(a.x.size, a.x.step_bytes, a.x.size))
         elif copy_a and isinstance(a, Matrix):

@@ -63,6 +63,8 @@ class Cost:
     """Of the multiply, or of the instructions that feed it if they take longer."""
     hides_epilogue: bool = False
     extra_launches: int = 0
+    step_request_cycles: float = 0
+    """For TMA to request a step's rows, where that may take longer than receiving them."""
 
     @cached_property
     def _terms(self) -> dict[str, float]:
@@ -87,9 +89,10 @@ class Cost:
             received = tiling.tile_p * tiling.tile_q * 4 * (splits - 1) / min(splits, self.math_warps)
         # A block that does not persist starts with an empty pipeline.
         restarts = ceil_div(geometry.grid.blocks, sms * together) - 1
+        load_cycles = max(self.step_bytes / _SM_BYTES_PER_CYCLE, self.step_request_cycles)
         return {
             "tensor_us": waves * steps * self.step_cycles / peak.clock_mhz,
-            "sm_load_us": waves * steps * self.step_bytes / _SM_BYTES_PER_CYCLE / peak.clock_mhz,
+            "sm_load_us": waves * steps * load_cycles / peak.clock_mhz,
             "l2_us": tiles * steps * self.step_l2_bytes / _L2_BYTES_PER_SM_CYCLE / sms / peak.clock_mhz,
             "dram_us": self._dram_bytes(sms * together) / peak.dram_bytes_per_us,
             "latency_us": rounds * max(0, steps - self.stages) * _LATENCY_US / max(1, self.stages - 1),

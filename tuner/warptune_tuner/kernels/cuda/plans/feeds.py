@@ -7,7 +7,7 @@ from typing import Literal
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
-from warptune_tuner.kernels.cuda.views import Image, Operand, ceil_div, round_up
+from warptune_tuner.kernels.cuda.views import Image, Matrix, Operand, ceil_div, round_up
 from warptune_tuner.kernels.template import Rejected
 
 PANEL_ROWS = 64
@@ -43,6 +43,16 @@ def is_widened(dtype: str) -> bool:
     return dtype in ("int4", "uint4")
 
 
+def splits_sectors(operand: Operand) -> bool:
+    """Whether a long row may start inside a 32-byte sector. TMA then takes three times as long over it."""
+    return (
+        isinstance(operand, Matrix)
+        and operand.k_major
+        and operand.row_stride > 128
+        and operand.row_stride % 32 > 0
+    )
+
+
 def _addressable(operand: Operand, line_bytes: int) -> bool:
     if operand.transposable and operand.taps == 1:
         return line_bytes == 128
@@ -62,7 +72,12 @@ def tma_problem(workload: Workload, line_bytes: int, fold: bool) -> Problem | No
     if is_widened(problem.dtype):
         return problem
     copies = not _addressable(problem.a, line_bytes), not _addressable(problem.b, line_bytes)
-    problem = problem.repacked(*copies) if any(copies) else problem
+    if any(copies):
+        # Whole sectors load fastest. The padding stays within the last slab, which is multiplied anyway.
+        row_bytes = problem.pitch * problem.b.item_bytes
+        problem = problem.repacked(
+            *copies, min(line_bytes, 16 if row_bytes <= 16 else 32 if row_bytes <= 32 else 64)
+        )
     return problem.with_bit_counts() if problem.bit_op == "xor" else problem
 
 

@@ -10,7 +10,14 @@ from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cuda.plans import cost as costs
 from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost
-from warptune_tuner.kernels.cuda.plans.feeds import Feed, Slabs, is_widened, plan_feed, tma_problem
+from warptune_tuner.kernels.cuda.plans.feeds import (
+    Feed,
+    Slabs,
+    is_widened,
+    plan_feed,
+    splits_sectors,
+    tma_problem,
+)
 from warptune_tuner.kernels.cuda.plans.store import (
     STORES,
     Store,
@@ -28,6 +35,7 @@ from warptune_tuner.kernels.template import Knobs, Rejected
 _BARRIER_BYTES = 512
 _WORKING_REGISTERS = 30
 _MAX_CLUSTER = 8
+_SPLIT_ROW_CYCLES = 6
 
 
 @dataclass(frozen=True)
@@ -168,6 +176,11 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles, p: Feed) -> float:
     return cycles + (50 if alone else 15)
 
 
+def _request_cycles(slabs: Slabs, feeds: tuple[Feed, Feed]) -> float:
+    slow = [feed for feed in feeds if feed.loader == "rows" and splits_sectors(feed.operand)]
+    return slabs.count * sum(_SPLIT_ROW_CYCLES * feed.box_rows for feed in slow)
+
+
 def _resident_units(tiling: Tiling, roles: Roles, knobs: Mapping[str, Any], device: Device) -> int | Rejected:
     """How many units the grid holds. Each takes further tiles in turn."""
     per_sm, stages = knobs["blocks_per_sm"], knobs["stages"]
@@ -282,5 +295,6 @@ class WgmmaTemplate:
             step_cycles=_step_cycles(tiling, slabs, roles, p),
             hides_epilogue=roles.pingpong,
             extra_launches=tiling.problem.workspace_bytes > 0,
+            step_request_cycles=_request_cycles(slabs, (p, q)),
         )
         return WgmmaPlan(cost, roles, slabs, (p, q), knobs["promotion_bytes"], shared)

@@ -10,9 +10,9 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.plans.cost import shared_limit, usable_sms
-from warptune_tuner.kernels.cuda.plans.feeds import is_widened
+from warptune_tuner.kernels.cuda.plans.feeds import is_widened, splits_sectors
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
-from warptune_tuner.kernels.cuda.views import Image, ceil_div
+from warptune_tuner.kernels.cuda.views import Image, ceil_div, round_up
 from warptune_tuner.kernels.template import Knobs
 
 _SHAPES = 16
@@ -27,7 +27,9 @@ class _Shape:
     p_tiles: int
     q_tiles: int
     waves: int
-    cycles: float
+    cycles: float = 0
+    quad: bool = False
+    """Meant for clusters of two by two."""
 
 
 def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
@@ -60,6 +62,26 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
     return sorted(kept, key=lambda shape: shape.cycles)[:_SHAPES]
 
 
+def _quad_shapes(problem: Problem, device: Device, knobs: Any) -> Iterator[_Shape]:
+    """Where rows are slow to request, sharing both operands is worth the SMs that clusters of four leave."""
+    if 2 not in knobs["cluster_p"] or not any(
+        operand.alignment == 16 and splits_sectors(operand) for operand in (problem.a, problem.b)
+    ):
+        return
+    for swap, tile_p in product((False, True), knobs["tile_p"]):
+        p, q = (problem.n, problem.max_m) if swap else (problem.max_m, problem.n)
+        p_tiles, by_waves = round_up(ceil_div(p, tile_p), 2), dict[int, _Shape]()
+        for tile_q in knobs["tile_q"]:
+            if tile_q % 16 == 0 and tile_p < p and tile_q < q and tile_p * tile_q <= 192 * 208:
+                q_tiles = round_up(ceil_div(q, tile_q), 2)
+                waves = ceil_div(problem.batch * p_tiles * q_tiles, usable_sms(device, 4))
+                by_waves.setdefault(
+                    waves, _Shape(swap, tile_p, tile_q, 1, p_tiles, q_tiles, waves, quad=True)
+                )
+        if by_waves:
+            yield by_waves[min(by_waves)]
+
+
 def _teams(shape: _Shape, problem: Problem, knobs: Any) -> Iterator[tuple[int, bool]]:
     """Consumers, and whether they ping-pong."""
     consumers = {64: 1, 128: 2, 192: 3, 256: 2}[shape.tile_p]
@@ -71,6 +93,9 @@ def _teams(shape: _Shape, problem: Problem, knobs: Any) -> Iterator[tuple[int, b
 
 
 def _clusters(shape: _Shape, knobs: Any) -> Iterator[tuple[int, int]]:
+    if shape.quad:
+        yield 2, 2
+        return
     yield 1, 1
     if 2 in knobs["cluster_p"] and shape.split_k == 1:
         if shape.p_tiles % 2 == 0 or shape.p_tiles > 16:
@@ -110,7 +135,7 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
 
 def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Schedule]:
     problem, values = problem_of(workload), dict[str, Any](knobs)
-    for shape in _shapes(problem, device, knobs):
+    for shape in (*_shapes(problem, device, knobs), *_quad_shapes(problem, device, knobs)):
         variants = product(
             _teams(shape, problem, knobs), _clusters(shape, knobs), _loads(problem, shape, knobs)
         )
