@@ -1,10 +1,12 @@
 """The search's side of a job: which prior it uses, and in which process it runs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from warptune_schemas.device import Device
+from warptune_schemas.errors import WarptuneError
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
 from warptune_service.jobs import searching
@@ -12,6 +14,7 @@ from warptune_service.jobs.priors import Priors
 from warptune_service.jobs.sidecar import Sidecar
 from warptune_service.store import Store
 from warptune_tuner.devices import toolchain
+from warptune_tuner.kernels.cuda.devices import reference_device
 
 _QUICK_FIT_TRIALS = 1000
 """A fit of fewer takes less time than starting a child for it."""
@@ -94,3 +97,7 @@ class ServerAdvisor(Advisor):
 
     def _preload(self, arch: str, prior: bytes) -> None:
         self._searcher.call(searching.preload, arch, prior)
+        if arch != "cpu":
+            # Spares the first prediction a process's start. That prediction will report any fault.
+            with suppress(WarptuneError):
+                self.toolchain(reference_device(arch))

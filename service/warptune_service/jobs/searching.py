@@ -8,6 +8,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
 from warptune_tuner import search
+from warptune_tuner.kernels.registry import templates
 
 _loaded: dict[str, tuple[bytes, search.Prior]] = {}
 """Each arch's latest prior."""
@@ -43,3 +44,4 @@ def _handed_over(trials: list[Trial]) -> Iterator[Trial]:
 
 def preload(arch: str, prior: bytes) -> None:
     _load(arch, prior)
+    templates(gpu=arch != "cpu")
