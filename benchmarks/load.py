@@ -89,6 +89,9 @@ class InstantRunner:
     def __init__(self, *_):
         self.warm = self.close = lambda: None
 
+    def start(self, candidates):
+        return candidates
+
     def measure(self, candidates, _cancel):
         return (made_up_trial(each, 10.0 + rank) for rank, each in enumerate(candidates))
 
@@ -178,8 +181,9 @@ def measure_growth(http, url, server, environment, count):
             for job in http.post("/v1/jobs/batch", json={"workloads": workloads, "trials": 2}).json()[
                 "items"
             ]:
-                if (state := http.get(f"/v1/jobs/{job['id']}?wait=300").json()["state"]) != "succeeded":
-                    raise SystemExit(f"a job is {state}")
+                ended = http.get(f"/v1/jobs/{job['id']}?wait=300").json()
+                if ended["state"] != "succeeded":
+                    raise SystemExit(f"a job is {ended['state']}: {ended['error']}")
                 peak_mb = max(peak_mb, sum(memory_mb(server).values()))
             readings.append(round(memory_mb(server)["lasting"]))
     print(f"{count} jobs in {time.monotonic() - started:.0f} s; MB after each hundred: {readings}")
