@@ -129,10 +129,9 @@ def test_a_bucket_that_is_wrong_at_its_lower_edge_is_found(runner):
 
 
 def test_the_incumbent_stays_only_if_it_is_faster(runner):
-    workload = Matmul(m=128, n=128, k=128, dtype="float16")
-    slow, (fast,) = faulty("none", workload), search.predict(workload, SLOT.device)
-    assert runner.finish(workload, [slow], incumbent=[fast]).incumbent_won
-    outcome = runner.finish(workload, [fast], incumbent=[slow, faulty("retired", workload)])
+    slow, fast = faulty("slow"), faulty("none")
+    assert runner.finish(WORKLOAD, [slow], incumbent=[fast]).incumbent_won
+    outcome = runner.finish(WORKLOAD, [fast], incumbent=[slow, faulty("retired")])
     assert (outcome.incumbent_won, outcome.choices[0].schedule, outcome.rejected) == (
         False,
         fast.schedule,
