@@ -16,6 +16,7 @@ from warptune_tuner.kernels.cuda.views import Image, ceil_div, round_up
 from warptune_tuner.kernels.template import Knobs
 
 _SHAPES = 16
+_LARGEST_TILE = 192 * 208
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
         seen = set()
         for tile_q in knobs["tile_q"]:
             p_tiles, q_tiles = ceil_div(p, tile_p), ceil_div(q, tile_q)
-            if tile_p * tile_q > 192 * 208 or (q_tiles in seen and tile_q % 64) or tile_q >= q + 64:
+            if tile_p * tile_q > _LARGEST_TILE or (q_tiles in seen and tile_q % 64) or tile_q >= q + 64:
                 continue
             seen.add(q_tiles)
             tiles = problem.batch * p_tiles * q_tiles
@@ -72,7 +73,7 @@ def _quad_shapes(problem: Problem, device: Device, knobs: Any) -> Iterator[_Shap
         p, q = (problem.n, problem.max_m) if swap else (problem.max_m, problem.n)
         p_tiles, by_waves = round_up(ceil_div(p, tile_p), 2), dict[int, _Shape]()
         for tile_q in knobs["tile_q"]:
-            if tile_q % 16 == 0 and tile_p < p and tile_q < q and tile_p * tile_q <= 192 * 208:
+            if tile_q % 16 == 0 and tile_p < p and tile_q < q and tile_p * tile_q <= _LARGEST_TILE:
                 q_tiles = round_up(ceil_div(q, tile_q), 2)
                 waves = ceil_div(problem.batch * p_tiles * q_tiles, usable_sms(device, 4))
                 by_waves.setdefault(
