@@ -34,9 +34,11 @@ def tune(workloads, trials, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=32)
-    workloads = [SHAPE | {"m": m} for m in ({"min": 1, "max": max(SIZES)}, *SIZES)]
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="the single values of m")
+    options = parser.parse_args()
+    workloads = [SHAPE | {"m": m} for m in ({"min": 1, "max": max(options.sizes)}, *options.sizes)]
     with tempfile.TemporaryDirectory() as scratch:
-        dynamic, *fixed = tune(workloads, parser.parse_args().trials, Path(scratch))
+        dynamic, *fixed = tune(workloads, options.trials, Path(scratch))
         from warptune_tuner.measure.cuda.bench import CudaBench
 
         bench = CudaBench(0)

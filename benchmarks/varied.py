@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from warptune_schemas.workload import Workload, parse_workload
 from warptune_tuner.kernels.registry import check_supported
 
 Fields = dict[str, Any]
+Kind = Callable[[random.Random], Fields]
 
 HALVES = ("float16", "bfloat16")
 COMMON = (*HALVES, *HALVES, "int8", "int8", "float8_e4m3fn")
@@ -60,6 +61,14 @@ def large(rng: random.Random) -> Fields:
 def ragged(rng: random.Random) -> Fields:
     k = size(rng, 32, 2048, rng.choice((1, 1, 2, 8, 64)))
     return matmul(size(rng, 64, 2048, 1), size(rng, 128, 32768, 1), k, rng.choice((*HALVES, *COMMON)))
+
+
+def odd_rows(rng: random.Random) -> Fields:
+    """Rows of 4, 8 or 16 bytes times an odd number, which have a loader of their own."""
+    dtype = rng.choice((*HALVES, *HALVES, "int8"))
+    k_bytes = rng.choice((4, 8, 16, 16, 16)) * (size(rng, 48, 384, 2) + 1)
+    k = k_bytes // (1 if dtype == "int8" else 2)
+    return matmul(size(rng, 256, 3072, 4), size(rng, 512, 3072, 8), k, dtype)
 
 
 def unusual(rng: random.Random) -> Fields:
@@ -140,12 +149,14 @@ def shrink(fields: Fields) -> Fields:
     return fields | {name: -(-fields[name] // by[name]) for name in by.keys() & fields.keys()}
 
 
-def varied(seed: int, device: Device, avoid: set[Workload]) -> Iterator[Workload]:
+def varied(
+    seed: int, device: Device, avoid: set[Workload], kinds: Sequence[Kind] = KINDS
+) -> Iterator[Workload]:
     """Distinct workloads without end, none in `avoid` or the suite. The kinds take turns."""
     suite = json.loads(Path(__file__).with_name("suite.json").read_text())
     taken = avoid | {parse_workload(fields) for group in suite.values() for fields in group}
     rng = random.Random(seed)
-    for kind in itertools.cycle(KINDS):
+    for kind in itertools.cycle(kinds):
         for _ in range(20):
             try:
                 workload = parse_workload(kind(rng) if device.is_gpu else shrink(kind(rng)))

@@ -102,6 +102,14 @@ DIRECTED = {
         matmul(72, 136, 100, a_layout="km", b_layout="kn", batch=2), "wgmma",
         tile_q=64, cluster_q=2, store="direct8"),
     "wgmma-repacked": case(matmul(33, 19, 151, "int8", a_layout="km", batch=2), "wgmma", store="staged"),
+    "wgmma-cp-async": case(
+        matmul(150, 70, 200, batch=2), "wgmma", cp_async="both", stages=3, tile_q=40, tile_k_bytes=256),
+    "wgmma-cp-async-multicast": case(
+        matmul(250, 40, 328, "bfloat16"), "wgmma", cp_async="p", stages=3,
+        cluster_p=2, consumers=2, pingpong=True),
+    "wgmma-cp-async-narrow": case(matmul(70, 45, 300, "int8"), "wgmma", cp_async="both", split_k=2),
+    "wgmma-cp-async-beside-a-copy": case(
+        matmul(33, 70, 296, E4M3, b_layout="kn"), "wgmma", cp_async="q", swap=True, stages=3),
     "wgmma-tfloat32": case(
         matmul(40, 72, 100, "tfloat32", steps="scaled_residual sigmoid"), "wgmma",
         swap=True, tile_k_bytes=256, store="tma"),
@@ -145,6 +153,8 @@ DIRECTED = {
         conv((1, 8, 8), (16, 32), 3, steps="bias relu", padding=1), "mma", "sm_80", store="staged"),
     "mma-sm89-fp8": case(matmul(40, 48, 160, E4M3, E4M3, "scale"), "mma", "sm_89", store="direct8"),
     "direct-warps-k": case(matmul(3, 50, 300), "mma_direct", swap=True, tile_q=8, warps_k=4, split_k=2),
+    "direct-streaming": case(matmul(20, 36, 608, "int8"), "mma_direct", streaming=True, warps_k=2, split_k=2),
+    "direct-streaming-wide": case(matmul(40, 70, 48, E5M2), "mma_direct", streaming=True, tile_q=32),
     "direct-depthwise": case(conv((1, 6, 6), (5, 5), 3, "uint8", padding=1, groups=5), "mma_direct"),
     "direct-xor-complemented": case(matmul(9, 40, 100, "int1"), "mma_direct"),
     "direct-sm80-xor": case(matmul(20, 24, 700, "int1"), "mma_direct", "sm_80"),

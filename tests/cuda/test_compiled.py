@@ -79,6 +79,16 @@ def test_the_best_hopper_seed_keeps_the_tensor_cores_fed(compiled, workload, ins
     assert_no_spills(log)
 
 
+@pytest.mark.parametrize("k", [1400, 1404, 1402])
+def test_rows_that_split_sectors_load_by_cp_async_in_one_launch(compiled, k):
+    workload = matmul(4096, 4096, k)
+    schedule = first_legal("wgmma", workload, H100, cp_async="both")
+    (code,), log = compiled([plan_of(workload, schedule, H100)], "sm_90")
+    assert "LDGSTS" in code and "UTMALDG" not in code
+    assert "serialized" not in log, log
+    assert_no_spills(log)
+
+
 def test_fp8_keeps_the_multiply_of_each_row_block(compiled):
     """ptxas 13.0 dropped the first of two multiplies into the same registers."""
     (code,), _ = compiled(DIRECTED["wgmma-fp8-one-step"].plans, "sm_90")

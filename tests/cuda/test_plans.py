@@ -135,6 +135,13 @@ def test_a_stage_never_reads_into_the_next_group():
     assert Space(workload, H100).plan(candidate.schedule) == Rejected("the slabs of a stage do not divide k")
 
 
+def test_cp_async_is_refused_a_pipeline_in_which_it_would_deadlock():
+    (candidate,) = case(matmul(64, 32, 200), "wgmma", cp_async="both", stages=2).candidates
+    assert Space(candidate.workload, H100).plan(candidate.schedule) == Rejected(
+        "2 stages do not suit 4 steps"
+    )
+
+
 def test_a_chain_that_cannot_fit_is_refused_with_advice():
     with pytest.raises(UnsupportedWorkloadError, match=r"limited to 512.*split the chain"):
         check_supported(chain(64, 513, (64, 64), "int8", "relu"), H100)

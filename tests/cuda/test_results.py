@@ -11,7 +11,6 @@ from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.workload import Step
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.emit import wgmma
-from warptune_tuner.kernels.cuda.emit.stage_loaders import LOADERS
 from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS
 from warptune_tuner.kernels.cuda.plans.store import STORES
 from warptune_tuner.measure.inputs import make_inputs
@@ -32,8 +31,8 @@ def test_the_directed_cases_take_every_path():
         return {candidate.schedule.get(knob) for candidate in candidates}
 
     assert (used("template"), used("store"), used("trigger")) == (set(BY_NAME), set(STORES), set(TRIGGERS))
-    assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack"))
-    assert {feed.loader for plan in plans for feed in getattr(plan, "feeds", ())} == set(LOADERS)
+    assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack", "streaming"))
+    assert {feed.loader for plan in plans for feed in getattr(plan, "feeds", ())} == set(wgmma.LOADERS)
     splits = {each.schedule["template"] for each in candidates if each.schedule.get("split_k", 1) > 1}
     assert splits == {"wgmma", "mma", "mma_direct"}
     assert {each.workload.dtype for each in candidates} == set(get_args(DType))
@@ -44,6 +43,7 @@ def test_the_directed_cases_take_every_path():
 # Each has a k that ends inside a stage, with the input to spoil and the outputs that depend on it.
 SPOILED = {
     "next-row": (case(matmul(20, 24, 72), "wgmma"), np.s_[7], np.s_[7]),
+    "next-row-cp-async": (case(matmul(20, 24, 72), "wgmma", cp_async="both"), np.s_[7], np.s_[7]),
     "next-row-narrow": (case(matmul(20, 24, 37), "mma"), np.s_[7], np.s_[7]),
     "next-group": (
         case(conv((1, 5, 5), (160, 16), 1, stride=2, groups=2), "wgmma"),

@@ -66,6 +66,11 @@ def test_resuming_proposes_what_going_on_would_have(history):
     assert [each.schedule for each in again] == [each.schedule for each in history[16:24]]
 
 
+@pytest.mark.parametrize(("trials", "first"), [(1, 1), (3, 3), (8, 4), (16, 8), (48, 16)])
+def test_a_first_batch_leaves_half_of_a_small_budget_for_a_second(trials, first):
+    assert len(search.propose(WORKLOAD, CPU, [], trials=trials, batch=16, seed=0)) == first
+
+
 def test_a_prior_predicts_an_unseen_shape_and_survives_storage(prior):
     assert slowdown(search.predict(WORKLOAD, CPU)[0].schedule) > 1.3
     predicted = search.predict(WORKLOAD, CPU, prior)
@@ -97,7 +102,7 @@ def test_stale_and_foreign_trials_are_ignored(history):
     assert search.Prior.fit(stale).trial_count == 0
     assert search.finalists(WORKLOAD, stale) == []
     foreign = measured(first, device=CPU.model_copy(update={"name": "Other"}))
-    assert tune(WORKLOAD, 8, [*stale, foreign])[5:] == history[:8]
+    assert tune(WORKLOAD, 16, [*stale, foreign])[5:] == history[:16]
 
 
 def test_a_schedule_that_failed_once_is_no_finalist(history):
@@ -189,7 +194,7 @@ H100 = reference_device("sm_90")
 def test_a_first_batch_is_no_set_of_near_twins():
     workload = Matmul(m=300, n=5120, k=3072, dtype="float16")
     prior = search.Prior.fit(search.shipped_trials("sm_90")[:1600])
-    batch = search.propose(workload, H100, [], trials=16, batch=16, seed=0, prior=prior)
+    batch = search.propose(workload, H100, [], trials=48, batch=16, seed=0, prior=prior)
     outline = (
         "template",
         "swap",

@@ -135,6 +135,14 @@ inline void CopyAsync(const Operands& o) {
   machine.thread->copies.open.push_back([=] { source ? memcpy(target, source, size) : memset(target, 0, size); });
 }
 
+// The copies land in order of issue, as an arrival vouches for all of a thread's earlier ones.
+inline void ArriveAfterCopies(const Operands& o) {
+  Groups& copies = machine.thread->copies;
+  copies.open.push_back([barrier = o[0]] { Signal(barrier, 1, 0); });
+  copies.Commit();
+  machine.in_flight.push_back([&copies] { copies.Wait(std::max<size_t>(copies.committed.size(), 1) - 1); });
+}
+
 inline Action Tma(bool loads, bool multicast) {
   return [=](const Operands& o) {
     RequireWait();
@@ -176,7 +184,7 @@ inline Action Compile(const std::string& name) {
     return regfree(&compiled), found;
   };
   auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
-  if (is(R"((ld|st)\.(global|shared)\.)")) return Access(m[1] == "ld", m[2] == "global", has("8") ? 1 : has("16") ? 2 : 4);
+  if (is(R"((ld|st)\.(global|shared)\.)")) return Access(m[1] == "ld", m[2] == "global", has(".u8") ? 1 : has(".u16") ? 2 : 4);
   if (is(R"(wgmma\.mma_async.*m64n([0-9]+)k[0-9]+\.\w+\.(\w+))")) return Wgmma(stoi(m[1]), FormatOf(m[2]));
   if (is(R"(mma\..*col\.\w+\.(\w+))")) return Mma(FormatOf(m[1]), has("xor"));
   if (is("(ld|st)matrix")) return MoveMatrices(m[1] == "ld", has("trans"));
@@ -189,6 +197,7 @@ inline Action Compile(const std::string& name) {
   if (is("cp.async.wait_group")) return [](O o) { machine.thread->copies.Wait(o[0]); };
   if (is("cp.async.wait_all")) return [](O) { machine.thread->copies.Commit(), machine.thread->copies.Wait(0); };
   if (is("cp.async.c[ag]")) return CopyAsync;
+  if (is("cp.async.mbarrier.arrive.noinc")) return ArriveAfterCopies;
   if (is("st.async")) return StoreAsync;
   if (is("mbarrier.init")) return [](O o) { Shared(o[0], 8, 8), ThisBlock().barriers[o[0]] = {int(o[1]), int(o[1]), 0, 0}; };
   if (is("mbarrier.arrive.shared::cluster")) {

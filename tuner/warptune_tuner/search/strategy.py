@@ -19,6 +19,7 @@ _PLANS_PER_BATCH = 1200
 _PLANS_WITHOUT_MODEL = 2000
 _PLANS_PER_PREDICTION = 300
 _LEAST_PLANS_TO_CLIMB = 75
+_LEAST_BATCH = 4
 _FINALISTS = 4
 _FINALIST_SLOWDOWN = 1.15
 
@@ -62,7 +63,9 @@ def propose(
     share = max(2, batch // untried) if untried else batch
     proposed: list[Candidate] = []
     for bucket in sorted(seen, key=lambda part: len(seen[part])):
-        count = min(share, trials - len(seen[bucket]), batch - len(proposed))
+        # Even a small budget is spent in two batches, so that the second learns from the first.
+        left = trials - len(seen[bucket]) if seen[bucket] else min(trials, max(_LEAST_BATCH, trials // 2))
+        count = min(share, left, batch - len(proposed))
         if count <= 0:
             continue
         rng = random.Random(f"{seed} {bucket.key} {len(seen[bucket])}")

@@ -40,14 +40,14 @@ def from_word(word: Expr, dtype: str) -> Expr:
     return as_float(word) if dtype == "float32" else ir.cast(dtype, word)
 
 
-def load_global(address: Expr, size: int, valid: Expr = True) -> list[Expr]:
-    """`size` bytes as words, or zeros if not `valid`.
+def load_global(address: Expr, size: int, valid: Expr = True, streaming: bool = False) -> list[Expr]:
+    """`size` bytes as words, or zeros if not `valid`. A `streaming` load takes no room in L1.
 
     Never the read-only path: the compiler may hoist those loads above the wait for the previous kernel.
     """
     words = (ir.registers if valid is True else ir.zeros)(max(1, size // 4))
     with ir.when(valid):
-        ptx(f"ld.global.{_ACCESS[size]}", *words, _pointer(address))
+        ptx(f"ld.global{'.L1::no_allocate.L2::128B' * streaming}.{_ACCESS[size]}", *words, _pointer(address))
     return words
 
 
@@ -69,9 +69,9 @@ def store_shared(address: Expr, words: Sequence[Expr], size: int) -> None:
     ptx(f"st.shared.{_ACCESS[size]}", u32(address), *words)
 
 
-def copy_async(target: Expr, source: Expr, size: int, valid: Expr) -> None:
+def copy_async(target: Expr, source: Expr, size: int, valid: Expr, through_l1: bool = False) -> None:
     """Global to shared memory. If not `valid`, writes zeros and reads nothing."""
-    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    instruction = f"cp.async.{'ca' if through_l1 or size < 16 else 'cg'}.shared.global"
     read = () if valid is True else (u32(ir.select(valid, size, 0)),)
     ptx(instruction, u32(target), _pointer(source), size, *read)
 
@@ -127,6 +127,11 @@ def barrier_init(barrier: Expr, arrivals: Expr) -> None:
 
 def barrier_arrive(barrier: Expr, only_if: Expr) -> None:
     ptx("mbarrier.arrive.shared.b64", u32(barrier), only_if=only_if)
+
+
+def barrier_arrive_after_copies(barrier: Expr) -> None:
+    """Arrive once this thread's `copy_async`s so far have landed."""
+    ptx("cp.async.mbarrier.arrive.noinc.shared.b64", u32(barrier))
 
 
 def barrier_arrive_peer(barrier: Expr, rank: Expr, only_if: Expr) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 from warptune_tuner.kernels.cuda.emit import ir, isa, reduction
 from warptune_tuner.kernels.cuda.emit.copy_loaders import CopyLoader, TransposingLoader
@@ -164,33 +165,51 @@ class _Block:
 
     def _direct(self, readers: list[Reader], origins: list[Expr]) -> None:
         span, multiplier, scheduler = self.span, self.multiplier, self.scheduler
-        item, k_bytes = readers[0].operand.item_bytes, self.plan.tile_k_bytes
+        item, k_bytes, streaming = readers[0].operand.item_bytes, self.plan.tile_k_bytes, self.plan.streaming
         quad, group = ir.digits(self.kernel.lane, 4)
         firsts, eights = (origins[0] + span.p, origins[1] + span.q), (2 * span.blocks, span.fragments)
         rows = [
             [reader.row(first + group + 8 * eight) for eight in range(count)]
             for reader, first, count in zip(readers, firsts, eights, strict=True)
         ]
-        self.kernel.settle(*(row.address for side in rows for row in side))
+
+        def k_at(step: Expr) -> Expr:
+            return ir.let((step * self.plan.warps.k + self.warp_k) * (k_bytes // item) + quad * (16 // item))
+
+        addresses = [row.address for side in rows for row in side]
+        if streaming:
+            # These are the first loads' very addresses, so nothing is left to add after the wait.
+            addresses = [address + wide(k_at(scheduler.first_step)) * item for address in addresses]
+            addresses += [address >> wide(32) for address in addresses]
+        self.kernel.settle(*addresses)
         self._start(finishes=not self.plan.partials)
+        # With so few fragments each multiply would wait for the last, so two sums take turns.
+        paired = streaming and span.blocks * span.fragments <= 2
+        second = multiplier.accumulator(span.blocks, span.fragments) if paired else self.accumulator
         with ir.loop(scheduler.first_step, scheduler.end_step) as step:
-            k = ir.let((step * self.plan.warps.k + self.warp_k) * (k_bytes // item) + quad * (16 // item))
+            k = k_at(step)
             # Every load is issued before any is used: the latency is paid once for the whole step.
             loaded = []
             for at in range(0, k_bytes, DIRECT_BLOCK_BYTES):
                 columns = [reader.columns(k, 16, at // item) for reader in readers]
                 loaded.append(
-                    [[readers[side].fetch(row, columns[side], 16) for row in rows[side]] for side in (0, 1)]
+                    [
+                        [readers[side].fetch(row, columns[side], 16, streaming) for row in rows[side]]
+                        for side in (0, 1)
+                    ]
                 )
             for p_words, q_words in loaded:
                 blocks = [
                     multiplier.p_steps(*p_words[2 * block : 2 * block + 2]) for block in range(span.blocks)
                 ]
                 fragments = [multiplier.q_steps(words) for words in q_words]
-                for half in (0, 1):
-                    for sums, p in zip(self.accumulator, blocks, strict=True):
+                for half, accumulator in enumerate((self.accumulator, second)):
+                    for sums, p in zip(accumulator, blocks, strict=True):
                         for fragment, q in enumerate(fragments):
                             multiplier.multiply(sums, fragment, p[half], q[half])
+        if paired:
+            for total, part in zip(chain(*self.accumulator), chain(*second), strict=True):
+                ir.assign(total, total + part)
 
 
 def mma_program(plan: MmaPlan, loader: Loader = CopyLoader) -> Program:

@@ -1,4 +1,4 @@
-"""Operand loaders for `wgmma`: how does one slice of k reach shared memory?"""
+"""TMA operand loaders for `wgmma`: how does one slice of k reach shared memory?"""
 
 from dataclasses import dataclass, replace
 
@@ -6,12 +6,11 @@ from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.axes import patch_origin
 from warptune_tuner.kernels.cuda.emit.ir import Expr, u32
 from warptune_tuner.kernels.cuda.emit.kernel import Kernel
-from warptune_tuner.kernels.cuda.emit.reader import Reader
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
 from warptune_tuner.kernels.cuda.plans.feeds import PANEL_ROWS, Feed, Slabs, im2col_corners
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.program import TensorMap
-from warptune_tuner.kernels.cuda.views import Image, Linear, Matrix, ceil_div
+from warptune_tuner.kernels.cuda.views import Image, Linear, Matrix
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
@@ -24,6 +23,8 @@ class Setting:
     scheduler: Scheduler
     slabs: Slabs
     promotion_bytes: int
+    stages: int
+    stage_bytes: int
 
     @property
     def tiling(self) -> Tiling:
@@ -259,54 +260,6 @@ class PatchLoader(_ImageLoader):
         self._copy(target, [self._channel + position * self._slab_items, x, self._y, self._number], barrier)
 
 
-class WideningLoader(Loader):
-    """4-bit values, which Hopper cannot multiply, widened to bytes on their way to shared memory.
-
-    Even values go to one 16-byte piece and odd ones to the next. Both operands do so, and a sum
-    does not mind the order of k.
-    """
-
-    by_threads = True
-    _ROWS_AT_ONCE = 32
-    _STEP_WORDS = 16
-
-    def start(self, batch: Expr, tile: Expr) -> None:
-        kernel, feed, steps = self.setting.kernel, self.feed, self.setting.tiling.steps
-        self._reader = Reader(kernel, feed.operand, batch, feed.operand.depth, steps * self._STEP_WORDS)
-        self._piece, self._line = ir.digits(ir.mod(kernel.thread, 128), 4)
-        turns = range(ceil_div(feed.rows, self._ROWS_AT_ONCE))
-        self._rows = [
-            self._reader.row(tile * feed.rows + self._line + self._ROWS_AT_ONCE * turn) for turn in turns
-        ]
-        first = self._fetch(self.setting.scheduler.first_step)
-        self._held = [[ir.variable(word, "uint32") for word in words] for words in first]
-
-    def _fetch(self, step: Expr) -> list[list[Expr]]:
-        columns = self._reader.columns(step * self._STEP_WORDS + 4 * self._piece, 16)
-        return [self._reader.fetch(row, columns, 16) for row in self._rows]
-
-    def look_ahead(self, step: Expr) -> None:
-        self._arriving = self._fetch(ir.let(ir.minimum(step + 1, self.setting.scheduler.end_step - 1)))
-
-    def move_on(self) -> None:
-        for registers, words in zip(self._held, self._arriving, strict=True):
-            for register, word in zip(registers, words, strict=True):
-                ir.assign(register, word)
-
-    def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
-        problem = self.setting.tiling.problem
-        exact = not convert.nibble_shift(problem.dtype, problem.workload.extents[3])
-        places = [
-            ir.let(target + isa.swizzle(self._line * 128 + self._piece * 32 + at, 128)) for at in (0, 16)
-        ]
-        for turn, words in enumerate(self._held):
-            left = self.feed.rows - self._ROWS_AT_ONCE * turn
-            halves = zip(*(convert.widen_nibbles(word, problem.dtype, exact) for word in words), strict=True)
-            with ir.when(left >= self._ROWS_AT_ONCE or self._line < left):
-                for place, half in zip(places, halves, strict=True):
-                    isa.store_shared(place + self._ROWS_AT_ONCE * 128 * turn, half, 16)
-
-
 class PackedLoader(RowLoader):
     """4-bit values of p, left packed. Consumers widen them in registers, which spares shared memory."""
 
@@ -329,13 +282,3 @@ class PackedLoader(RowLoader):
                 )
                 fragments.append([ir.variable(word, "uint32") for half in halves for word in half])
         return fragments
-
-
-LOADERS: dict[str, type[Loader]] = {
-    "rows": RowLoader,
-    "transposed": TransposedLoader,
-    "im2col": Im2colLoader,
-    "patch": PatchLoader,
-    "widening": WideningLoader,
-    "packed": PackedLoader,
-}

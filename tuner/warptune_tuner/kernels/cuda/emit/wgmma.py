@@ -10,12 +10,30 @@ from warptune_tuner.kernels.cuda.emit.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.emit.prelude import prelude
 from warptune_tuner.kernels.cuda.emit.reduction import ClusterReduction
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
-from warptune_tuner.kernels.cuda.emit.stage_loaders import LOADERS, PackedLoader, Setting
+from warptune_tuner.kernels.cuda.emit.stage_loaders import (
+    Im2colLoader,
+    Loader,
+    PackedLoader,
+    PatchLoader,
+    RowLoader,
+    Setting,
+    TransposedLoader,
+)
 from warptune_tuner.kernels.cuda.emit.stores import Span
+from warptune_tuner.kernels.cuda.emit.thread_loaders import CpAsyncLoader, WideningLoader
 from warptune_tuner.kernels.cuda.plans.wgmma import WgmmaPlan
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.views import ceil_div
 
+LOADERS: dict[str, type[Loader]] = {
+    "rows": RowLoader,
+    "transposed": TransposedLoader,
+    "im2col": Im2colLoader,
+    "patch": PatchLoader,
+    "cp_async": CpAsyncLoader,
+    "widening": WideningLoader,
+    "packed": PackedLoader,
+}
 _SHAPES = {
     "float16": "k16.f32.f16.f16",
     "bfloat16": "k16.f32.bf16.bf16",
@@ -33,9 +51,9 @@ _SHAPES = {
 class _Position:
     """A place in the ring of stages, and the parity of the lap."""
 
-    def __init__(self, stages: int) -> None:
+    def __init__(self, stages: int, stage: Expr = 0, lap: Expr = 0) -> None:
         self._stages = stages
-        self.stage, self.lap = ir.variable(0), ir.variable(0)
+        self.stage, self.lap = ir.variable(stage), ir.variable(lap)
 
     def advance(self) -> None:
         wraps = ir.let(ir.equal(self.stage, self._stages - 1))
@@ -57,9 +75,12 @@ class _Pipeline:
         self.stage_bytes = sum(feed.stage_bytes for feed in plan.feeds)
         rows = kernel.extent(tiling.problem.a.rows)
         self.scheduler = Scheduler(tiling, kernel.geometry.grid.blocks, kernel.block, rows)
-        setting = Setting(kernel, self.scheduler, plan.slabs, plan.promotion_bytes)
+        setting = Setting(
+            kernel, self.scheduler, plan.slabs, plan.promotion_bytes, self.stages, self.stage_bytes
+        )
         self.loaders = [LOADERS[feed.loader](setting, feed, side) for side, feed in enumerate(plan.feeds)]
         self.by_threads = any(loader.by_threads for loader in self.loaders)
+        self.by_cp_async = any(isinstance(loader, CpAsyncLoader) for loader in self.loaders)
         self.tma_bytes = sum(each.feed.landing_bytes for each in self.loaders if not each.by_threads)
         self.peers = tiling.cluster_p * tiling.cluster_q
         self.releases = (
@@ -82,8 +103,9 @@ class _Pipeline:
     def _set_up_barriers(self) -> None:
         kernel, roles, splits = self.kernel, self.roles, self.tiling.split_k
         readers = (4 if roles.pingpong else roles.math_warps) * self.peers
+        writers = roles.producer_warps * (32 if self.by_cp_async else self.by_threads) + (self.tma_bytes > 0)
         barriers = [
-            (self.full, self.stages, roles.producer_warps * self.by_threads + (self.tma_bytes > 0)),
+            (self.full, self.stages, writers),
             (self.empty, self.stages * self.releases, readers),
             (self.turns, roles.consumers * roles.pingpong, 4),
             (self.reduced, ceil_div(roles.math_warps, splits) * (splits > 1), 1),
@@ -107,8 +129,6 @@ class _Pipeline:
         leads = self.by_threads or ir.equal(kernel.warp, roles.math_warps)
         with ir.when(leads), ir.when(self.by_threads or isa.elect()):
             position = _Position(self.stages)
-            if self.by_threads:
-                kernel.wait_for_previous()
             with scheduler.tiles() as tile:
                 self.loaders[0].start(tile.batch, tile.p)
                 self.loaders[1].start(tile.batch, tile.q)
@@ -122,6 +142,8 @@ class _Pipeline:
                     self._fill(position, step)
                     position.advance()
             kernel.launch_next(self.plan.cost.trigger == "loaded")
+            if self.by_cp_async:
+                isa.ptx("cp.async.wait_all")
             if self.peers > 1:
                 self._outlive_releases(position)
 
@@ -146,12 +168,21 @@ class _Pipeline:
                 for loader, place in places:
                     if not loader.by_threads:
                         loader.load(place, step, full)
+        if self.by_cp_async and self.releases:
+            # Its lines run on into the next stage.
+            following = _Position(self.stages, position.stage, position.lap)
+            following.advance()
+            with ir.when(step + 1 < self.scheduler.end_step):
+                isa.barrier_wait(self.empty + 8 * following.stage, following.lap ^ 1)
         if self.by_threads:
             for loader, place in places:
                 if loader.by_threads:
                     loader.load(place, step, full)
-            isa.sync_warp()
-            isa.barrier_arrive(full, ir.equal(self.kernel.lane, 0))
+            if self.by_cp_async:
+                isa.barrier_arrive_after_copies(full)
+            else:
+                isa.sync_warp()
+                isa.barrier_arrive(full, ir.equal(self.kernel.lane, 0))
         for loader in self.loaders:
             loader.move_on()
 

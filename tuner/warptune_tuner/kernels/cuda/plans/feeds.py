@@ -27,7 +27,7 @@ class Slabs:
 
 @dataclass(frozen=True)
 class Feed:
-    loader: Literal["rows", "transposed", "im2col", "patch", "widening", "packed"]
+    loader: Literal["rows", "transposed", "im2col", "patch", "widening", "packed", "cp_async"]
     operand: Operand
     rows: int
     sharers: int
@@ -53,6 +53,18 @@ def splits_sectors(operand: Operand) -> bool:
     )
 
 
+def suits_cp_async(problem: Problem) -> bool:
+    """Whether `cp.async` can load rows that TMA is slow with, or that it would need a copy of."""
+    # Only TMA rounds to tfloat32 as it loads.
+    if problem.dtype == "tfloat32" or is_widened(problem.dtype) or isinstance(problem.a, Image):
+        return False
+    return any(map(_suits_cp_async, (problem.a, problem.b)))
+
+
+def _suits_cp_async(operand: Operand) -> bool:
+    return operand.k_major and operand.vector_bytes >= 4 and splits_sectors(operand)
+
+
 def _addressable(operand: Operand, line_bytes: int) -> bool:
     if operand.transposable and operand.taps == 1:
         return line_bytes == 128
@@ -64,19 +76,22 @@ def _addressable(operand: Operand, line_bytes: int) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def tma_problem(workload: Workload, line_bytes: int, fold: bool) -> Problem | None:
-    """With a copy in the workspace of whatever TMA cannot address."""
+def tma_problem(
+    workload: Workload, line_bytes: int, fold: bool, by_cp_async: tuple[bool, bool] = (False, False)
+) -> Problem | None:
+    """With a copy in the workspace of whatever TMA must load, of a and b, but cannot address."""
     problem = problem_of(workload)
     if fold:
         return problem.folded()
     if is_widened(problem.dtype):
         return problem
-    copies = not _addressable(problem.a, line_bytes), not _addressable(problem.b, line_bytes)
-    if any(copies):
+    copy_a = not (by_cp_async[0] or _addressable(problem.a, line_bytes))
+    copy_b = not (by_cp_async[1] or _addressable(problem.b, line_bytes))
+    if copy_a or copy_b:
         # Whole sectors load fastest. The padding stays within the last slab, which is multiplied anyway.
         row_bytes = problem.pitch * problem.b.item_bytes
         problem = problem.repacked(
-            *copies, min(line_bytes, 16 if row_bytes <= 16 else 32 if row_bytes <= 32 else 64)
+            copy_a, copy_b, min(line_bytes, 16 if row_bytes <= 16 else 32 if row_bytes <= 32 else 64)
         )
     return problem.with_bit_counts() if problem.bit_op == "xor" else problem
 
@@ -95,12 +110,18 @@ def _patch_feed(image: Image, rows: int, sharers: int, slabs: Slabs, width: int)
     return Feed("patch", image, rows, 1, height, image.y.dilation * width * slabs.line_bytes, size, size)
 
 
-def plan_feed(tiling: Tiling, side: int, slabs: Slabs, packed: bool = False) -> Feed | Rejected:
+def plan_feed(
+    tiling: Tiling, side: int, slabs: Slabs, packed: bool = False, by_cp_async: bool = False
+) -> Feed | Rejected:
     """`side` is 0 for p and 1 for q. A `packed` operand keeps its 4-bit values in shared memory."""
     operand = tiling.operands[side]
     rows, sharers = ((tiling.tile_p, tiling.cluster_q), (tiling.tile_q, tiling.cluster_p))[side]
     slab = rows * slabs.line_bytes
     size = slab * slabs.count
+    if by_cp_async:
+        if sharers > 1 or slabs.line_bytes < 128 or not _suits_cp_async(operand):
+            return Rejected("cp.async takes only whole lines of unshared rows that do not suit TMA")
+        return Feed("cp_async", operand, rows, 1, rows, slab, size, size)
     if packed:
         if operand.alignment < 16:
             return Rejected("TMA cannot address these rows")

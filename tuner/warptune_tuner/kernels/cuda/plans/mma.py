@@ -16,11 +16,12 @@ from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cuda.devices import rates
 from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost, register_limit
+from warptune_tuner.kernels.cuda.plans.feeds import splits_sectors
 from warptune_tuner.kernels.cuda.plans.store import STORES, epilogue_registers, plan_store, unsupported_types
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.cuda.program import Geometry, Program
-from warptune_tuner.kernels.cuda.views import Address, Operand, ceil_div, round_up
+from warptune_tuner.kernels.cuda.views import Address, Matrix, Operand, ceil_div, round_up
 from warptune_tuner.kernels.template import Knobs, Rejected
 
 DIRECT_BLOCK_BYTES = 64
@@ -59,6 +60,8 @@ class MmaPlan:
     staging_at: int
     partials: Address | None
     """Where a split k leaves its sums for a second launch to add."""
+    streaming: bool = False
+    """Direct loads pass L1 by, which is quicker unless warps share rows."""
 
     @property
     def estimate_us(self) -> float:
@@ -81,6 +84,11 @@ class MmaPlan:
 def is_transposed(operand: Operand, rows: int) -> bool:
     """Whether `ldmatrix` will transpose this operand's tile."""
     return operand.transposable and operand.taps == 1 and (rows % 64 == 0 or rows in (8, 16, 32))
+
+
+def _loads_whole_sectors(operand: Operand) -> bool:
+    """Whether a direct load leaves nothing in L1 that the warp's later loads would want."""
+    return isinstance(operand, Matrix) and operand.vector_bytes == 16 and not splits_sectors(operand)
 
 
 def multiply_cycles(dtype: str, device: Device) -> float:
@@ -131,6 +139,8 @@ class MmaTemplate:
             "trigger": TRIGGERS if device.capability >= 90 else TRIGGERS[1:2],
         }
         knobs |= {"stages": (2, 3, 4, 5, 6, 9)} if staged else {"warps_k": (1, 2, 4, 8, 16)}
+        if not staged and all(map(_loads_whole_sectors, (problem.a, problem.b))):
+            knobs["streaming"] = (False, True)
         return unsupported_types(workload, device) or knobs
 
     def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
@@ -149,9 +159,12 @@ class MmaTemplate:
                 continue
             filling = max(split for split in _SPLITS if split == 1 or tiles * split <= 2 * device.cores)
             splits = {1, filling} if problem.k_bytes >= 512 * filling else {1}
+            streaming: Schedule = {"streaming": warps_p * warps_q == 1} if "streaming" in knobs else {}
             for split_k in sorted(splits):
                 for loads in self._seed_loads(ceil_div(problem.k_bytes, split_k), warps_p * warps_q):
-                    yield loads | {
+                    yield {
+                        **loads,
+                        **streaming,
                         "template": self.name,
                         "swap": swap,
                         "tile_p": tile_p,
@@ -268,7 +281,9 @@ class MmaTemplate:
             step_cycles=self._step_cycles(tiling, warps, step_k_bytes, loads, device),
             extra_launches=bool(problem.repacks) + (partials is not None),
         )
-        return MmaPlan(cost, warps, self._staged, line_bytes, staging_at, partials)
+        return MmaPlan(
+            cost, warps, self._staged, line_bytes, staging_at, partials, knobs.get("streaming", False)
+        )
 
 
 # tile_p, tile_q, warps_p, warps_q

@@ -16,6 +16,7 @@ from warptune_tuner.kernels.cuda.plans.feeds import (
     is_widened,
     plan_feed,
     splits_sectors,
+    suits_cp_async,
     tma_problem,
 )
 from warptune_tuner.kernels.cuda.plans.store import (
@@ -36,6 +37,8 @@ _BARRIER_BYTES = 512
 _WORKING_REGISTERS = 30
 _MAX_CLUSTER = 8
 _SPLIT_ROW_CYCLES = 6
+_COPIED_ROW_CYCLES = {16: 3, 8: 3.5, 4: 6}
+"""By the width of each `cp.async`."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,17 @@ class WgmmaPlan:
         return wgmma_program(self)
 
 
+def _by_cp_async(knobs: Mapping[str, Any]) -> tuple[bool, bool]:
+    """For p, then for q."""
+    sides = knobs.get("cp_async")
+    return sides in ("p", "both"), sides in ("q", "both")
+
+
 def _tiling(workload: Workload, knobs: Mapping[str, Any], device: Device) -> tuple[Tiling, Slabs] | Rejected:
     line_bytes, width = min(128, knobs["tile_k_bytes"]), knobs.get("patch_width", 0)
-    problem = tma_problem(workload, line_bytes, knobs.get("fold", False))
+    of_p, of_q = _by_cp_async(knobs)
+    by_cp_async = (of_q, of_p) if knobs["swap"] else (of_p, of_q)
+    problem = tma_problem(workload, line_bytes, knobs.get("fold", False), by_cp_async)
     if problem is None:
         return Rejected("these filter rows cannot be folded")
     taps, count = problem.b.taps, knobs["tile_k_bytes"] // line_bytes
@@ -151,6 +162,8 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
             needed += 16 * blocks
             shares = (88, 208) if tiling.tile_q <= 160 else (120, 192)
         producer_warps, split = 4, shares if consumers == 2 else None
+    elif any(_by_cp_async(knobs)):
+        producer_warps, split = 4, (56, 224) if (consumers, per_sm) == (2, 1) else None
     elif per_sm == 1 and consumers > 1 and needed + 24 > costs.register_limit(128 * consumers + 32, 1):
         producer_warps, split = 4, (40, 232) if consumers == 2 else (32, 160)
     else:
@@ -178,7 +191,10 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles, p: Feed) -> float:
 
 def _request_cycles(slabs: Slabs, feeds: tuple[Feed, Feed]) -> float:
     slow = [feed for feed in feeds if feed.loader == "rows" and splits_sectors(feed.operand)]
-    return slabs.count * sum(_SPLIT_ROW_CYCLES * feed.box_rows for feed in slow)
+    by_tma = sum(_SPLIT_ROW_CYCLES * feed.box_rows for feed in slow)
+    copied = [feed for feed in feeds if feed.loader == "cp_async"]
+    by_threads = sum(_COPIED_ROW_CYCLES[feed.operand.vector_bytes] * feed.rows for feed in copied)
+    return slabs.count * (by_tma + by_threads)
 
 
 def _resident_units(tiling: Tiling, roles: Roles, knobs: Mapping[str, Any], device: Device) -> int | Rejected:
@@ -191,7 +207,8 @@ def _resident_units(tiling: Tiling, roles: Roles, knobs: Mapping[str, Any], devi
     total_steps = rounds * ceil_div(tiling.steps, tiling.split_k)
     if tiling.units <= at_once * (per_sm - 1) or (roles.pingpong and rounds == 1):
         return Rejected("too few tiles to need that")
-    if stages > total_steps or (stages == 1 and total_steps > 1):
+    # The multiply holds on to a stage while it takes the next, and `cp.async` fills two at a time.
+    if not min(total_steps, 2 + any(_by_cp_async(knobs))) <= stages <= total_steps:
         return Rejected(f"{stages} stages do not suit {total_steps} steps")
     return resident
 
@@ -247,6 +264,8 @@ class WgmmaTemplate:
         }
         if widened:
             knobs["widen"] = ("shared", "registers")
+        if suits_cp_async(problem):
+            knobs["cp_async"] = ("none", "p", "q", "both")
         if isinstance(problem.a, Image):
             knobs["patch_width"] = (0, 8, 16, 32, 64)
             knobs["order"] = ("channels", "taps")
@@ -264,9 +283,10 @@ class WgmmaTemplate:
         tiling, slabs = tiled
         if isinstance(roles := _roles(tiling, knobs), Rejected):
             return roles
-        if isinstance(p := plan_feed(tiling, 0, slabs, knobs.get("widen") == "registers"), Rejected):
+        packed, (async_p, async_q) = knobs.get("widen") == "registers", _by_cp_async(knobs)
+        if isinstance(p := plan_feed(tiling, 0, slabs, packed, async_p), Rejected):
             return p
-        if isinstance(q := plan_feed(tiling, 1, slabs), Rejected):
+        if isinstance(q := plan_feed(tiling, 1, slabs, by_cp_async=async_q), Rejected):
             return q
         if isinstance(resident := _resident_units(tiling, roles, knobs, device), Rejected):
             return resident

@@ -105,6 +105,17 @@ def _clusters(shape: _Shape, knobs: Any) -> Iterator[tuple[int, int]]:
             yield 1, 2
 
 
+def _routes(shape: _Shape, knobs: Any) -> Iterator[tuple[int, int, Schedule]]:
+    """Each cluster, with the operands that may go by `cp.async`: those that it does not share."""
+    unshared = {(1, 1): ("p", "q", "both"), (2, 1): ("p",), (1, 2): ("q",), (2, 2): ()}
+    for cluster in _clusters(shape, knobs):
+        if "cp_async" in knobs:
+            for sides in ("none", *unshared[cluster]):
+                yield *cluster, {"cp_async": sides}
+        else:
+            yield *cluster, {}
+
+
 def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedule, int, int]]:
     """The knobs of the loaders, with the bytes of a stage and the steps along k."""
     rows, columns = (shape.tile_q, shape.tile_p) if shape.swap else (shape.tile_p, shape.tile_q)
@@ -138,9 +149,9 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
     problem, values = problem_of(workload), dict[str, Any](knobs)
     for shape in (*_shapes(problem, device, knobs), *_quad_shapes(problem, device, knobs)):
         variants = product(
-            _teams(shape, problem, knobs), _clusters(shape, knobs), _loads(problem, shape, knobs)
+            _teams(shape, problem, knobs), _routes(shape, knobs), _loads(problem, shape, knobs)
         )
-        for (consumers, pingpong), (cluster_p, cluster_q), (loads, stage_bytes, steps) in variants:
+        for (consumers, pingpong), (cluster_p, cluster_q, route), (loads, stage_bytes, steps) in variants:
             by_tma = problem.output.vector_bytes == 16 and not loads.get("patch_width")
             wide = shape.waves > 1 and min(shape.p_tiles // cluster_p, shape.q_tiles // cluster_q) > 8
             reduction = (
@@ -155,7 +166,9 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                     continue
                 seen.add((store, stages))
                 twice = share == 2 and shape.waves > 1 and 2 in values["blocks_per_sm"]
-                yield loads | {
+                yield {
+                    **loads,
+                    **route,
                     "template": "wgmma",
                     "swap": shape.swap,
                     "tile_p": shape.tile_p,

@@ -1,0 +1,135 @@
+"""Operand loaders for `wgmma` that a whole producer warpgroup runs, for what TMA does badly or not at all."""
+
+from dataclasses import dataclass
+
+from warptune_tuner.kernels.cuda.emit import convert, ir, isa
+from warptune_tuner.kernels.cuda.emit.ir import Expr
+from warptune_tuner.kernels.cuda.emit.reader import Reader, Row
+from warptune_tuner.kernels.cuda.emit.stage_loaders import Loader
+from warptune_tuner.kernels.cuda.views import Matrix, ceil_div
+
+_THREADS = 128
+_LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class _Share:
+    """The piece that a thread copies of every slab, in `row` and in rows at fixed distances below it."""
+
+    row: Row
+    rows_left: Expr
+    piece: Expr
+    place: Expr
+    ahead: Expr
+    """1 if the piece shares a line of global memory with the end of the slab before, else 0."""
+
+
+class CpAsyncLoader(Loader):
+    """Rows that start inside sectors, copied by `cp.async`.
+
+    A slab of such a row straddles two lines of global memory, and fetching both is slow. So
+    threads copy whole lines instead: the end of one slab and the start of the next, which may lie in
+    the next stage. The main loop must see that it is free.
+    """
+
+    by_threads = True
+
+    def start(self, batch: Expr, tile: Expr) -> None:
+        kernel, matrix = self.setting.kernel, self.feed.operand
+        reach = self.setting.tiling.steps * self.setting.slabs.count * _LINE_BYTES // matrix.item_bytes
+        self._reader = Reader(kernel, matrix, batch, matrix.depth, reach)
+        self._size = size = matrix.vector_bytes
+        self._pieces = _LINE_BYTES // size
+        rows_at_once = _THREADS // self._pieces
+        # Rows 16 apart start alike in a line. With 4-byte pieces, rows 8 apart do so only in a sector.
+        self._period, unit = (16, _LINE_BYTES) if size > 4 else (8, 32)
+        slot, first = ir.digits(ir.mod(kernel.thread, _THREADS), self._pieces)
+        self._shares = []
+        for down in range(0, min(self._period, self.feed.rows), rows_at_once):
+            line = first + down
+            index = ir.let(tile * self.feed.rows + line)
+            row = self._reader.row(index)
+            skew = ir.let(ir.div(ir.cast("int32", row.address & (unit - 1)), size))
+            piece = ir.let((slot - skew) & (self._pieces - 1))
+            rows_left = ir.minimum(self._reader.rows - index, self.feed.rows - line)
+            place = isa.swizzle(line * _LINE_BYTES + piece * size, _LINE_BYTES)
+            ahead = ir.select(slot >= skew, 1, 0)
+            self._shares.append(_Share(row, ir.let(rows_left), piece, ir.let(place), ir.let(ahead)))
+        self.origin = tuple(share.place for share in self._shares)
+
+    def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
+        setting, stride = self.setting, self.feed.slab_stride
+        count, ring = setting.slabs.count, setting.stages * setting.stage_bytes
+        beyond = ir.let(target + setting.stage_bytes)
+        following = ir.let(ir.select(beyond < setting.kernel.shared + ring, beyond, beyond - ring))
+        with ir.when(ir.equal(step, setting.scheduler.first_step)):
+            for share in self._shares:
+                self._copy(share, target, step * count, share.ahead > 0)
+        for index in range(count):
+            here, last = target + index * stride, index == count - 1
+            for share in self._shares:
+                slab = ir.let(step * count + index + share.ahead)
+                place = ir.select(share.ahead > 0, following if last else here + stride, here)
+                self._copy(share, place, slab, not last or slab < setting.scheduler.end_step * count)
+
+    def _copy(self, share: _Share, target: Expr, slab: Expr, wanted: Expr) -> None:
+        matrix = self.feed.operand
+        assert isinstance(matrix, Matrix)
+        k = (slab * self._pieces + share.piece) * (self._size // matrix.item_bytes)
+        source, valid = map(ir.let, self._reader.locate(share.row, self._reader.column(k)))
+        place, rows = ir.let(target + share.place), ir.let(ir.select(wanted, share.rows_left, 0))
+        for down in range(0, self.feed.rows, self._period):
+            # Rows past the end stay unwritten: their products are never stored.
+            with ir.when(rows > down):
+                below = source + ir.wide(down * matrix.row_stride)
+                # Bypassing L1 is up to 60% slower for these rows.
+                isa.copy_async(place + down * _LINE_BYTES, below, self._size, valid, through_l1=True)
+
+
+class WideningLoader(Loader):
+    """4-bit values, which Hopper cannot multiply, widened to bytes on their way to shared memory.
+
+    Even values go to one 16-byte piece and odd ones to the next. Both operands do so, and a sum
+    does not mind the order of k.
+    """
+
+    by_threads = True
+    _ROWS_AT_ONCE = 32
+    _STEP_WORDS = 16
+
+    def start(self, batch: Expr, tile: Expr) -> None:
+        kernel, feed, steps = self.setting.kernel, self.feed, self.setting.tiling.steps
+        kernel.wait_for_previous()
+        self._reader = Reader(kernel, feed.operand, batch, feed.operand.depth, steps * self._STEP_WORDS)
+        self._piece, self._line = ir.digits(ir.mod(kernel.thread, _THREADS), 4)
+        turns = range(ceil_div(feed.rows, self._ROWS_AT_ONCE))
+        self._rows = [
+            self._reader.row(tile * feed.rows + self._line + self._ROWS_AT_ONCE * turn) for turn in turns
+        ]
+        first = self._fetch(self.setting.scheduler.first_step)
+        self._held = [[ir.variable(word, "uint32") for word in words] for words in first]
+
+    def _fetch(self, step: Expr) -> list[list[Expr]]:
+        columns = self._reader.columns(step * self._STEP_WORDS + 4 * self._piece, 16)
+        return [self._reader.fetch(row, columns, 16) for row in self._rows]
+
+    def look_ahead(self, step: Expr) -> None:
+        self._arriving = self._fetch(ir.let(ir.minimum(step + 1, self.setting.scheduler.end_step - 1)))
+
+    def move_on(self) -> None:
+        for registers, words in zip(self._held, self._arriving, strict=True):
+            for register, word in zip(registers, words, strict=True):
+                ir.assign(register, word)
+
+    def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
+        problem = self.setting.tiling.problem
+        exact = not convert.nibble_shift(problem.dtype, problem.workload.extents[3])
+        places = [
+            ir.let(target + isa.swizzle(self._line * 128 + self._piece * 32 + at, 128)) for at in (0, 16)
+        ]
+        for turn, words in enumerate(self._held):
+            left = self.feed.rows - self._ROWS_AT_ONCE * turn
+            halves = zip(*(convert.widen_nibbles(word, problem.dtype, exact) for word in words), strict=True)
+            with ir.when(left >= self._ROWS_AT_ONCE or self._line < left):
+                for place, half in zip(places, halves, strict=True):
+                    isa.store_shared(place + self._ROWS_AT_ONCE * 128 * turn, half, 16)
