@@ -20,6 +20,7 @@ from warptune_service.jobs.priors import shipped_archs
 from warptune_service.jobs.sidecar import Sidecar
 from warptune_service.jobs.stations import describe_workers
 from warptune_service.logs import configure_logs
+from warptune_service.memory import return_freed_memory
 from warptune_service.service import Service
 from warptune_service.settings import Settings, connect_host
 from warptune_service.store.tokens import new_secret
@@ -99,6 +100,7 @@ def serve(
     settings = settings or Settings.from_env()
     _check_certificate(settings)
     configure_logs()
+    return_freed_memory()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     with ExitStack() as stack:

@@ -162,6 +162,16 @@ def test_an_archive_keeps_trials_and_skips_a_torn_line(history):
     assert [each.latency_us for each in read[:-1]] == pytest.approx(times, rel=5e-4)
 
 
+def test_a_fit_from_an_archives_groups_is_the_fit_from_its_trials(history):
+    other = tune(Matmul(m=256, n=512, k=384, dtype="float16"), 16)
+    text = "".join(map(archive.encode, (history[:30], other, history[30:])))
+    assert [len(group) for group in archive.groups(text)] == [64, 16]
+    assert (
+        search.Prior.fit_groups(archive.groups(text)).dumps()
+        == search.Prior.fit(archive.decode(text)).dumps()
+    )
+
+
 def test_an_archive_of_format_1_still_opens():
     first, second = archive.read(Path(__file__).parent / "fixtures/trials-format-1.jsonl")
     assert (first.workload, first.schedule, first.latency_us) == (

@@ -2,7 +2,6 @@
 
 import logging
 import operator
-import pickle
 import threading
 import time
 from collections import defaultdict
@@ -18,7 +17,7 @@ from warptune_service.jobs.sidecar import Sidecar
 from warptune_service.store import Store
 from warptune_service.store.trials import StoredPrior
 from warptune_tuner import search
-from warptune_tuner.search import shipped
+from warptune_tuner.search import archive, shipped
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +42,11 @@ def shipped_archs() -> list[str]:
     return sorted(path.name.partition(".")[0] for path in shipped.FOLDER.glob("*.jsonl.xz"))
 
 
-def _read_trials(location: str | Path, arch: str) -> tuple[bytes, int]:
-    """Pickled, as they only pass through the server on their way to the fit."""
+def _read_trials(location: str | Path, arch: str) -> tuple[str, int]:
+    """As an archive, since they only pass through the server on their way to the fit."""
     with closing(Store(location)) as store:
         trials, last_trial = store.trials.newest(arch, MAX_FIT_TRIALS)
-    return pickle.dumps(trials), last_trial
+    return archive.encode(trials), last_trial
 
 
 class Priors:
@@ -106,7 +105,7 @@ class Priors:
 
     def _fit(self, arch: str, here: bool) -> None:
         """One child reads and the next fits, so that none holds both a database's driver and XGBoost."""
-        stored, last_trial = pickle.dumps([]), 0
+        stored, last_trial = "", 0
         if self._store.trials.count_after(arch, 0, 1):
             read = operator.call if here else self._fitter.call
             stored, last_trial = read(_read_trials, self._location, arch)

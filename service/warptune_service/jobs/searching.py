@@ -1,14 +1,14 @@
 """The search, given a stored prior. A server's child imports only this, and so no database driver."""
 
-import pickle
-from collections.abc import Iterator
 from typing import Any
 
 from warptune_schemas.device import Device
-from warptune_schemas.trial import Candidate, Trial
+from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Workload
 from warptune_tuner import search
 from warptune_tuner.kernels.registry import templates
+from warptune_tuner.search import archive
+from warptune_tuner.search.shipped import shipped_archive
 
 _loaded: dict[str, tuple[bytes, search.Prior]] = {}
 """Each arch's latest prior."""
@@ -29,17 +29,10 @@ def predict(prior: bytes, workload: Workload, device: Device) -> list[Candidate]
     return search.predict(workload, device, _load(device.arch, prior))
 
 
-def fit(arch: str, stored: bytes) -> tuple[bytes, int]:
-    """The prior of the shipped trials and a pickled list of stored ones, and how many those are."""
-    trials = search.shipped_trials(arch) + pickle.loads(stored)
-    count = len(trials)
-    return search.Prior.fit(_handed_over(trials)).dumps(), count
-
-
-def _handed_over(trials: list[Trial]) -> Iterator[Trial]:
-    """Empties the list, so that a fit can free each trial once it has used it."""
-    yield from trials
-    trials.clear()
+def fit(arch: str, stored: str) -> tuple[bytes, int]:
+    """The prior of the shipped trials and an archive of stored ones, and how many it learnt from."""
+    prior = search.Prior.fit_groups(archive.groups(shipped_archive(arch) + stored))
+    return prior.dumps(), prior.trial_count
 
 
 def preload(arch: str, prior: bytes) -> None:

@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from warptune_schemas.errors import HostFaultError
 from warptune_service.children import exit_with_parent, start_child
+from warptune_service.memory import return_freed_memory
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -72,6 +73,7 @@ class Sidecar:
 
 
 def _main() -> None:
+    return_freed_memory()
     exit_with_parent(lambda: os._exit(0))
     connection = Connection(int(sys.argv[1]))
     os.nice(int(sys.argv[2]))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Trial
-from warptune_schemas.workload import parse_workload
+from warptune_schemas.workload import Workload, parse_workload
 
 FORMAT = 1
 
@@ -65,9 +65,22 @@ def decode(text: str) -> Iterator[Trial]:
             )
 
 
-def read(path: Path) -> list[Trial]:
+def groups(text: str) -> Iterator[list[Trial]]:
+    """The trials of each workload and device in turn, as all at once take twenty times the text's memory."""
+    found: dict[tuple[Workload, Device], list[str]] = collections.defaultdict(list)
+    for line in text.split("\n")[:-1]:
+        first = next(decode(f"{line}\n"))
+        found[first.workload, first.device].append(f"{line}\n")
+    return (list(decode("".join(lines))) for lines in found.values())
+
+
+def read_text(path: Path) -> str:
     data = path.read_bytes()
-    return list(decode((lzma.decompress(data) if path.suffix == ".xz" else data).decode()))
+    return (lzma.decompress(data) if path.suffix == ".xz" else data).decode()
+
+
+def read(path: Path) -> list[Trial]:
+    return list(decode(read_text(path)))
 
 
 def write(path: Path, trials: Iterable[Trial]) -> None:

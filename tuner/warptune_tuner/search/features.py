@@ -47,7 +47,7 @@ def plan_point(space: Space, schedule: Schedule) -> Point | None:
     return None if isinstance(plan, Rejected) else Point(space.workload, schedule, plan)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=64)
 def traits(workload: Workload) -> dict[str, float]:
     """Features of the workload alone, each scaled so that a difference of 1 matters about equally."""
     batch, m, n, k = workload.extents

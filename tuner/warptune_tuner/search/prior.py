@@ -75,11 +75,15 @@ class Prior:
         grouped: dict[tuple[Workload, Device], list[Trial]] = collections.defaultdict(list)
         for trial in trials:
             grouped[trial.workload, trial.device].append(trial)
-        # A group is reduced to arrays at once, as its plans take far more memory.
+        return cls.fit_groups(grouped.values())
+
+    @classmethod
+    def fit_groups(cls, groups: Iterable[Sequence[Trial]]) -> Self:
+        """A group has all the trials of one workload on one device. Only one is held at a time."""
         blocks, winners = [], []
-        for (workload, device), group in grouped.items():
-            seen = observations(Space(workload, device), group)
-            group.clear()
+        for group in groups:
+            workload = group[0].workload
+            seen = observations(Space(workload, group[0].device), group)
             if best := fastest(seen):
                 winners.append(
                     (traits(workload), [each.point.schedule for each in best[:_KEPT_PER_WORKLOAD]])

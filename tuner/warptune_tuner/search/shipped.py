@@ -12,6 +12,10 @@ from warptune_tuner.search import archive
 FOLDER = Path(__file__).with_name("data")
 
 
-def shipped_trials(arch: str) -> list[Trial]:
+def shipped_archive(arch: str) -> str:
     path = FOLDER / f"{canonical_arch(arch)}.jsonl.xz"
-    return archive.read(path) if path.exists() else []
+    return archive.read_text(path) if path.exists() else ""
+
+
+def shipped_trials(arch: str) -> list[Trial]:
+    return list(archive.decode(shipped_archive(arch)))
