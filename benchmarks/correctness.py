@@ -3,7 +3,7 @@
     python -m benchmarks.correctness --matmul 200 --conv2d 100 --subbyte 40 --chain 30 --hard
 
 Each kernel passes a winner's full check. With PyTorch, each is also loaded as a bundle's library and compared
-with `torch.nn.functional` in float64. `--keep DIR` saves a few libraries of each template, and
+with `torch.nn.functional` in float64. `--keep DIR` saves a few libraries of each template and loader, and
 `compute-sanitizer python -m benchmarks.correctness --replay DIR` runs those alone.
 """
 
@@ -60,6 +60,12 @@ def sizes_of(workload):
     return []
 
 
+def way_of_loading(candidate):
+    schedule = candidate.schedule
+    by_cp_async = schedule.get("cp_async", "none") != "none"
+    return by_cp_async, schedule.get("streaming", False), bool(sizes_of(candidate.workload))
+
+
 def check(options):
     slot, never = devices.local_slots()[0], threading.Event()
     passed, failed, by_torch, kept = (
@@ -90,9 +96,10 @@ def check(options):
                 failed += 1
                 print(f"FAILED {workload} {json.dumps(candidate.schedule)}\n  {error!s:.300}", flush=True)
                 continue
-            if options.keep and kind != "hard" and len(kept[kind, name]) < _KEPT_PER_KIND:
+            alike = kept[kind, name, way_of_loading(candidate)]
+            if options.keep and kind != "hard" and len(alike) < _KEPT_PER_KIND:
                 folder = shutil.copytree(built.folder, options.keep / f"{kind}-{name}-{passed[kind, name]}")
-                kept[kind, name].append((workload, name, Built(folder, built.workspace_bytes)))
+                alike.append((workload, name, Built(folder, built.workspace_bytes)))
             if time.monotonic() > deadline or failed >= options.most_failures:
                 break
     if options.keep:

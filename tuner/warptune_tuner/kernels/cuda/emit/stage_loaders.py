@@ -1,6 +1,7 @@
 """TMA operand loaders for `wgmma`: how does one slice of k reach shared memory?"""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.axes import patch_origin
@@ -125,7 +126,12 @@ class TmaLoader(Loader):
         isa.ptx("prefetch.tensormap", self._map)
 
     def _copy(
-        self, target: Expr, coordinates: list[Expr], barrier: Expr, offsets: tuple[Expr, ...] = ()
+        self,
+        target: Expr,
+        coordinates: list[Expr],
+        barrier: Expr,
+        offsets: tuple[Expr, ...] = (),
+        other_map: Expr = None,
     ) -> None:
         instruction = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global"
         instruction += ".im2col" * bool(offsets) + ".mbarrier::complete_tx::bytes"
@@ -133,9 +139,8 @@ class TmaLoader(Loader):
             instruction += ".multicast::cluster"
             offsets = (*offsets, self._receivers)
         at = [ir.cast("int32", coordinate) for coordinate in coordinates]
-        isa.ptx(
-            instruction, u32(target), self._map, *at, u32(barrier), *(ir.cast("uint16", x) for x in offsets)
-        )
+        source = self._map if other_map is None else other_map
+        isa.ptx(instruction, u32(target), source, *at, u32(barrier), *(ir.cast("uint16", x) for x in offsets))
 
 
 class RowLoader(TmaLoader):
@@ -164,6 +169,38 @@ class RowLoader(TmaLoader):
             tap, position = self.setting.slab(step, index)
             at = self._along(position * self._slab_items, tap, *self.origin)
             self._copy(target + index * self.feed.slab_stride, at, barrier)
+
+
+class DynamicRowLoader(RowLoader):
+    """A matrix whose rows are counted only at the call, so that a tile may hang far over their end.
+
+    TMA is much slower to fill a row with zeros than to load it. Such a tile is therefore loaded in
+    strips, and a strip past the end takes the first rows instead: its products are never stored.
+    """
+
+    def __init__(self, setting: Setting, feed: Feed, side: int) -> None:
+        super().__init__(setting, feed, side)
+        self._strip = 8 if feed.box_rows % 16 else 16
+        box = tuple(self._along(self._slab_items, 1, self._strip, 1))
+        self._strip_map = setting.kernel.tensor_map(replace(self.tensor_map(), box=box))
+
+    def prepare(self) -> None:
+        super().prepare()
+        isa.ptx("prefetch.tensormap", self._strip_map)
+
+    def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
+        slabs, box_rows, (first, batch) = self.setting.slabs, self.feed.box_rows, self.origin
+        left = ir.let(self.setting.kernel.extent(self.feed.operand.rows) - first)
+
+        def in_strips() -> None:
+            with ir.loop(0, box_rows, self._strip) as down:
+                row = ir.let(ir.select(down < left, first + down, 0))
+                place = ir.let(target + (self._part * box_rows + down) * slabs.line_bytes)
+                for index in range(slabs.count):
+                    at = self._along((step * slabs.count + index) * self._slab_items, 0, row, batch)
+                    self._copy(place + index * self.feed.slab_stride, at, barrier, other_map=self._strip_map)
+
+        ir.branch(left > box_rows - self._strip, partial(super().load, target, step, barrier), in_strips)
 
 
 class TransposedLoader(TmaLoader):

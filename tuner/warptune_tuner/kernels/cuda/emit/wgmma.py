@@ -11,6 +11,7 @@ from warptune_tuner.kernels.cuda.emit.prelude import prelude
 from warptune_tuner.kernels.cuda.emit.reduction import ClusterReduction
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
 from warptune_tuner.kernels.cuda.emit.stage_loaders import (
+    DynamicRowLoader,
     Im2colLoader,
     Loader,
     PackedLoader,
@@ -27,6 +28,7 @@ from warptune_tuner.kernels.cuda.views import ceil_div
 
 LOADERS: dict[str, type[Loader]] = {
     "rows": RowLoader,
+    "dynamic": DynamicRowLoader,
     "transposed": TransposedLoader,
     "im2col": Im2colLoader,
     "patch": PatchLoader,

@@ -1,6 +1,6 @@
 """How each operand of a `wgmma` kernel lies in a pipeline stage, and which copies TMA needs first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
@@ -27,7 +27,7 @@ class Slabs:
 
 @dataclass(frozen=True)
 class Feed:
-    loader: Literal["rows", "transposed", "im2col", "patch", "widening", "packed", "cp_async"]
+    loader: Literal["rows", "dynamic", "transposed", "im2col", "patch", "widening", "packed", "cp_async"]
     operand: Operand
     rows: int
     sharers: int
@@ -139,7 +139,8 @@ def plan_feed(
         box = rows // sharers
         if sharers == 1:
             box = min(box, round_up(operand.rows.at(tiling.problem.max_m), 8))
-        return Feed("rows", operand, rows, sharers, box, slab, size, size // rows * box * sharers)
+        feed = Feed("rows", operand, rows, sharers, box, slab, size, size // rows * box * sharers)
+        return replace(feed, loader="dynamic") if operand.rows.per_m and box > 16 else feed
     if tiling.patch_width:
         return _patch_feed(operand, rows, sharers, slabs, tiling.patch_width)
     fits = all(-128 <= corner <= 127 for corner in im2col_corners(operand))

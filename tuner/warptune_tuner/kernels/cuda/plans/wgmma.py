@@ -190,7 +190,7 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles, p: Feed) -> float:
 
 
 def _request_cycles(slabs: Slabs, feeds: tuple[Feed, Feed]) -> float:
-    slow = [feed for feed in feeds if feed.loader == "rows" and splits_sectors(feed.operand)]
+    slow = [feed for feed in feeds if feed.loader in ("rows", "dynamic") and splits_sectors(feed.operand)]
     by_tma = sum(_SPLIT_ROW_CYCLES * feed.box_rows for feed in slow)
     copied = [feed for feed in feeds if feed.loader == "cp_async"]
     by_threads = sum(_COPIED_ROW_CYCLES[feed.operand.vector_bytes] * feed.rows for feed in copied)
