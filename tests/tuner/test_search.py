@@ -172,6 +172,12 @@ def test_a_fit_from_an_archives_groups_is_the_fit_from_its_trials(history):
     )
 
 
+@pytest.mark.parametrize("schedule", [{}, {"rows": 4}, {"template": 7}, {"template": "gone"}])
+def test_an_imported_trial_of_no_installed_template_does_not_stop_a_fit(history, schedule):
+    text = archive.encode([*history, measured(history[0], schedule=schedule)])
+    assert search.Prior.fit_groups(archive.groups(text)).trial_count == len(history)
+
+
 def test_an_archive_of_format_1_still_opens():
     first, second = archive.read(Path(__file__).parent / "fixtures/trials-format-1.jsonl")
     assert (first.workload, first.schedule, first.latency_us) == (

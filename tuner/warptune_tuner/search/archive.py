@@ -22,9 +22,9 @@ def encode(trials: Iterable[Trial]) -> str:
     groups = collections.defaultdict(list)
     for trial in trials:
         names = tuple(sorted(trial.schedule.keys() - {"template"}))
-        groups[
-            trial.workload, trial.device, trial.schedule["template"], trial.template_version, names
-        ].append(trial)
+        # An imported trial's schedule may hold anything, or nothing.
+        template = trial.schedule.get("template", "")
+        groups[trial.workload, trial.device, template, trial.template_version, names].append(trial)
     lines = [
         {
             "format": FORMAT,
