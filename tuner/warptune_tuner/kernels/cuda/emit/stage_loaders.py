@@ -197,7 +197,8 @@ class DynamicRowLoader(RowLoader):
                 row = ir.let(ir.select(down < left, first + down, 0))
                 place = ir.let(target + (self._part * box_rows + down) * slabs.line_bytes)
                 for index in range(slabs.count):
-                    at = self._along((step * slabs.count + index) * self._slab_items, 0, row, batch)
+                    tap, position = self.setting.slab(step, index)
+                    at = self._along(position * self._slab_items, tap, row, batch)
                     self._copy(place + index * self.feed.slab_stride, at, barrier, other_map=self._strip_map)
 
         ir.branch(left > box_rows - self._strip, partial(super().load, target, step, barrier), in_strips)

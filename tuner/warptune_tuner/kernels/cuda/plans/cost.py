@@ -64,7 +64,7 @@ class Cost:
     hides_epilogue: bool = False
     extra_launches: int = 0
     step_request_cycles: float = 0
-    """For TMA to request a step's rows, where that may take longer than receiving them."""
+    """To request a step's rows, where that may take longer than receiving them."""
 
     @cached_property
     def _terms(self) -> dict[str, float]:
