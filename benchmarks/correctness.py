@@ -32,7 +32,6 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.runner import Runner
 
-_LARGEST_FOR_TORCH = 2**28
 _KEPT_PER_KIND = 4
 
 
@@ -88,8 +87,9 @@ def check(options):
             try:
                 if isinstance(answer, Failure):
                     raise WrongResultError(f"{answer.status}: {answer.reason}")
-                if kind != "chain" and workload.tensor_bytes < _LARGEST_FOR_TORCH:
-                    by_torch[kind] += compare_with_torch(workload, built)
+                if kind != "chain":
+                    compare_with_torch(workload, built)
+                    by_torch[kind] += 1
                 passed[kind, name] += 1
                 worst = max(worst, answer.error_to_bound)
             except WrongResultError as error:

@@ -1,5 +1,7 @@
 """A second opinion on a GPU kernel: `torch.nn.functional` in float64, on PyTorch's own tensors."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 import tvm_ffi
@@ -10,6 +12,7 @@ from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Conv2d
 from warptune_tuner.measure.inputs import make_inputs, unpack
 
+_SLICE_ELEMENTS = 2**26
 _ACTIVATIONS = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -20,7 +23,7 @@ _ACTIVATIONS = {
 
 
 def to_torch(array, dtype, device):
-    raw = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
+    raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
     return raw.to(device).view(getattr(torch, dtype)).view(array.shape)
 
 
@@ -70,19 +73,51 @@ def assert_close(workload, out, x, size):
         raise WrongResultError(f"{wrong} of {x.numel()} elements differ from PyTorch's")
 
 
-def compare_with_torch(workload, built, device="cuda"):
-    m, k = workload.extents[1], workload.extents[3]
+def _slices(workload, values, out, elements):
+    """Runs of whole images, or of rows, each with the inputs behind it."""
+    axis = 0 if isinstance(workload, Conv2d) else -2
+    first_axis = -1 if getattr(workload, "a_layout", None) == "km" else axis
+    length = out.shape[axis]
+    step = max(1, elements * length // max(out.numel(), values[0].numel()))
+    for start in range(0, length, step):
+        count = min(step, length - start)
+        parts = [values[0].narrow(first_axis, start, count), values[1]]
+        for argument, value in zip(workload.inputs[2:], values[2:], strict=True):
+            if argument.name.startswith("row_scale"):
+                value = value.view(length, -1).narrow(0, start, count)
+            elif value.dim() > 1:
+                value = value.narrow(axis, start, count)
+            parts.append(value)
+        yield parts, out.narrow(axis, start, count)
+
+
+def assert_agrees(workload, values, out, slice_elements=_SLICE_ELEMENTS):
+    """A slice at a time, as float64 copies of the largest tensors would not fit on a card."""
+    for parts, written in _slices(workload, values, out, slice_elements):
+        assert_close(workload, written, *expected(workload, [part.double() for part in parts]))
+
+
+# Every template takes the same inputs, and the largest take half a minute to draw.
+@lru_cache(maxsize=1)
+def random_inputs(workload, device):
+    """The tensors as a kernel takes them, and the same with sub-byte values unpacked."""
+    _, m, _, k = workload.extents
     arrays = make_inputs(workload, m, np.random.default_rng(0))
     tensors = [
         to_torch(array, each.dtype, device) for array, each in zip(arrays, workload.inputs, strict=True)
     ]
-    values = [tensor.double() for tensor in tensors]
+    values = list(tensors)
     if dtypes.is_subbyte(workload.dtype):
-        values[:2] = (
-            torch.from_numpy(unpack(array, workload.dtype, k)).to(device).double() for array in arrays[:2]
-        )
-    out = torch.empty(workload.output.shape_at(m), dtype=getattr(torch, workload.output.dtype), device=device)
+        values[:2] = (torch.from_numpy(unpack(array, workload.dtype, k)).to(device) for array in arrays[:2])
+    return tensors, values
+
+
+def compare_with_torch(workload, built, device="cuda"):
+    tensors, values = random_inputs(workload, device)
+    shape, dtype = workload.output.shape_at(workload.extents[1]), getattr(torch, workload.output.dtype)
+    out = torch.empty(shape, dtype=dtype, device=device)
+    # PyTorch would otherwise hand back the memory that holds the last kernel's right answer.
+    out.view(torch.uint8).fill_(255)
     workspace = torch.empty(built.workspace_bytes, dtype=torch.uint8, device=device)
     tvm_ffi.load_module(str(built.library))["run"](*tensors, out, workspace)
-    assert_close(workload, out, *expected(workload, values))
-    return True
+    assert_agrees(workload, values, out)

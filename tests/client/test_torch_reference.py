@@ -1,0 +1,30 @@
+import random
+
+import pytest
+
+from warptune_schemas.errors import WrongResultError
+
+torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
+
+import numpy as np  # noqa: E402
+from benchmarks.random_cases import random_workload  # noqa: E402
+from benchmarks.torch_reference import assert_agrees, random_inputs, to_torch  # noqa: E402
+
+from warptune_tuner.measure import reference  # noqa: E402
+from warptune_tuner.measure.inputs import make_inputs, numpy_dtype  # noqa: E402
+
+
+@pytest.mark.parametrize("kind", ["matmul", "conv2d", "subbyte"])
+@pytest.mark.parametrize("seed", range(12))
+def test_slices_accept_numpys_result_and_miss_no_element(kind, seed):
+    rng = random.Random(seed)
+    workload = random_workload(rng, kind)
+    arrays = make_inputs(workload, workload.extents[1], np.random.default_rng(0))
+    right = reference.expected(workload, arrays)[0].astype(numpy_dtype(workload.result_dtype))
+    values, elements = random_inputs(workload, "cpu")[1], right.size // 3
+    assert_agrees(workload, values, to_torch(right, workload.result_dtype, "cpu"), elements)
+    for index in (0, rng.randrange(right.size), right.size - 1):
+        wrong = right.copy()
+        wrong.flat[index] = right.flat[index] ^ 64 if right.dtype.kind == "i" else np.nan
+        with pytest.raises(WrongResultError, match=r"^1 of"):
+            assert_agrees(workload, values, to_torch(wrong, workload.result_dtype, "cpu"), elements)
