@@ -1,6 +1,6 @@
 """Check random schedules of random workloads, and the hard cases, on a GPU.
 
-    python -m benchmarks.correctness --matmul 200 --conv2d 100 --subbyte 40 --chain 30 --hard
+    python -m benchmarks.correctness --hard --matmul 200 --conv2d 100 --narrow 60 --planar 60 --subbyte 40
 
 Each kernel passes a winner's full check. With PyTorch, each is also loaded as a bundle's library and compared
 with `torch.nn.functional` in float64. `--keep DIR` saves a few libraries of each template and loader, and
@@ -19,7 +19,7 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from benchmarks.random_cases import CONV_KINDS, KINDS, random_schedule, random_workload
 
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Candidate
@@ -43,11 +43,11 @@ def candidates(options, device):
             for template in TEMPLATES:
                 if schedule := random_schedule(rng, template, workload, device, moves=0):
                     yield "hard", Candidate(workload=workload, schedule=schedule)
-    for kind in KINDS:
+    for kind in KINDS + CONV_KINDS:
         left = getattr(options, kind)
         while left:
             workload = random_workload(rng, kind, scale=rng.choice((1, 3, 8)))
-            template = rng.choice((TEMPLATES[0], *TEMPLATES))
+            template = rng.choice((TEMPLATES[-1 if kind == "narrow" else 0],) * 3 + TEMPLATES)
             if schedule := random_schedule(rng, template, workload, device):
                 left -= 1
                 yield kind, Candidate(workload=workload, schedule=schedule)
@@ -132,7 +132,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for kind in KINDS:
+    for kind in KINDS + CONV_KINDS:
         parser.add_argument(f"--{kind}", type=int, default=0, metavar="COUNT")
     parser.add_argument(
         "--hard", action="store_true", help="hard-cases.json, with every template that serves each"

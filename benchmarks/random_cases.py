@@ -11,6 +11,8 @@ from warptune_tuner.kernels.template import Rejected
 WIDE = ("float16", "bfloat16", "tfloat32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 OUTPUTS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8")
 KINDS = ("matmul", "conv2d", "subbyte", "chain")
+CONV_KINDS = ("narrow", "planar")
+"""Convolutions that a plain draw seldom gives."""
 
 
 def _size(rng, largest):
@@ -61,6 +63,23 @@ def _conv(rng, scale):
     return fields | _ending(rng, rng.choice(WIDE))
 
 
+def _narrow(rng, scale):
+    """Many groups of a few channels, on lines that often allow wide vectors."""
+    groups, depth = _size(rng, 40 * scale), rng.choice((1, 1, 1, 2, 3, 4, 8))
+    fields = _conv(rng, scale) | {"groups": groups, "layout": rng.choice(("nhwc", "nchw"))}
+    fields |= {"in_channels": groups * depth, "out_channels": groups * rng.choice((depth, depth, 1, 2, 6))}
+    return fields | {"width": _size(rng, 24 * scale)}
+
+
+def _planar(rng, scale):
+    """nchw, with the planes and filters that have loaders and stores of their own."""
+    fields = _conv(rng, scale) | {"layout": "nchw", "stride": 1, "dilation": 1}
+    fields |= {"height": 2 * rng.randint(1, 4 + 3 * scale), "width": _size(rng, 16 + 4 * scale)}
+    if rng.random() < 0.5:
+        return fields | {"kernel": 3, "padding": 1}
+    return fields | {"kernel": 1, "padding": 0} | _ending(rng, rng.choice(WIDE[:2]))
+
+
 def _chain(rng, scale):
     widest = min(256, 96 * scale)
     return {
@@ -79,6 +98,8 @@ def random_workload(rng: random.Random, kind: str, scale: int = 1):
         "matmul": lambda: _matmul(rng, scale, rng.choice(WIDE + WIDE[:2])),
         "subbyte": lambda: _matmul(rng, scale, rng.choice(("int4", "uint4", "int1", "int1"))),
         "conv2d": lambda: _conv(rng, scale),
+        "narrow": lambda: _narrow(rng, scale),
+        "planar": lambda: _planar(rng, scale),
         "chain": lambda: _chain(rng, scale),
     }
     while True:

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from benchmarks.random_cases import CONV_KINDS, KINDS, random_schedule, random_workload
 from tests.cuda.harness import BY_NAME
 
 from warptune_schemas.trial import Candidate
@@ -17,6 +17,7 @@ USUAL = {
     "mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2},
     "mma_direct": {"tile_q": 16},
     "chain": {"warps": 2},
+    "stencil": {"warps": 2},
 }
 
 
@@ -140,6 +141,19 @@ DIRECTED = {
     "wgmma-grouped-nchw": case(
         conv((2, 5, 6), (18, 20), 3, "int8", "float32", "scale row_scale", groups=2, layout="nchw"), "wgmma",
         tile_k_bytes=32),
+    "wgmma-nchw-staged": case(
+        conv((3, 6, 10), (24, 40), 3, steps="residual", padding=1, layout="nchw"), "wgmma",
+        swap=True, tile_q=40, tile_k_bytes=64, store="staged"),
+    "wgmma-nchw-patch": case(
+        conv((2, 8, 12), (20, 24), 3, "int8", "int8", "scale", padding=1, layout="nchw"), "wgmma",
+        patch_width=8, tile_k_bytes=32, store="staged"),
+    "wgmma-nchw-image-by-image": case(
+        conv((3, 8, 17), (72, 24), 1, steps="row_scale bias", layout="nchw"), "wgmma", store="tma"),
+    "wgmma-nchw-planes": case(
+        conv((5, 6, 6), (200, 40), 1, "bfloat16", layout="nchw"), "wgmma",
+        cp_async="q", swap=True, tile_q=72, stages=3, store="direct8"),
+    "wgmma-nchw-narrow-planes": case(
+        conv((3, 5, 6), (140, 32), 1, steps="bias", groups=2, layout="nchw"), "wgmma", cp_async="p"),
     "mma-odd": case(matmul(37, 45, 75, steps="bias residual"), "mma", stages=3, store="staged"),
     "mma-transposed": case(
         matmul(72, 40, 70, "bfloat16", a_layout="km", b_layout="kn", batch=2), "mma", store="tma"),
@@ -158,6 +172,18 @@ DIRECTED = {
     "direct-depthwise": case(conv((1, 6, 6), (5, 5), 3, "uint8", padding=1, groups=5), "mma_direct"),
     "direct-xor-complemented": case(matmul(9, 40, 100, "int1"), "mma_direct"),
     "direct-sm80-xor": case(matmul(20, 24, 700, "int1"), "mma_direct", "sm_80"),
+    "stencil-depthwise": case(
+        conv((2, 9, 10), (40, 40), 3, steps="bias residual relu", padding=1, groups=40), "stencil",
+        thread_channels=4, thread_height=2, thread_width=4, channel_threads=4),
+    "stencil-nchw": case(
+        conv((3, 11, 16), (5, 10), (5, 3), "bfloat16", steps="row_scale silu", stride=2, padding=(2, 1),
+             groups=5, layout="nchw"), "stencil", thread_channels=2, thread_width=4, channel_threads=2),
+    "stencil-part-of-a-group": case(
+        conv((1, 8, 9), (24, 12), 3, E4M3, E4M3, "scale scaled_residual", dilation=2, groups=3), "stencil",
+        thread_channels=2, thread_height=3, channel_threads=8),
+    "stencil-sm80-uint8": case(
+        conv((1, 6, 7), (18, 6), 2, "uint8", padding=1, groups=6), "stencil", "sm_80",
+        thread_channels=3, thread_width=2),
     "chain-float16": case(chain(300, 40, (50, 24), "float16", "gelu"), "chain", store="tma"),
     "chain-bfloat16": case(chain(33, 7, (16, 9, 5), "bfloat16", "sigmoid", "float32"), "chain"),
     "chain-int8": case(chain(70, 64, (70, 32), "int8", "relu", "float16"), "chain", warp_rows=32),
@@ -180,10 +206,11 @@ DIRECTED = {
 # fmt: on
 
 
-def random_case(seed):
+def random_case(seed, kinds=KINDS):
     rng = random.Random(seed)
-    kind = KINDS[seed % len(KINDS)]
-    template = "chain" if kind == "chain" else rng.choice(("wgmma", "wgmma", "mma", "mma_direct"))
+    kind = kinds[seed % len(kinds)]
+    own = {"chain": "chain", "narrow": "stencil"}
+    template = own.get(kind) or rng.choice(("wgmma", "wgmma", "mma", "mma_direct"))
     while True:
         workload = random_workload(rng, kind)
         small = workload.flops < 4e6
@@ -192,3 +219,4 @@ def random_case(seed):
 
 
 CASES = DIRECTED | {f"random-{seed}": random_case(seed) for seed in range(8)}
+CASES |= {f"random-conv-{seed}": random_case(seed, CONV_KINDS) for seed in range(6)}

@@ -127,6 +127,14 @@ def test_every_dtype_compiles_to_its_own_instruction(compiled, arch):
     assert_no_spills(log)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_a_stencil_holds_its_patch_in_registers(compiled, arch):
+    workload, device = conv((8, 40, 40), (96, 96), 3, padding=1, groups=96), reference_device(arch)
+    (code,), log = compiled([plan_of(workload, first_legal("stencil", workload, device), device)], arch)
+    assert "FFMA" in code and re.search(r"LDG\.E\.(64|128)", code)
+    assert_no_spills(log)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_an_accepted_plan_compiles_within_its_registers(seed):
     rng, kind = random.Random(seed), KINDS[seed % 4]

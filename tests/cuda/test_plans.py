@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from benchmarks.random_cases import KINDS, random_schedule, random_workload
+from benchmarks.random_cases import CONV_KINDS, KINDS, random_schedule, random_workload
 from tests.cuda.cases import case, chain, conv, matmul
 
 from warptune_schemas import dtypes
@@ -16,6 +16,7 @@ from warptune_tuner.kernels.cuda.devices import reference_device
 from warptune_tuner.kernels.cuda.emit.chain import weight_row
 from warptune_tuner.kernels.cuda.emit.scheduler import Scheduler
 from warptune_tuner.kernels.cuda.plans.feeds import tma_problem
+from warptune_tuner.kernels.cuda.plans.stencil_tiling import vectors
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.problem import problem_of
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
@@ -27,7 +28,7 @@ DEVICES = [reference_device(f"sm_{capability}") for capability in (80, 86, 89, 9
 H100 = reference_device("sm_90")
 LISTED = [
     parse_workload(fields)
-    for name in ("suite", "hard-cases")
+    for name in ("suite", "hard-cases", "other-shapes")
     for group in json.loads((Path(__file__).parents[2] / "benchmarks" / f"{name}.json").read_text()).values()
     for fields in group
 ]
@@ -81,7 +82,7 @@ def test_every_seed_holds_exactly_the_listed_knobs(device):
             assert all(seed[name] in values for name, values in knobs.items()), (workload, seed)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + CONV_KINDS)
 def test_every_accepted_plan_fits_its_device(kind):
     rng, accepted = random.Random(kind), 0
     while accepted < 60:
@@ -91,7 +92,7 @@ def test_every_accepted_plan_fits_its_device(kind):
             continue
         accepted += 1
         plan = template.plan(workload, schedule, device)
-        geometry = plan.cost.geometry
+        geometry = getattr(plan, "cost", plan).geometry
         assert (geometry.shared_bytes + 1024) * geometry.blocks_per_sm <= device.shared_bytes + 1024
         assert geometry.threads <= 1024 and geometry.cluster <= 8
         assert geometry.grid.blocks > 0 and geometry.grid.blocks % geometry.cluster == 0
@@ -99,8 +100,10 @@ def test_every_accepted_plan_fits_its_device(kind):
 
 
 def legal_seeds(workload, device):
+    """Of the templates that may copy an operand."""
     space = Space(workload, device)
-    plans = [plan for plan in map(space.plan, space.seeds) if not isinstance(plan, Rejected)]
+    seeds = [seed for seed in space.seeds if seed["template"] != "stencil"]
+    plans = [plan for plan in map(space.plan, seeds) if not isinstance(plan, Rejected)]
     assert plans
     return plans
 
@@ -140,6 +143,26 @@ def test_cp_async_is_refused_a_pipeline_in_which_it_would_deadlock():
     assert Space(candidate.workload, H100).plan(candidate.schedule) == Rejected(
         "2 stages do not suit 4 steps"
     )
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_a_depthwise_convolution_is_predicted_to_leave_the_tensor_cores(device, layout):
+    space = Space(conv((8, 38, 38), (120, 120), 3, padding=1, groups=120, layout=layout), device)
+    legal = [seed for seed in space.seeds if not isinstance(space.plan(seed), Rejected)]
+    assert min(legal, key=lambda seed: space.plan(seed).estimate_us)["template"] == "stencil"
+
+
+@pytest.mark.parametrize(
+    ("positions", "widest", "wanted"),
+    [
+        (range(-1, 9), 8, [(-1, 0), (0, 8), (8, 9)]),
+        ([-3, -1, 2, 3], 4, [(-4, 0), (2, 4)]),
+        ([5, 6], 1, [(5, 6), (6, 7)]),
+    ],
+)
+def test_a_halo_takes_the_narrowest_aligned_vectors(positions, widest, wanted):
+    assert vectors(positions, widest) == [range(*ends) for ends in wanted]
 
 
 def test_a_chain_that_cannot_fit_is_refused_with_advice():

@@ -50,6 +50,16 @@ SPOILED = {
         np.s_[..., 80:],
         np.s_[..., 8:],
     ),
+    "next-group-stencil": (
+        case(conv((1, 5, 5), (8, 8), 3, padding=1, groups=4), "stencil", thread_channels=4, thread_width=2),
+        np.s_[..., 2],
+        np.s_[..., 2:4],
+    ),
+    "next-image-planes": (
+        case(conv((3, 6, 6), (72, 16), 1, layout="nchw"), "wgmma", cp_async="p"),
+        np.s_[1],
+        np.s_[1],
+    ),
     "next-pixel-folded": (
         case(conv((1, 4, 12), (3, 8), 3), "wgmma", fold=True, tile_k_bytes=32),
         np.s_[:, :, 6],

@@ -18,6 +18,8 @@ from warptune_tuner.kernels.cuda.views import (
 )
 
 _WORKSPACE_ALIGNMENT = 256
+_LEAST_PLANE = 128
+"""Smaller images leave tiles too empty unless they share them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class Repack:
     @property
     def batch_bytes(self) -> int:
         return self.rows * self.source.taps * self.depth * self.source.item_bytes
+
+    @property
+    def run(self) -> int:
+        """Neighbouring rows that one load can take from a transposed source."""
+        source, item = self.source, self.source.item_bytes
+        if source.k_major or source.taps > 1 or source.rows.per_m:
+            return 1
+        if isinstance(source, Matrix):
+            return math.gcd(8, source.alignment // item, self.rows) if source.row_stride == item else 1
+        x, y = source.x, source.y
+        whole_planes = (x.step_bytes, y.step_bytes, x.outputs, x.padding) == (item, x.size * item, x.size, 0)
+        return math.gcd(8, 16 // item, x.size * y.size) if whole_planes else 1
 
 
 @dataclass(frozen=True)
@@ -213,13 +227,17 @@ def _last_layer(workload: MatmulChain) -> Problem:
     return Problem(workload, 1, workload.m, a, b, _dense_output(workload, a.rows), b.depth)
 
 
+def _is_pointwise(conv: Conv2d) -> bool:
+    return (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
+
+
 def _conv_input(conv: Conv2d) -> Operand:
     item, depth, grouped = _item_bytes(conv.dtype), conv.in_channels // conv.groups, conv.groups > 1
     nhwc = conv.layout == "nhwc"
     pixel = conv.in_channels * item if nhwc else item
     channel = item if nhwc else conv.height * conv.width * item
     group = Linear(depth * channel * grouped)
-    if nhwc and (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0)):
+    if nhwc and _is_pointwise(conv):
         return Matrix(Address(0), item, Linear(conv.extents[1]), depth, group, pixel, Linear(item))
     y, x = (
         Window(
@@ -229,6 +247,21 @@ def _conv_input(conv: Conv2d) -> Operand:
     )
     image = conv.height * conv.width * conv.in_channels * item
     return Image(Address(0), item, conv.batch, y, x, depth, group, image, Linear(channel))
+
+
+def _image_by_image(conv: Conv2d) -> Problem | None:
+    """A 1x1 filter on planes is a matmul for each image, whose input needs no copy if it is transposable."""
+    pixels, n, k = conv.height * conv.width, conv.out_channels, conv.in_channels
+    if conv.layout != "nchw" or conv.groups > 1 or not _is_pointwise(conv):
+        return None
+    a = dense_matrix(0, conv.dtype, Linear(pixels), k, conv.batch, k_major=False)
+    b = dense_matrix(1, conv.dtype, Linear(n), k)
+    if not a.transposable or b.alignment < 16 or (conv.batch > 1 and pixels < _LEAST_PLANE):
+        return None
+    item = _item_bytes(conv.result_dtype)
+    strides = Linear(n * pixels * item * (conv.batch > 1)), item, pixels * item
+    output = Output(Address(len(conv.inputs)), conv.result_dtype, item, n, *strides, pixels)
+    return Problem(conv, conv.batch, pixels, a, b, output, k)
 
 
 def _conv(conv: Conv2d) -> Problem:
@@ -243,7 +276,8 @@ def _conv(conv: Conv2d) -> Problem:
         tap_stride, k_stride = item, a.taps * item
         pixels = m // conv.batch
         plane = pixels * out_item
-        output = Output(*out, Linear(n * plane * grouped), out_item, plane, pixels, conv.out_channels * plane)
+        image = conv.out_channels * plane * (conv.batch > 1)
+        output = Output(*out, Linear(n * plane * grouped), out_item, plane, pixels, image)
     strides = Linear(n * k * item * grouped), k * item, Linear(k_stride)
     b = Matrix(Address(1), item, Linear(n), a.depth, *strides, a.taps, tap_stride * (a.taps > 1))
     return Problem(conv, groups, m, a, b, output, a.depth)
@@ -253,4 +287,6 @@ def _conv(conv: Conv2d) -> Problem:
 def problem_of(workload: Workload) -> Problem:
     if isinstance(workload, Matmul):
         return _matmul(workload)
-    return _conv(workload) if isinstance(workload, Conv2d) else _last_layer(workload)
+    if isinstance(workload, Conv2d):
+        return _image_by_image(workload) or _conv(workload)
+    return _last_layer(workload)

@@ -2,6 +2,7 @@
 
 from warptune_tuner.kernels.cuda.plans.chain import ChainTemplate
 from warptune_tuner.kernels.cuda.plans.mma import MmaTemplate
+from warptune_tuner.kernels.cuda.plans.stencil import StencilTemplate
 from warptune_tuner.kernels.cuda.plans.wgmma import WgmmaTemplate
 from warptune_tuner.kernels.template import Template
 
@@ -10,4 +11,5 @@ TEMPLATES: tuple[Template, ...] = (
     MmaTemplate(staged=True),
     MmaTemplate(staged=False),
     ChainTemplate(),
+    StencilTemplate(),
 )

@@ -142,7 +142,7 @@ Operand = Matrix | Image
 
 @dataclass(frozen=True)
 class Output:
-    """[batch, row, column]. Rows come in planes of `plane_rows` when the layout is nchw."""
+    """[batch, row, column]. In nchw a column's rows are contiguous, in planes of `plane_rows`."""
 
     address: Address
     dtype: str
@@ -153,10 +153,11 @@ class Output:
     column_stride: int
     plane_rows: int = 0
     plane_stride: int = 0
+    """0 where a batch has only one plane."""
 
     @property
     def vector_bytes(self) -> int:
-        """The widest store along a row."""
-        if self.column_stride != self.item_bytes or self.plane_rows:
-            return self.item_bytes
+        """The widest store."""
+        if self.plane_rows:
+            return math.gcd(16, self.plane_rows * self.item_bytes)
         return math.gcd(16, self.batch_stride.divisor, self.row_stride, self.columns * self.item_bytes)

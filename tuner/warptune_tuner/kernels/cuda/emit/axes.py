@@ -58,13 +58,13 @@ def _patch(tiling: Tiling, tile: Expr) -> Callable[[Expr], tuple[Expr, Expr]]:
 def _rows(kernel: Kernel, tiling: Tiling, tile: Expr) -> Axis:
     problem, output = tiling.problem, tiling.problem.output
     origin, m = tile * tiling.tile_rows, kernel.extent(problem.a.rows)
-    if not tiling.patch_width and not output.plane_rows:
+    if not tiling.patch_width and not output.plane_stride:
         return _run(origin, m, not problem.dynamic and m % tiling.unit_rows == 0, output.row_stride)
     pixel = _patch(tiling, tile) if tiling.patch_width else lambda at: (origin + at, origin + at < m)
 
     def place(position: Expr) -> Place:
         index, valid = pixel(position)
-        row, plane = ir.digits(index, output.plane_rows) if output.plane_rows else (index, 0)
+        row, plane = ir.digits(index, output.plane_rows) if output.plane_stride else (index, 0)
         offset = wide(row) * wide(output.row_stride) + wide(plane) * wide(output.plane_stride)
         return Place(index, ir.let(valid), ir.let(offset))
 

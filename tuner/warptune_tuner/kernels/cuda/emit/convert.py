@@ -1,7 +1,11 @@
 """Conversions to and from float32, and the functions that epilogue steps call."""
 
 import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
 
+from warptune_schemas import dtypes
 from warptune_tuner.kernels.cuda.emit import ir, isa
 from warptune_tuner.kernels.cuda.emit.ir import Expr, T, u32
 
@@ -18,19 +22,42 @@ class GpuFunctions:
         return isa.result("rcp.approx.ftz.f32", power + 1.0, dtype="float32")
 
 
+def to_int32(word: Expr, dtype: str, place: int = 0) -> Expr:
+    """The `place`th byte of a word."""
+    if dtype == "uint8":
+        return ir.cast("int32", (word >> u32(8 * place)) & u32(255))
+    return ir.cast("int32", word << u32(24 - 8 * place)) >> 24
+
+
 def to_float(word: Expr, dtype: str, place: int = 0) -> Expr:
     """The `place`th element of a word."""
-    if dtype == "float32":
+    if dtype in ("float32", "tfloat32"):
         return isa.as_float(word)
     if dtype == "int32":
         return ir.cast("float32", ir.cast("int32", word))
     if dtype == "int8":
-        return ir.cast("float32", ir.cast("int32", word << u32(24 - 8 * place)) >> 24)
+        return ir.cast("float32", to_int32(word, dtype, place))
     if dtype == "bfloat16":
         return isa.as_float(word & u32(0xFFFF0000) if place else word << u32(16))
+    if dtype == "float8_e5m2":
+        # It is the upper byte of a float16.
+        word, place = (word >> u32(8 * place)) << u32(8), 0
     if dtype == "float8_e4m3fn":
-        word = isa.result("cvt.rn.f16x2.e4m3x2", ir.cast("uint16", word))
+        pair, place = divmod(place, 2)
+        word = isa.result("cvt.rn.f16x2.e4m3x2", ir.cast("uint16", word >> u32(16 * pair)))
     return isa.result("cvt.f32.f16", ir.cast("uint16", word >> u32(16 * place)), dtype="float32")
+
+
+def join(elements: Sequence[tuple[Expr, int]], item_bytes: int) -> list[Expr]:
+    """As consecutive words: elements that are each a word, and a place in it."""
+    if item_bytes == 4:
+        return [word for word, _ in elements]
+    bits, per_word = 8 * item_bytes, 4 // item_bytes
+    moved = [
+        ((word >> u32(bits * place)) & u32(2**bits - 1)) << u32(bits * (index % per_word))
+        for index, (word, place) in enumerate(elements)
+    ]
+    return [reduce(operator.or_, moved[at : at + per_word]) for at in range(0, len(moved), per_word)]
 
 
 def to_integer(value: Expr) -> Expr:
@@ -54,6 +81,15 @@ def pack_pair(low: Expr, high: Expr, dtype: str) -> list[Expr]:
     if dtype == "float8_e4m3fn":
         return [u32(isa.result("cvt.rn.satfinite.e4m3x2.f32", high, low, dtype="uint16"))]
     return [isa.result(f"cvt.rn.{'f16x2' if dtype == 'float16' else 'bf16x2'}.f32", high, low)]
+
+
+def pack(values: Sequence[Expr], dtype: str) -> list[Expr]:
+    """One value, or an even number, as consecutive words. They are float32, or `dtype` already."""
+    if values[0].ty.dtype == dtype:
+        return [isa.as_word(value) for value in values]
+    pairs = zip(values[::2], values[1::2] or values, strict=True)
+    words = [word for low, high in pairs for word in pack_pair(low, high, dtype)]
+    return join([(word, 0) for word in words], 2) if dtypes.BITS[dtype] == 8 else words[: len(values)]
 
 
 def widen_nibbles(word: Expr, dtype: str, exact: bool) -> tuple[Expr, Expr]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warptune_schemas import dtypes
+from warptune_schemas.workload import Conv2d
 from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.axes import Place, TileAxes
 from warptune_tuner.kernels.cuda.emit.ir import Expr, wide
@@ -38,9 +39,12 @@ class _Operand:
 def _operands(tiling: Tiling) -> list[_Operand]:
     """The steps' operands, then the bit counts if there are any."""
     problem, workload = tiling.problem, tiling.problem.workload
-    per_group = problem.n if workload.op == "conv2d" else 0
+    # A convolution's batches are its groups, with columns of their own, or its images, with rows.
+    apart: dict[Reach, int] = {}
+    if isinstance(workload, Conv2d):
+        apart = {"column": problem.n} if workload.groups > 1 else {"row": problem.max_m}
     operands = [
-        _Operand(Address(index), workload.inputs[index].dtype, reach, per_group if reach == "column" else 0)
+        _Operand(Address(index), workload.inputs[index].dtype, reach, apart.get(reach, 0))
         for index, reach in enumerate(operand_reaches(workload.steps), start=2)
     ]
     reaches: tuple[Reach, ...] = ("row", "column")
@@ -61,9 +65,7 @@ class Epilogue:
             for start in range(0, span.fragments, store.chunk_fragments)
             for block in range(span.blocks)
         ]
-        self._holds_residuals = (
-            residual_registers(tiling.problem, tiling.swap, span.blocks, span.fragments) > 0
-        )
+        self._holds_residuals = residual_registers(tiling, span.blocks, span.fragments) > 0
         self._store = make_store(kernel, tiling, store, span, staging)
         self._operands = _operands(tiling)
         self._along_q: Reach = "row" if tiling.swap else "column"
@@ -113,7 +115,7 @@ class Epilogue:
         length, line = 8 * span.fragments, 128 // self._tiling.problem.output.item_bytes
         for block in range(span.blocks):
             first = span.p + span.block_stride * block
-            if self._tiling.swap:
+            if self._tiling.flipped:
                 p, q, steps = axes.p(first)(0), lane, range(0, length, 32)
             else:
                 p, q, steps = (
@@ -170,7 +172,7 @@ class Epilogue:
 
     def _load_pair(self, operand: _Operand, p: Place, q: int) -> list[Expr]:
         pointer, item = self._kernel.pointer(operand.address), operand.item_bytes
-        if not self._tiling.swap and self._tiling.problem.output.vector_bytes >= 2 * item:
+        if not self._tiling.flipped and self._tiling.store_bytes >= 2 * item:
             address, valid = self._axes.locate(pointer, p, self._q(q))
             words = isa.load_global(address, 2 * item, valid)
             return [(words[e], 0) if item == 4 else (words[0], e) for e in (0, 1)]

@@ -3,7 +3,7 @@
 import math
 
 from warptune_schemas.device import Device
-from warptune_tuner.kernels.cuda.emit import ir, isa
+from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.ir import Expr, T, wide
 from warptune_tuner.kernels.cuda.emit.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.emit.reader import Reader
@@ -16,33 +16,50 @@ _BLOCKS_PER_SM = 8
 
 
 def _shape(job: Repack) -> tuple[int, int, int]:
-    """Bytes that a thread writes, such pieces in a row, and how many neighbouring threads share a row."""
-    row_bytes = job.source.taps * job.depth * job.source.item_bytes
-    size = math.gcd(16, job.depth * job.source.item_bytes)
-    pieces = row_bytes // size
+    """Bytes that a thread writes to a row, such pieces in a row, and how many neighbours share a row."""
+    source = job.source
+    size = math.gcd(16, job.depth * source.item_bytes)
+    pieces = source.taps * job.depth * source.item_bytes // size
     # From a transposed source a warp reads along rows, but still writes whole 32-byte sectors.
-    return size, pieces, pieces if job.source.k_major else min(2, pieces)
+    along_rows = not source.k_major and source.taps == 1
+    return size, pieces, min(4 if job.run > 1 else 2, pieces) if along_rows else pieces
 
 
 def _threads(job: Repack | BitCount, batch: int) -> int:
     if isinstance(job, BitCount):
         return batch * job.rows * 32
     _, pieces, abreast = _shape(job)
-    return batch * job.rows * round_up(pieces, abreast)
+    return batch * job.rows // job.run * round_up(pieces, abreast)
+
+
+def _transposed(reader: Reader, row: Expr, k: Expr, size: int, run: int) -> list[list[Expr]]:
+    """`size` bytes of each of `run` rows, from one load for each k."""
+    item, start = reader.operand.item_bytes, reader.row(row)
+    located = (reader.locate(start, column) for column in reader.columns(k, size))
+    loaded = [isa.load_global(address, run * item, valid) for address, valid in located]
+    places = (divmod(down, 4 // item) for down in range(run))
+    return [convert.join([(words[word], place) for words in loaded], item) for word, place in places]
 
 
 def _repack(kernel: Kernel, job: Repack, index: Expr) -> None:
-    size, pieces, abreast = _shape(job)
-    parts = ir.digits(index, abreast, job.rows, ceil_div(pieces, abreast))
-    low, row, high, batch = (ir.cast("int32", part) for part in parts)
-    piece = ir.let(high * abreast + low)
-    reader = Reader(kernel, job.source, batch, job.depth, job.source.taps * job.depth)
+    (size, pieces, abreast), source = _shape(job), job.source
+    parts = ir.digits(index, abreast, job.rows // job.run, ceil_div(pieces, abreast))
+    low, run, high, batch = (ir.cast("int32", part) for part in parts)
+    piece, row = ir.let(high * abreast + low), ir.let(run * job.run)
+    if source.taps > 1 and not source.k_major:
+        # An nchw filter's taps are contiguous, so neighbours take the same channels of each.
+        tap, within = ir.digits(piece, source.taps)
+        piece = ir.let(tap * (pieces // source.taps) + within)
+    reader = Reader(kernel, source, batch, job.depth, source.taps * job.depth)
     with ir.when(ir.all_of(piece < pieces, row < reader.rows)):
-        words = reader.fetch(
-            reader.row(row), reader.columns(piece * (size // job.source.item_bytes), size), size
-        )
-        offset = ((wide(batch) * job.rows + wide(row)) * pieces + wide(piece)) * size
-        isa.store_global(kernel.pointer(job.target) + offset, words, size)
+        k = piece * (size // source.item_bytes)
+        if job.run > 1:
+            rows = _transposed(reader, row, k, size, job.run)
+        else:
+            rows = [reader.fetch(reader.row(row), reader.columns(k, size), size)]
+        for down, words in enumerate(rows):
+            offset = ((wide(batch) * job.rows + wide(row) + wide(down)) * pieces + wide(piece)) * size
+            isa.store_global(kernel.pointer(job.target) + offset, words, size)
 
 
 def _count_bits(kernel: Kernel, job: BitCount, index: Expr) -> None:

@@ -52,6 +52,7 @@ class Loader:
     transposed = False
     by_threads = False
     """Whether the whole producer warpgroup runs it, and not one thread that drives TMA."""
+    by_cp_async = False
     origin: tuple[Expr, ...] = ()
     """The coordinates that `start` has worked out."""
 
@@ -146,19 +147,21 @@ class TmaLoader(Loader):
 class RowLoader(TmaLoader):
     """A matrix whose k is contiguous."""
 
+    @property
+    def _batched(self) -> bool:
+        return self.feed.operand.batch_stride != Linear(0)
+
     def tensor_map(self) -> TensorMap:
         matrix, batch = self.feed.operand, self.setting.tiling.problem.batch
         assert isinstance(matrix, Matrix)
         axes = [(Linear(matrix.depth), matrix.k_stride)]
         axes += [(Linear(matrix.taps), Linear(matrix.tap_stride))] * (matrix.taps > 1)
-        axes += [(matrix.rows, Linear(matrix.row_stride))] + [(Linear(batch), matrix.batch_stride)] * (
-            batch > 1
-        )
+        axes += [(matrix.rows, Linear(matrix.row_stride))]
+        axes += [(Linear(batch), matrix.batch_stride)] * self._batched
         return self._encode(axes, tuple(self._along(self._slab_items, 1, self.feed.box_rows, 1)))
 
     def _along(self, k: Expr, tap: Expr, row: Expr, batch: Expr) -> list[Expr]:
-        batched = self.setting.tiling.problem.batch > 1
-        return [k, *[tap] * (self.feed.operand.taps > 1), row, *[batch] * batched]
+        return [k, *[tap] * (self.feed.operand.taps > 1), row, *[batch] * self._batched]
 
     def start(self, batch: Expr, tile: Expr) -> None:
         self.origin = ir.let(tile * self.feed.rows + self._part * self.feed.box_rows), batch

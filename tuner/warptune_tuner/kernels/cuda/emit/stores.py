@@ -102,20 +102,20 @@ class DirectStore(_Writer):
 
 
 class StagedStore(_Writer):
-    """Lays a chunk out as the output's rows, so that a warp's stores cover whole cache lines."""
+    """Lays a chunk out as it lies in the output, so that a warp's stores cover whole cache lines."""
 
     def write(self, axes: TileAxes, chunk: Chunk) -> None:
         isa.sync_warp()
         self._stage(self._staging, chunk)
         isa.sync_warp()
-        span, store, swap = self._span, self._store, self._tiling.swap
+        span, store, flipped = self._span, self._store, self._tiling.flipped
         size = store.vector_bytes
         per_line = store.line_bytes // size
         piece, line = ir.digits(self._kernel.lane, min(32, per_line))
         p, q = span.p + span.block_stride * chunk.block, span.q + 8 * chunk.first
         along = piece * (size // self._item)
         rows, columns = (
-            (axes.q(q + line), axes.p(p + along)) if swap else (axes.p(p + line), axes.q(q + along))
+            (axes.q(q + line), axes.p(p + along)) if flipped else (axes.p(p + line), axes.q(q + along))
         )
         pointer, turns = self._kernel.pointer(self._output.address), ceil_div(store.lines * per_line, 32)
         for first in range(0, turns, 8):
@@ -133,19 +133,19 @@ class StagedStore(_Writer):
         return buffer + isa.swizzle(line * self._store.line_bytes + byte, self._store.line_bytes)
 
     def _stage(self, buffer: Expr, chunk: Chunk) -> None:
-        swap, item = self._tiling.swap, self._item
+        flipped, item = self._tiling.flipped, self._item
         if item == 2 and self._kernel.capability >= 90:
             for start in range(0, len(chunk.pairs), 2):
                 words = [half[0] for pair in chunk.pairs[start : start + 2] for half in pair]
                 row, half, fragment, _ = ir.digits(self._kernel.lane, 8, 2, len(words) // 2)
                 fragment += start
-                line, byte = (8 * fragment + row, 16 * half) if swap else (8 * half + row, 16 * fragment)
-                isa.store_matrices(self._at(buffer, line, byte), words, swap)
+                line, byte = (8 * fragment + row, 16 * half) if flipped else (8 * half + row, 16 * fragment)
+                isa.store_matrices(self._at(buffer, line, byte), words, flipped)
             return
         for fragment, halves in enumerate(chunk.pairs):
             for half, pair in enumerate(halves):
                 p, q = self._group + 8 * half, 2 * self._quad + 8 * fragment
-                if swap:
+                if flipped:
                     for e in (0, 1):
                         isa.store_shared(self._at(buffer, q + e, p * item), [self._element(pair, e)], item)
                 else:
@@ -159,12 +159,15 @@ class TmaStore(StagedStore):
         super().__init__(kernel, tiling, store, span, staging)
         problem, output = tiling.problem, self._output
         self._leader = ir.equal(kernel.lane, 0)
+        along, across, line_stride = Linear(output.columns), problem.a.rows, output.row_stride
+        if output.plane_rows:
+            along, across, line_stride = across, along, output.column_stride
         self._map = kernel.tensor_map(
             TensorMap(
                 output.address,
                 self._item,
-                extents=(Linear(output.columns), problem.a.rows, Linear(problem.batch)),
-                strides=(Linear(output.row_stride), output.batch_stride),
+                extents=(along, across, Linear(problem.batch)),
+                strides=(Linear(line_stride), output.batch_stride),
                 box=(store.line_bytes // self._item, store.lines, 1),
                 swizzle_bytes=store.line_bytes,
             )
@@ -181,7 +184,7 @@ class TmaStore(StagedStore):
         isa.sync_warp()
         p = tile.p * tiling.tile_p + span.p + span.block_stride * chunk.block
         q = tile.q * tiling.tile_q + span.q + 8 * chunk.first
-        coordinates = (ir.cast("int32", at) for at in (*((p, q) if tiling.swap else (q, p)), tile.batch))
+        coordinates = (ir.cast("int32", at) for at in (*((p, q) if tiling.flipped else (q, p)), tile.batch))
         with ir.when(self._leader):
             isa.ptx(
                 "cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group",

@@ -1,15 +1,19 @@
 """Operand loaders for `wgmma` that a whole producer warpgroup runs, for what TMA does badly or not at all."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from warptune_tuner.kernels.cuda.emit import convert, ir, isa
 from warptune_tuner.kernels.cuda.emit.ir import Expr
 from warptune_tuner.kernels.cuda.emit.reader import Reader, Row
 from warptune_tuner.kernels.cuda.emit.stage_loaders import Loader
+from warptune_tuner.kernels.cuda.plans.feeds import PANEL_ROWS, plane_vector_bytes
 from warptune_tuner.kernels.cuda.views import Matrix, ceil_div
 
 _THREADS = 128
 _LINE_BYTES = 128
+_LINE_ITEMS = 64
+"""Of a 16-bit type."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class CpAsyncLoader(Loader):
     the next stage. The main loop must see that it is free.
     """
 
-    by_threads = True
+    by_threads = by_cp_async = True
 
     def start(self, batch: Expr, tile: Expr) -> None:
         kernel, matrix = self.setting.kernel, self.feed.operand
@@ -84,6 +88,43 @@ class CpAsyncLoader(Loader):
                 below = source + ir.wide(down * matrix.row_stride)
                 # Bypassing L1 is up to 60% slower for these rows.
                 isa.copy_async(place + down * _LINE_BYTES, below, self._size, valid, through_l1=True)
+
+
+class PlaneLoader(Loader):
+    """The nchw input of a 1x1 filter, whose planes TMA cannot address, copied by `cp.async`.
+
+    A tile's pixels may run on into the next image. The multiply transposes them as it reads.
+    """
+
+    by_threads = by_cp_async = transposed = True
+
+    def start(self, batch: Expr, tile: Expr) -> None:
+        kernel, image, rows = self.setting.kernel, self.feed.operand, self.feed.rows
+        reach = self.setting.tiling.steps * self.setting.slabs.count * _LINE_ITEMS
+        self._reader = Reader(kernel, image, batch, image.depth, reach)
+        self._size = plane_vector_bytes(image)
+        piece, self._k = ir.digits(ir.mod(kernel.thread, _THREADS), _LINE_BYTES // self._size)
+        self._byte, self._panels = ir.let(piece * self._size), []
+        for first in range(0, rows, PANEL_ROWS):
+            line = first + ir.div(self._byte, image.item_bytes)
+            index = ir.let(tile * rows + line)
+            # Rows past the end stay unwritten: their products are never stored.
+            self._panels.append(
+                (self._reader.row(index), ir.let(ir.all_of(line < rows, index < self._reader.rows)))
+            )
+        self.origin = tuple(row.address for row, _ in self._panels)
+
+    def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
+        count, at_once = self.setting.slabs.count, _THREADS * self._size // _LINE_BYTES
+        for panel, (row, wanted) in enumerate(self._panels):
+            with ir.when(wanted):
+                for index, down in product(range(count), range(0, _LINE_ITEMS, at_once)):
+                    column = self._reader.column((step * count + index) * _LINE_ITEMS + self._k, down)
+                    source, valid = self._reader.locate(row, column)
+                    place = isa.swizzle((self._k + down % 8) * _LINE_BYTES + self._byte, _LINE_BYTES)
+                    lines = panel * _LINE_ITEMS + down // 8 * 8
+                    place += index * self.feed.slab_stride + lines * _LINE_BYTES
+                    isa.copy_async(target + place, source, self._size, valid, through_l1=True)
 
 
 class WideningLoader(Loader):

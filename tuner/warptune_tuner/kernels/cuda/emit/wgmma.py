@@ -21,7 +21,7 @@ from warptune_tuner.kernels.cuda.emit.stage_loaders import (
     TransposedLoader,
 )
 from warptune_tuner.kernels.cuda.emit.stores import Span
-from warptune_tuner.kernels.cuda.emit.thread_loaders import CpAsyncLoader, WideningLoader
+from warptune_tuner.kernels.cuda.emit.thread_loaders import CpAsyncLoader, PlaneLoader, WideningLoader
 from warptune_tuner.kernels.cuda.plans.wgmma import WgmmaPlan
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.views import ceil_div
@@ -33,6 +33,7 @@ LOADERS: dict[str, type[Loader]] = {
     "im2col": Im2colLoader,
     "patch": PatchLoader,
     "cp_async": CpAsyncLoader,
+    "planes": PlaneLoader,
     "widening": WideningLoader,
     "packed": PackedLoader,
 }
@@ -82,7 +83,7 @@ class _Pipeline:
         )
         self.loaders = [LOADERS[feed.loader](setting, feed, side) for side, feed in enumerate(plan.feeds)]
         self.by_threads = any(loader.by_threads for loader in self.loaders)
-        self.by_cp_async = any(isinstance(loader, CpAsyncLoader) for loader in self.loaders)
+        self.by_cp_async = any(loader.by_cp_async for loader in self.loaders)
         self.tma_bytes = sum(each.feed.landing_bytes for each in self.loaders if not each.by_threads)
         self.peers = tiling.cluster_p * tiling.cluster_q
         self.releases = (
@@ -170,7 +171,7 @@ class _Pipeline:
                 for loader, place in places:
                     if not loader.by_threads:
                         loader.load(place, step, full)
-        if self.by_cp_async and self.releases:
+        if self.releases and any(isinstance(loader, CpAsyncLoader) for loader in self.loaders):
             # Its lines run on into the next stage.
             following = _Position(self.stages, position.stage, position.lap)
             following.advance()

@@ -9,6 +9,7 @@ from warptune_schemas.device import Device
 from warptune_tuner.kernels.cuda.devices import rates
 from warptune_tuner.kernels.cuda.plans.store import STORES, Store
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
+from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.program import Geometry
 from warptune_tuner.kernels.cuda.views import Image, ceil_div
 from warptune_tuner.kernels.steps import STEPS
@@ -16,13 +17,13 @@ from warptune_tuner.kernels.steps import STEPS
 TRIGGERS = ("start", "ready", "loaded")
 """When the next kernel may launch: at once, when the previous one has ended, or after our last load."""
 
-_LAUNCH_US = 1.3
-_LATENCY_US = 0.7
+LAUNCH_US = 1.3
+LATENCY_US = 0.7
 _SM_BYTES_PER_CYCLE = 68
 _L2_BYTES_PER_SM_CYCLE = 40
 _CLUSTER_BYTES_PER_CYCLE = 13
 _RESERVED_SHARED_BYTES = 1024
-_FAMILIES = ("wgmma", "mma", "mma_direct", "chain")
+FAMILIES = ("wgmma", "mma", "mma_direct", "chain", "stencil")
 
 
 def shared_limit(device: Device, blocks_per_sm: int) -> int:
@@ -42,6 +43,19 @@ def usable_sms(device: Device, cluster: int) -> int:
 def occupancy(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
     by_shared = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
     return max(1, min(16, by_shared, 1536 // threads, 65536 // (threads * registers)))
+
+
+def floor_features(problem: Problem, device: Device, estimate_us: float) -> dict[str, float]:
+    """The roofline, and how near an estimate comes to it."""
+    peak = rates(device)
+    macs_per_us = peak.macs_per_cycle * 16 / dtypes.BITS[problem.dtype] * device.cores * peak.clock_mhz
+    math_floor = problem.workload.flops / 2 / macs_per_us
+    memory_floor = problem.tensor_bytes / peak.dram_bytes_per_us
+    return {
+        "floor_us": max(math_floor, memory_floor),
+        "math_to_memory": math_floor / memory_floor,
+        "estimate_to_floor": estimate_us / (LAUNCH_US + max(math_floor, memory_floor)),
+    }
 
 
 @dataclass(frozen=True)
@@ -95,11 +109,11 @@ class Cost:
             "sm_load_us": waves * steps * load_cycles / peak.clock_mhz,
             "l2_us": tiles * steps * self.step_l2_bytes / _L2_BYTES_PER_SM_CYCLE / sms / peak.clock_mhz,
             "dram_us": self._dram_bytes(sms * together) / peak.dram_bytes_per_us,
-            "latency_us": rounds * max(0, steps - self.stages) * _LATENCY_US / max(1, self.stages - 1),
+            "latency_us": rounds * max(0, steps - self.stages) * LATENCY_US / max(1, self.stages - 1),
             "epilogue_us": epilogue * (1 if self.hides_epilogue or together > 1 else waves),
             "reduction_us": waves * received / _CLUSTER_BYTES_PER_CYCLE / peak.clock_mhz,
-            "restart_us": restarts * _LATENCY_US,
-            "extra_us": self.extra_launches * 1.5 * _LAUNCH_US
+            "restart_us": restarts * LATENCY_US,
+            "extra_us": self.extra_launches * 1.5 * LAUNCH_US
             + 2 * problem.workspace_bytes / peak.dram_bytes_per_us,
             "waves": tiles / sms,
             "wave_fill": tiles / (waves * self.device.cores),
@@ -132,16 +146,10 @@ class Cost:
         main = math.sqrt(math.sqrt(sum(limit**4 for limit in limits)))
         clustered = 0.1 * (self.geometry.cluster > 1)
         serial = sum(terms[name] for name in ("epilogue_us", "reduction_us", "restart_us", "extra_us"))
-        return _LAUNCH_US + clustered + main + serial
+        return LAUNCH_US + clustered + main + serial
 
     def features(self) -> dict[str, float]:
         tiling, geometry, problem, total = self.tiling, self.geometry, self.tiling.problem, self.estimate_us
-        peak = rates(self.device)
-        macs_per_us = (
-            peak.macs_per_cycle * 16 / dtypes.BITS[problem.dtype] * self.device.cores * peak.clock_mhz
-        )
-        math_floor = problem.workload.flops / 2 / macs_per_us
-        memory_floor = problem.tensor_bytes / peak.dram_bytes_per_us
         covered = tiling.row_units * tiling.unit_rows * tiling.column_units * tiling.unit_columns
         kind = self.store.kind
         shares = {
@@ -149,10 +157,8 @@ class Cost:
             for name, value in self._terms.items()
         }
         return shares | {
-            "family": _FAMILIES.index(self.family),
-            "floor_us": max(math_floor, memory_floor),
-            "math_to_memory": math_floor / memory_floor,
-            "estimate_to_floor": total / (_LAUNCH_US + max(math_floor, memory_floor)),
+            "family": FAMILIES.index(self.family),
+            **floor_features(problem, self.device, total),
             "m": problem.max_m,
             "n": problem.n,
             "k_bytes": problem.k_bytes,

@@ -1,5 +1,6 @@
 """How each operand of a `wgmma` kernel lies in a pipeline stage, and which copies TMA needs first."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
-from warptune_tuner.kernels.cuda.views import Image, Matrix, Operand, ceil_div, round_up
+from warptune_tuner.kernels.cuda.views import Image, Matrix, Operand, Window, ceil_div, round_up
 from warptune_tuner.kernels.template import Rejected
 
 PANEL_ROWS = 64
@@ -27,7 +28,9 @@ class Slabs:
 
 @dataclass(frozen=True)
 class Feed:
-    loader: Literal["rows", "dynamic", "transposed", "im2col", "patch", "widening", "packed", "cp_async"]
+    loader: Literal[
+        "rows", "dynamic", "transposed", "im2col", "patch", "widening", "packed", "cp_async", "planes"
+    ]
     operand: Operand
     rows: int
     sharers: int
@@ -53,11 +56,21 @@ def splits_sectors(operand: Operand) -> bool:
     )
 
 
+def plane_vector_bytes(operand: Operand) -> int:
+    """The widest copy along the planes of a 16-bit nchw input under a 1x1 filter; 0 for any other operand."""
+    if not isinstance(operand, Image) or operand.k_major or operand.item_bytes != 2:
+        return 0
+    plain = all(axis == Window(axis.size, axis.step_bytes, axis.size) for axis in (operand.y, operand.x))
+    return math.gcd(16, operand.k_stride.base) if plain else 0
+
+
 def suits_cp_async(problem: Problem) -> bool:
     """Whether `cp.async` can load rows that TMA is slow with, or that it would need a copy of."""
     # Only TMA rounds to tfloat32 as it loads.
-    if problem.dtype == "tfloat32" or is_widened(problem.dtype) or isinstance(problem.a, Image):
+    if problem.dtype == "tfloat32" or is_widened(problem.dtype):
         return False
+    if isinstance(problem.a, Image):
+        return plane_vector_bytes(problem.a) >= 4
     return any(map(_suits_cp_async, (problem.a, problem.b)))
 
 
@@ -118,6 +131,11 @@ def plan_feed(
     rows, sharers = ((tiling.tile_p, tiling.cluster_q), (tiling.tile_q, tiling.cluster_p))[side]
     slab = rows * slabs.line_bytes
     size = slab * slabs.count
+    panels = ceil_div(rows, PANEL_ROWS) * PANEL_ROWS * slabs.line_bytes
+    if by_cp_async and isinstance(tiling.problem.a, Image):
+        if sharers > 1 or slabs.line_bytes < 128 or tiling.patch_width or not plane_vector_bytes(operand):
+            return Rejected("of a convolution, cp.async takes only whole lines of unshared planes")
+        return Feed("planes", operand, rows, 1, PANEL_ROWS, panels, panels * slabs.count, size)
     if by_cp_async:
         if sharers > 1 or slabs.line_bytes < 128 or not _suits_cp_async(operand):
             return Rejected("cp.async takes only whole lines of unshared rows that do not suit TMA")
@@ -129,10 +147,8 @@ def plan_feed(
     if is_widened(tiling.problem.dtype):
         return Feed("widening", operand, rows, 1, rows, slab, size, size)
     if not operand.k_major:
-        slab = ceil_div(rows, PANEL_ROWS) * PANEL_ROWS * slabs.line_bytes
-        return Feed(
-            "transposed", operand, rows, sharers, PANEL_ROWS, slab, slab * slabs.count, slab * slabs.count
-        )
+        size = panels * slabs.count
+        return Feed("transposed", operand, rows, sharers, PANEL_ROWS, panels, size, size)
     if rows % (8 * sharers):
         return Rejected("the tile cannot be shared in parts of eight rows")
     if not isinstance(operand, Image):

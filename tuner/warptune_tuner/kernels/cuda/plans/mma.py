@@ -174,7 +174,7 @@ class MmaTemplate:
                         "split_k": split_k,
                         "group": 8 if min(p // tile_p, q // tile_q) > 16 else 1,
                         "repack": repack,
-                        "store": "direct",
+                        "store": "staged" if problem.output.plane_rows else "direct",
                         "trigger": "ready",
                     }
 
@@ -226,7 +226,7 @@ class MmaTemplate:
             operands = 4 * eights + 2 * loads
         else:
             operands = max(loads, eights * line_bytes // 16) + 2 * eights
-        epilogue = epilogue_registers(tiling.problem, tiling.swap, warps.blocks, warps.fragments)
+        epilogue = epilogue_registers(tiling, warps.blocks, warps.fragments)
         return 4 * warps.blocks * warps.fragments + operands + epilogue + _WORKING_REGISTERS
 
     def _step_cycles(

@@ -6,7 +6,6 @@ from warptune_schemas import dtypes
 from warptune_schemas.device import Device
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
-from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.views import round_up
 from warptune_tuner.kernels.steps import operand_reaches
 from warptune_tuner.kernels.template import Rejected
@@ -54,19 +53,17 @@ def unsupported_types(workload: Workload, device: Device) -> Rejected | None:
 def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> Store | Rejected:
     """For a warp that holds `fragments` along q."""
     output = tiling.problem.output
-    item, widest = output.item_bytes, output.vector_bytes
+    item, widest = output.item_bytes, tiling.store_bytes
     if choice == "direct":
-        return Store("direct", item if tiling.swap else min(widest, 2 * item), 8)
+        return Store("direct", item if tiling.flipped else min(widest, 2 * item), 8)
     if choice.startswith("direct"):
         vector = int(choice.removeprefix("direct"))
-        if tiling.swap or not 2 * item < vector <= min(widest, 8 * item, 2 * item * fragments):
+        if tiling.flipped or not 2 * item < vector <= min(widest, 8 * item, 2 * item * fragments):
             return Rejected(f"fragments cannot be shuffled into {vector}-byte stores")
         return Store("direct", vector, 8)
-    if output.plane_rows:
-        return Rejected("a staged store needs contiguous channels")
-    if choice == "tma" and (capability < 90 or widest < 16 or tiling.patch_width):
+    if choice == "tma" and (capability < 90 or widest < 16 or tiling.patch_width or output.plane_stride):
         return Rejected("TMA cannot address the output")
-    if tiling.swap:
+    if tiling.flipped:
         chunk = max(count for count in range(1, 9) if fragments % count == 0)
         return Store(choice, widest, chunk, 8 * chunk, 16 * item, 1)
     for line_bytes in (128, 64, 32, 16):
@@ -75,21 +72,22 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
     return Rejected("the tile is too narrow to stage")
 
 
-def residual_registers(problem: Problem, swap: bool, blocks: int, fragments: int) -> int:
+def residual_registers(tiling: Tiling, blocks: int, fragments: int) -> int:
     """To hold a tile's residuals from before the multiply; 0 if too many, and they are loaded after it."""
-    item = problem.output.item_bytes
-    paired = not swap and item < 4 and problem.output.vector_bytes >= 2 * item
+    problem, item = tiling.problem, tiling.problem.output.item_bytes
+    paired = not tiling.flipped and item < 4 and tiling.store_bytes >= 2 * item
     count = (
         operand_reaches(problem.workload.steps).count("element") * blocks * fragments * (2 if paired else 4)
     )
     return count if count <= 32 else 0
 
 
-def epilogue_registers(problem: Problem, swap: bool, blocks: int, fragments: int) -> int:
+def epilogue_registers(tiling: Tiling, blocks: int, fragments: int) -> int:
     """What a thread holds for the epilogue while it multiplies."""
+    problem = tiling.problem
     reaches = operand_reaches(problem.workload.steps) + ["row", "column"] * bool(problem.bit_counts)
-    along_q = "row" if swap else "column"
-    return residual_registers(problem, swap, blocks, fragments) + sum(
+    along_q = "row" if tiling.swap else "column"
+    return residual_registers(tiling, blocks, fragments) + sum(
         1 if reach == "tensor" else -(-fragments // 4) if reach == along_q else 2 * blocks
         for reach in reaches
     )

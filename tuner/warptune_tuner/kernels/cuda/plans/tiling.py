@@ -4,6 +4,7 @@ The multiply has a tall side p, in blocks of 16 or 64, and a fine side q, in ste
 output's rows and columns, or with `swap` its columns and rows, which lets a small m take the fine side.
 """
 
+import math
 from dataclasses import dataclass
 
 from warptune_schemas.device import Device
@@ -33,6 +34,19 @@ class Tiling:
     def operands(self) -> tuple[Operand, Operand]:
         """Of p, then of q."""
         return (self.problem.b, self.problem.a) if self.swap else (self.problem.a, self.problem.b)
+
+    @property
+    def flipped(self) -> bool:
+        """Whether the output is contiguous along p, across the pairs that a lane holds."""
+        return self.swap != bool(self.problem.output.plane_rows)
+
+    @property
+    def store_bytes(self) -> int:
+        """The widest store that stays within a tile's contiguous runs."""
+        image, output = self.problem.a, self.problem.output
+        if self.patch_width and output.plane_rows and isinstance(image, Image):
+            return math.gcd(16, math.gcd(self.patch_width, image.x.outputs) * output.item_bytes)
+        return output.vector_bytes
 
     @property
     def tile_rows(self) -> int:

@@ -15,6 +15,7 @@ from warptune_tuner.kernels.cuda.plans.feeds import (
     Slabs,
     is_widened,
     plan_feed,
+    plane_vector_bytes,
     splits_sectors,
     suits_cp_async,
     tma_problem,
@@ -98,7 +99,7 @@ class WgmmaPlan:
             "slabs": self.slabs.count,
             "taps_first": self.slabs.taps_first,
             "promotion_bytes": self.promotion_bytes,
-            "transposed": sum(feed.loader == "transposed" for feed in self.feeds),
+            "transposed": sum(feed.loader in ("transposed", "planes") for feed in self.feeds),
         }
 
     def program(self) -> Program:
@@ -155,7 +156,7 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
     problem = tiling.problem
     # fp8 sums each slab in a second accumulator.
     needed = (blocks + dtypes.is_fp8(problem.dtype)) * tiling.tile_q // 2 + _WORKING_REGISTERS
-    needed += epilogue_registers(problem, tiling.swap, blocks, tiling.tile_q // 8)
+    needed += epilogue_registers(tiling, blocks, tiling.tile_q // 8)
     if is_widened(problem.dtype):
         shares = 136, 184
         if knobs["widen"] == "registers":
@@ -192,8 +193,9 @@ def _step_cycles(tiling: Tiling, slabs: Slabs, roles: Roles, p: Feed) -> float:
 def _request_cycles(slabs: Slabs, feeds: tuple[Feed, Feed]) -> float:
     slow = [feed for feed in feeds if feed.loader in ("rows", "dynamic") and splits_sectors(feed.operand)]
     by_tma = sum(_SPLIT_ROW_CYCLES * feed.box_rows for feed in slow)
-    copied = [feed for feed in feeds if feed.loader == "cp_async"]
-    by_threads = sum(_COPIED_ROW_CYCLES[feed.operand.vector_bytes] * feed.rows for feed in copied)
+    copied = [feed for feed in feeds if feed.loader in ("cp_async", "planes")]
+    widths = [(plane_vector_bytes(feed.operand) or feed.operand.vector_bytes, feed.rows) for feed in copied]
+    by_threads = sum(_COPIED_ROW_CYCLES[width] * rows for width, rows in widths)
     return slabs.count * (by_tma + by_threads)
 
 

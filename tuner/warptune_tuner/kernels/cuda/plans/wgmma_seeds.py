@@ -152,7 +152,8 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
             _teams(shape, problem, knobs), _routes(shape, knobs), _loads(problem, shape, knobs)
         )
         for (consumers, pingpong), (cluster_p, cluster_q, route), (loads, stage_bytes, steps) in variants:
-            by_tma = problem.output.vector_bytes == 16 and not loads.get("patch_width")
+            output = problem.output
+            by_tma = output.vector_bytes == 16 and not (loads.get("patch_width") or output.plane_stride)
             wide = shape.waves > 1 and min(shape.p_tiles // cluster_p, shape.q_tiles // cluster_q) > 8
             reduction = (
                 shape.tile_p * shape.tile_q * 4 * (shape.split_k - 1) // min(shape.split_k, 4 * consumers)
