@@ -28,7 +28,7 @@ def test_the_directed_cases_take_every_path():
     plans = [plan for each in DIRECTED.values() for plan in each.plans]
 
     def used(knob):
-        return {candidate.schedule.get(knob) for candidate in candidates}
+        return {each.schedule[knob] for each in candidates if knob in each.schedule}
 
     assert (used("template"), used("store"), used("trigger")) == (set(BY_NAME), set(STORES), set(TRIGGERS))
     assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack", "streaming"))
