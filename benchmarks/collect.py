@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.varied import odd_rows, varied
+from benchmarks.varied import narrow_groups, odd_rows, planar_conv, varied
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import WarptuneError
@@ -132,9 +132,13 @@ def random_candidates(workload: Workload, device: Device) -> list[Candidate]:
 
 
 def training_workloads(device: Device, count: int) -> list[Workload]:
-    """One in eleven has odd rows, which are too rare in the usual proportions for the model to learn."""
-    usual = list(itertools.islice(varied(TRAINING_SEED, device, set()), count - count // 11))
-    return usual + list(itertools.islice(varied(TRAINING_SEED, device, set(usual), [odd_rows]), count // 11))
+    """Some kinds are too rare in the usual proportions for the model to learn, so they get a share."""
+    rare = [(odd_rows, count // 14), (planar_conv, count // 14), (narrow_groups, count // 7)]
+    usual = count - sum(share for _, share in rare)
+    workloads = list(itertools.islice(varied(TRAINING_SEED, device, set()), usual))
+    for kind, share in rare:
+        workloads += itertools.islice(varied(TRAINING_SEED, device, set(workloads), [kind]), share)
+    return workloads
 
 
 def held_out_workloads(device: Device, count: int, known: list[Trial]) -> list[Workload]:
@@ -157,7 +161,7 @@ def collect(options: argparse.Namespace, runner: Runner) -> None:
             workloads = held_out_workloads(device, options.count or 20, known)
             collector.each(partial(collector.hold_out, trials=options.trials or 300), workloads)
         else:
-            collector.train(training_workloads(device, options.count or 176), options.trials or 64)
+            collector.train(training_workloads(device, options.count or 224), options.trials or 64)
     finally:
         deadline.cancel()
     measured = sum(map(bool, collector.history.values()))
@@ -171,7 +175,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("file", type=Path, help="the .jsonl file to append to")
     parser.add_argument("--seconds", type=float, default=540, help="stop after this long")
     parser.add_argument("--holdout", action="store_true", help="measure other workloads thoroughly")
-    parser.add_argument("--count", type=int, help="workloads (176; held out, 20)")
+    parser.add_argument("--count", type=int, help="workloads (224; held out, 20)")
     parser.add_argument("--trials", type=int, help="for each workload (64; held out, 300)")
     parser.add_argument("--jobs", type=int, help="workloads in progress at once (6 on a GPU)")
     parser.add_argument("--arch", help="cpu, to use it although there is a GPU")

@@ -125,6 +125,34 @@ def unusual_conv(rng: random.Random) -> Fields:
     return conv(rng) | rng.choice(changes)
 
 
+def planar_conv(rng: random.Random) -> Fields:
+    """One in four has a 1x1 filter on planes that TMA cannot address, which have a loader of their own."""
+    if rng.random() < 0.75:
+        return rng.choice((conv, conv, conv, unusual_conv))(rng) | {"layout": "nchw"}
+    side, widths = rng.choice((10, 14, 14, 18, 38)), (size(rng, 128, 1536, 64), size(rng, 96, 1024, 32))
+    return conv(rng) | {
+        "height": side, "width": side, "in_channels": widths[0], "out_channels": widths[1],
+        "kernel": 1, "stride": 1, "padding": 0, "layout": "nchw", "batch": rng.choice((8, 24, 48, 64)),
+    }  # fmt: skip
+
+
+def narrow_groups(rng: random.Random) -> Fields:
+    """Mostly depthwise, which has a template of its own."""
+    side, depth = (
+        rng.choice((7, 10, 14, 19, 28, 32, 40, 56, 64, 112)),
+        rng.choice((1, 1, 1, 1, 2, 4, 4, 8, 8)),
+    )
+    channels, kernel = (
+        size(rng, 3072 // side, 12288 // side, 8),
+        rng.choice((3, 3, 5, 7)) if depth == 1 else 3,
+    )
+    return conv(rng) | {
+        "height": side, "width": side, "in_channels": channels, "out_channels": channels,
+        "groups": channels // depth, "kernel": kernel, "padding": kernel // 2,
+        "layout": rng.choice(("nhwc", "nhwc", "nchw")), "batch": rng.choice((1, 8, 16, 24, 48, 64)),
+    }  # fmt: skip
+
+
 def chain(rng: random.Random) -> Fields:
     width = rng.choice((32, 64, 64, 96, 128, 128, 256))
     return {
