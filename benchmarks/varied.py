@@ -180,9 +180,10 @@ def shrink(fields: Fields) -> Fields:
 def varied(
     seed: int, device: Device, avoid: set[Workload], kinds: Sequence[Kind] = KINDS
 ) -> Iterator[Workload]:
-    """Distinct workloads without end, none in `avoid` or the suite. The kinds take turns."""
-    suite = json.loads(Path(__file__).with_name("suite.json").read_text())
-    taken = avoid | {parse_workload(fields) for group in suite.values() for fields in group}
+    """Distinct workloads without end, none in `avoid` or the benchmarks. The kinds take turns."""
+    files = (Path(__file__).with_name(name) for name in ("suite.json", "other-shapes.json"))
+    groups = (group for file in files for group in json.loads(file.read_text()).values())
+    taken = avoid | {parse_workload(fields) for group in groups for fields in group}
     rng = random.Random(seed)
     for kind in itertools.cycle(kinds):
         for _ in range(20):
