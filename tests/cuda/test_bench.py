@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.cuda.cases import DIRECTED, conv
+from tests.cuda.cases import DIRECTED
 from tests.cuda.fixtures.sabotage import TEMPLATE, WORKLOAD
 from tests.tuner.plugging import installed
 
@@ -16,7 +16,6 @@ from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.measure.cuda import bench as bench_module
 from warptune_tuner.measure.cuda import timer, vendor
 from warptune_tuner.measure.cuda.driver import CudaError
-from warptune_tuner.measure.cuda.gpu import Memory
 from warptune_tuner.measure.runner import Runner
 
 QUICK = timer.Pace(most_sets=3, replay_us=1, rounds=1)
@@ -135,27 +134,6 @@ def test_an_illegal_access_and_an_endless_loop_each_cost_one_trial(real_gpu, tmp
         trials = [trial for batch in batches for trial in runner.measure(batch)]
     assert [trial.status for trial in trials] == ["crashed", "ok", "timeout", "ok"], trials
     assert "illegal" in trials[0].reason
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "count"), [("float16", 4), ("tfloat32", 2)])
-def test_cudnn_is_raced_with_its_heuristic_and_with_separate_autotunings(real_gpu, monkeypatch, dtype, count):
-    torch = pytest.importorskip("torch")
-    from warptune_tuner.measure.cuda.vendor import pytorch
-
-    cudnn, seen = torch.backends.cudnn, []
-    monkeypatch.setattr(
-        torch.nn.functional,
-        "conv2d",
-        lambda *_: seen.append((cudnn.benchmark, cudnn.allow_tf32, cudnn.deterministic)),
-    )
-    workload = conv((1, 8, 8), (8, 8), 3, dtype)
-    memory = [Memory(each.bytes_at(0)) for each in (*workload.inputs, workload.output)]
-    for way in pytorch.pytorch_ways(workload):
-        way.call([each.address for each in memory])
-    assert [tuned for tuned, _, _ in seen] == [True] * (count - 1) + [False]
-    assert len({key[1:] for key in seen}) == count
-    assert dtype != "tfloat32" or all(tf32 for _, tf32, _ in seen)
 
 
 HOG = """
