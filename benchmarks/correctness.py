@@ -26,6 +26,7 @@ from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Matmul, Range, parse_workload
 from warptune_tuner import devices
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
+from warptune_tuner.kernels.registry import templates
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.builder import Failure
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
@@ -44,10 +45,10 @@ def candidates(options, device):
                 if schedule := random_schedule(rng, template, workload, device, moves=0):
                     yield "hard", Candidate(workload=workload, schedule=schedule)
     for kind in KINDS + CONV_KINDS:
-        left = getattr(options, kind)
+        left, favourite = getattr(options, kind), templates(True)["stencil" if kind == "narrow" else "wgmma"]
         while left:
             workload = random_workload(rng, kind, scale=rng.choice((1, 3, 8)))
-            template = rng.choice((TEMPLATES[-1 if kind == "narrow" else 0],) * 3 + TEMPLATES)
+            template = rng.choice((favourite,) * 3 + TEMPLATES)
             if schedule := random_schedule(rng, template, workload, device):
                 left -= 1
                 yield kind, Candidate(workload=workload, schedule=schedule)

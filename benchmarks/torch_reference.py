@@ -97,7 +97,7 @@ def assert_agrees(workload, values, out, slice_elements=_SLICE_ELEMENTS):
         assert_close(workload, written, *expected(workload, [part.double() for part in parts]))
 
 
-# Every template takes the same inputs, and the largest take half a minute to draw.
+# Every template takes the same inputs, and the largest are slow to draw.
 @lru_cache(maxsize=1)
 def random_inputs(workload, device):
     """The tensors as a kernel takes them, and the same with sub-byte values unpacked."""

@@ -137,15 +137,11 @@ def planar_conv(rng: random.Random) -> Fields:
 
 
 def narrow_groups(rng: random.Random) -> Fields:
-    """Mostly depthwise, which has a template of its own."""
-    side, depth = (
-        rng.choice((7, 10, 14, 19, 28, 32, 40, 56, 64, 112)),
-        rng.choice((1, 1, 1, 1, 2, 4, 4, 8, 8)),
-    )
-    channels, kernel = (
-        size(rng, 3072 // side, 12288 // side, 8),
-        rng.choice((3, 3, 5, 7)) if depth == 1 else 3,
-    )
+    """Depthwise, and groups of up to 8 channels, which have a template of their own."""
+    side = rng.choice((7, 10, 14, 19, 28, 32, 40, 56, 64, 112))
+    depth = rng.choice((1, 1, 1, 1, 2, 4, 4, 8, 8))
+    channels = size(rng, 3072 // side, 12288 // side, 8)
+    kernel = rng.choice((3, 3, 5, 7)) if depth == 1 else 3
     return conv(rng) | {
         "height": side, "width": side, "in_channels": channels, "out_channels": channels,
         "groups": channels // depth, "kernel": kernel, "padding": kernel // 2,

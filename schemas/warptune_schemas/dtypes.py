@@ -51,6 +51,11 @@ def storage_dtype(dtype: str) -> str:
     return "int32" if is_subbyte(dtype) else "float32" if dtype == "tfloat32" else dtype
 
 
+def item_bytes(dtype: str) -> int:
+    """Of one stored element: for a sub-byte type, a whole word."""
+    return BITS[storage_dtype(dtype)] // 8
+
+
 def storage_length(dtype: str, length: int) -> int:
     """The extent of a tensor axis that holds `length` values: sub-byte ones are packed in words."""
     return -(-length * BITS[dtype] // 32) if is_subbyte(dtype) else length

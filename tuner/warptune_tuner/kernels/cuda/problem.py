@@ -191,14 +191,10 @@ class Problem:
         return replace(problem, bit_counts=counts)
 
 
-def _item_bytes(dtype: str) -> int:
-    return dtypes.BITS[dtypes.storage_dtype(dtype)] // 8
-
-
 def dense_matrix(
     tensor: int, dtype: str, rows: Linear, k: int, batch: int = 1, k_major: bool = True
 ) -> Matrix:
-    item, depth = _item_bytes(dtype), dtypes.storage_length(dtype, k)
+    item, depth = dtypes.item_bytes(dtype), dtypes.storage_length(dtype, k)
     batch_stride = rows * (depth * item * (batch > 1))
     if k_major or depth == 1 or rows == Linear(1):
         return Matrix(Address(tensor), item, rows, depth, batch_stride, depth * item, Linear(item))
@@ -207,7 +203,7 @@ def dense_matrix(
 
 def _dense_output(workload: Workload, rows: Linear) -> Output:
     batch, _, n, _ = workload.extents
-    item = _item_bytes(workload.result_dtype)
+    item = dtypes.item_bytes(workload.result_dtype)
     strides = rows * (n * item * (batch > 1)), n * item, item
     return Output(Address(len(workload.inputs)), workload.result_dtype, item, n, *strides)
 
@@ -232,7 +228,7 @@ def _is_pointwise(conv: Conv2d) -> bool:
 
 
 def _conv_input(conv: Conv2d) -> Operand:
-    item, depth, grouped = _item_bytes(conv.dtype), conv.in_channels // conv.groups, conv.groups > 1
+    item, depth, grouped = dtypes.item_bytes(conv.dtype), conv.in_channels // conv.groups, conv.groups > 1
     nhwc = conv.layout == "nhwc"
     pixel = conv.in_channels * item if nhwc else item
     channel = item if nhwc else conv.height * conv.width * item
@@ -258,7 +254,7 @@ def _image_by_image(conv: Conv2d) -> Problem | None:
     b = dense_matrix(1, conv.dtype, Linear(n), k)
     if not a.transposable or b.alignment < 16 or (conv.batch > 1 and pixels < _LEAST_PLANE):
         return None
-    item = _item_bytes(conv.result_dtype)
+    item = dtypes.item_bytes(conv.result_dtype)
     strides = Linear(n * pixels * item * (conv.batch > 1)), item, pixels * item
     output = Output(Address(len(conv.inputs)), conv.result_dtype, item, n, *strides, pixels)
     return Problem(conv, conv.batch, pixels, a, b, output, k)
@@ -267,7 +263,7 @@ def _image_by_image(conv: Conv2d) -> Problem | None:
 def _conv(conv: Conv2d) -> Problem:
     groups, m, n, k = conv.extents
     a = _conv_input(conv)
-    item, out_item, grouped = a.item_bytes, _item_bytes(conv.result_dtype), groups > 1
+    item, out_item, grouped = a.item_bytes, dtypes.item_bytes(conv.result_dtype), groups > 1
     out = Address(len(conv.inputs)), conv.result_dtype, out_item, n
     if conv.layout == "nhwc":
         tap_stride, k_stride = a.depth * item, item

@@ -161,3 +161,7 @@ class Output:
         if self.plane_rows:
             return math.gcd(16, self.plane_rows * self.item_bytes)
         return math.gcd(16, self.batch_stride.divisor, self.row_stride, self.columns * self.item_bytes)
+
+    @property
+    def suits_tma(self) -> bool:
+        return self.vector_bytes == 16 and not self.plane_stride

@@ -33,7 +33,7 @@ class _Operand:
 
     @property
     def item_bytes(self) -> int:
-        return dtypes.BITS[self.dtype] // 8
+        return dtypes.item_bytes(self.dtype)
 
 
 def _operands(tiling: Tiling) -> list[_Operand]:

@@ -28,7 +28,7 @@ class Neighbourhood:
 
     @property
     def _item(self) -> int:
-        return dtypes.BITS[self.dtype] // 8
+        return dtypes.item_bytes(self.dtype)
 
     def _moved(self, offset: Offset, position: int) -> Offset:
         moved = list(offset)

@@ -84,7 +84,7 @@ class _Stencil:
         items = wide(self.image) * wide(math.prod(shape))
         for at, stride in zip((channel, *origin), strides, strict=True):
             items += wide(at) * wide(stride)
-        address = ir.let(self.kernel.pointer(Address(index)) + items * wide(dtypes.BITS[dtype] // 8))
+        address = ir.let(self.kernel.pointer(Address(index)) + items * wide(dtypes.item_bytes(dtype)))
 
         def exists(axis: int, offset: int) -> Expr:
             last = (tiling.image_patches[axis] - 1) * (tiling.height, tiling.width)[axis] * steps[axis]
@@ -103,8 +103,7 @@ class _Stencil:
     def _load_weights(self) -> list[tuple[Expr, Expr, Expr]]:
         """This thread's share: each one's place in shared memory, its word, and whether it exists."""
         kernel, tiling, k = self.kernel, self.tiling, self.tiling.k
-        span, item = min(k, tiling.threads), tiling.item_bytes
-        at_once = tiling.threads // span
+        (span, at_once), item = tiling.staging_pass, tiling.item_bytes
         position, channel = ir.digits(kernel.thread, span)
         left = ir.minimum(tiling.block_channels, self.conv.out_channels - self.first_channel) - channel
         left = ir.let(ir.select(channel < at_once, left, 0))
@@ -157,7 +156,7 @@ class _Stencil:
         if reach == "row":
             plane = self._tensor(index, dtype, (1, *conv.out_size), 0, 4)
             return Neighbourhood(plane.address, dtype, (0, conv.out_size[1], 1), 2, 4, plane.inside)
-        item, by_channel = dtypes.BITS[dtype] // 8, int(reach == "column")
+        item, by_channel = dtypes.item_bytes(dtype), int(reach == "column")
         address = self.kernel.pointer(Address(index)) + wide(self.channel) * wide(item * by_channel)
         vector_bytes = math.gcd(16, self.tiling.channels * item)
         return Neighbourhood(address, dtype, (by_channel, 0, 0), 0, vector_bytes, lambda y, x: True)

@@ -9,7 +9,7 @@ from warptune_schemas import dtypes
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import MatmulChain, Workload
-from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost, register_limit, shared_limit
+from warptune_tuner.kernels.cuda.plans.cost import Cost, register_limit, shared_limit, triggers
 from warptune_tuner.kernels.cuda.plans.mma import multiply_cycles
 from warptune_tuner.kernels.cuda.plans.store import STORES, plan_store, unsupported_types
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
@@ -96,7 +96,7 @@ class ChainTemplate:
             "warp_rows": (16, 32, 64),
             "blocks_per_sm": (1, 2, 3, 4, 6, 8),
             "store": STORES if device.capability >= 90 else STORES[:-1],
-            "trigger": TRIGGERS if device.capability >= 90 else TRIGGERS[1:2],
+            "trigger": triggers(device),
         }
         return unsupported_types(workload, device) or knobs
 

@@ -26,6 +26,11 @@ _RESERVED_SHARED_BYTES = 1024
 FAMILIES = ("wgmma", "mma", "mma_direct", "chain", "stencil")
 
 
+def triggers(device: Device) -> tuple[str, ...]:
+    """Before sm_90 no kernel starts early, so there is nothing to choose."""
+    return TRIGGERS if device.capability >= 90 else TRIGGERS[1:2]
+
+
 def shared_limit(device: Device, blocks_per_sm: int) -> int:
     return (device.shared_bytes + _RESERVED_SHARED_BYTES) // blocks_per_sm - _RESERVED_SHARED_BYTES
 

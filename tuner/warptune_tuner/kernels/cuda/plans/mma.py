@@ -15,7 +15,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cuda.devices import rates
-from warptune_tuner.kernels.cuda.plans.cost import TRIGGERS, Cost, register_limit
+from warptune_tuner.kernels.cuda.plans.cost import Cost, register_limit, triggers
 from warptune_tuner.kernels.cuda.plans.feeds import splits_sectors
 from warptune_tuner.kernels.cuda.plans.store import STORES, epilogue_registers, plan_store, unsupported_types
 from warptune_tuner.kernels.cuda.plans.tiling import Tiling
@@ -136,7 +136,7 @@ class MmaTemplate:
             "group": (1, 4, 8, 16),
             "repack": (False, True) if narrow else (False,),
             "store": STORES if device.capability >= 90 else STORES[:-1],
-            "trigger": TRIGGERS if device.capability >= 90 else TRIGGERS[1:2],
+            "trigger": triggers(device),
         }
         knobs |= {"stages": (2, 3, 4, 5, 6, 9)} if staged else {"warps_k": (1, 2, 4, 8, 16)}
         if not staged and all(map(_loads_whole_sectors, (problem.a, problem.b))):

@@ -34,6 +34,9 @@ _MOST_STAGED = 32
 _WORKING_REGISTERS = 28
 _HELD_WEIGHTS = 36
 _WORDS_IN_FLIGHT = 64
+_SEED_PATCHES = (
+    (1, 1), (1, 2), (1, 4), (1, 7), (1, 8), (2, 2), (2, 4), (2, 7), (4, 2), (4, 4), (7, 1), (7, 2),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ class StencilTemplate:
             "thread_width": [size for size in (1, 2, 4, 7, 8) if size <= width],
             "channel_threads": (1, 2, 4, 8, 16, 32, 64),
             "warps": (1, 2, 4, 8, 16),
-            "trigger": costs.TRIGGERS if device.capability >= 90 else costs.TRIGGERS[1:2],
+            "trigger": costs.triggers(device),
         }
         return unsupported_types(workload, device) or knobs
 
@@ -164,22 +167,8 @@ class StencilTemplate:
             return
         assert isinstance(workload, Conv2d)
         planar = workload.layout == "nchw"
-        shapes = [
-            (1, 1),
-            (1, 2),
-            (1, 4),
-            (1, 7),
-            (1, 8),
-            (2, 2),
-            (2, 4),
-            (2, 7),
-            (4, 2),
-            (4, 4),
-            (7, 1),
-            (7, 2),
-        ]
         for channels, (height, width), across, warps in product(
-            knobs["thread_channels"], shapes, (1, 4) if planar else (1, 8, 16, 32), (4, 8)
+            knobs["thread_channels"], _SEED_PATCHES, (1, 4) if planar else (1, 8, 16, 32), (4, 8)
         ):
             alone = across == 1 and not planar and workload.out_channels > 8 * channels
             if height in knobs["thread_height"] and width in knobs["thread_width"] and not alone:

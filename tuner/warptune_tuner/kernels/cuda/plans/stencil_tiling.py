@@ -40,11 +40,11 @@ class StencilTiling:
 
     @property
     def item_bytes(self) -> int:
-        return dtypes.BITS[self.conv.dtype] // 8
+        return dtypes.item_bytes(self.conv.dtype)
 
     @property
     def out_bytes(self) -> int:
-        return dtypes.BITS[self.conv.result_dtype] // 8
+        return dtypes.item_bytes(self.conv.result_dtype)
 
     @property
     def depth(self) -> int:
@@ -103,9 +103,16 @@ class StencilTiling:
         return self.block_channels + math.gcd(4, self.channels)
 
     @property
+    def staging_pass(self) -> tuple[int, int]:
+        """The values of k, and the channels, whose weights a block's threads copy together."""
+        span = min(self.k, self.threads)
+        return span, self.threads // span
+
+    @property
     def staged(self) -> int:
         """The weights that each thread copies to shared memory."""
-        return ceil_div(self.k, self.threads) * ceil_div(self.block_channels, max(1, self.threads // self.k))
+        span, at_once = self.staging_pass
+        return ceil_div(self.k, span) * ceil_div(self.block_channels, at_once)
 
     def source(self, axis: int, output: int, tap: int) -> int:
         """The input line or column under a tap, counted from the patch's first output times the stride."""

@@ -61,7 +61,7 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
         if tiling.flipped or not 2 * item < vector <= min(widest, 8 * item, 2 * item * fragments):
             return Rejected(f"fragments cannot be shuffled into {vector}-byte stores")
         return Store("direct", vector, 8)
-    if choice == "tma" and (capability < 90 or widest < 16 or tiling.patch_width or output.plane_stride):
+    if choice == "tma" and (capability < 90 or tiling.patch_width or not output.suits_tma):
         return Rejected("TMA cannot address the output")
     if tiling.flipped:
         chunk = max(count for count in range(1, 9) if fragments % count == 0)

@@ -152,8 +152,7 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
             _teams(shape, problem, knobs), _routes(shape, knobs), _loads(problem, shape, knobs)
         )
         for (consumers, pingpong), (cluster_p, cluster_q, route), (loads, stage_bytes, steps) in variants:
-            output = problem.output
-            by_tma = output.vector_bytes == 16 and not (loads.get("patch_width") or output.plane_stride)
+            by_tma = problem.output.suits_tma and not loads.get("patch_width")
             wide = shape.waves > 1 and min(shape.p_tiles // cluster_p, shape.q_tiles // cluster_q) > 8
             reduction = (
                 shape.tile_p * shape.tile_q * 4 * (shape.split_k - 1) // min(shape.split_k, 4 * consumers)
