@@ -13,6 +13,7 @@ import contextlib
 import json
 import multiprocessing
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -165,7 +166,11 @@ def run(name: str, options: argparse.Namespace, turns: Turns) -> None:
         for title in titles:
             start = time.monotonic()
             calls[title] = compiled(case, contenders[title])
+            if title == "max-autotune":
+                # Its first call goes on searching, which is mostly compiling.
+                calls[title]()
             seconds[title] = round(time.monotonic() - start)
+            print(f"{name}: {title} took {seconds[title]} s to compile", file=sys.stderr, flush=True)
 
     with _then_wait_for_all(turns):
         # The tuner does not take turns with Inductor's own search.
@@ -175,9 +180,6 @@ def run(name: str, options: argparse.Namespace, turns: Turns) -> None:
             calls = {"eager": partial(case.run, case.model)}
             with _autotuning_in_turn(turns.gpu):
                 add([title for title, each in contenders.items() if not each.is_ours])
-                if options.max_autotune:
-                    # Its first call goes on searching, which is mostly compiling.
-                    calls["max-autotune"]()
         add([title for title, each in contenders.items() if each.is_ours])
     with turns.gpu:
         result = {"name": name, "compile_seconds": seconds, **measure(calls)}
@@ -219,6 +221,9 @@ def main(words: Sequence[str] | None = None) -> None:
     is_eager = options.only or options.batch or options.tokens
     if is_eager and options.names:
         parser.error("--only, --batch and --tokens do not apply to a model that is named")
+    for flag in ("layers", "max_autotune", "together", "out", "verbose"):
+        if is_eager and getattr(options, flag) != parser.get_default(flag):
+            parser.error(f"--{flag.replace('_', '-')} does not go with --only, --batch or --tokens")
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no model {', '.join(unknown)}; there are {', '.join(CASES)}")
     names, context = options.names or list(CASES), multiprocessing.get_context("spawn")
