@@ -3,7 +3,7 @@
     python -m benchmarks.models [NAME ...] [--trials N] [--max-autotune] [--together] [--toy]
 
 "same attention" is `torch.compile` after the changes that our backend makes to calls of attention, and so is
-"max-autotune".
+"max-autotune". Its search can choose worse under --together, where it shares the host.
 A difference is the largest one from the eager output, over that output's largest value. Its median is
 over the batch: with random weights, rounding sends some tokens to other experts.
 """
