@@ -102,7 +102,7 @@ class Onlookers(nn.Module):
         mixed = x.contiguous(memory_format=torch.channels_last) + self.conv(written)
         return (
             returned, viewed.view(x.size(0), 4, -1),
-            (addressed * 2).flatten(1).as_strided((5, 3), (7, 2)) * 1,
+            (addressed * 2).flatten(1).as_strided((5, 3), (7, 2)) + 1,
             in_memory_order(handed), mixed, mixed.permute(0, 2, 3, 1).view(-1, 4),
             functional.max_pool2d(written, 2),
         )  # fmt: skip
