@@ -107,7 +107,7 @@ def test_quantised_experts_give_their_makers_logits(written, case):
 
 @pytest.mark.parametrize("case", [*(case for case in CASES if case not in WITH_ACTIVATIONS), *OF_EXPERTS])
 def test_a_listing_has_the_workloads_that_the_model_runs(written, case):
-    from warptune_runtime.torch.checkpoints.loading import load
+    from warptune_runtime.torch.weights.checkpoints.loading import load
 
     folder = written(case)
     layers = quantised_layers(load(str(folder), None, torch.device("cpu"), False, {}))

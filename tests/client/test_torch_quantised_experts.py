@@ -16,10 +16,10 @@ import warptune
 from warptune.torch import CheckpointError
 from warptune.torch.running import difference
 from warptune_runtime.torch import load_checkpoint, load_pack
-from warptune_runtime.torch.checkpoints import joining
-from warptune_runtime.torch.quantised import quantised_layers
-from warptune_runtime.torch.quantised_experts import Projection
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints import joining
+from warptune_runtime.torch.weights.experts import Projection
+from warptune_runtime.torch.weights.linear import quantised_layers
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tfloat32:warptune.torch.MissWarning")
 

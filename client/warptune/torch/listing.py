@@ -16,12 +16,12 @@ from warptune.inputs.layers import SkipError, conv_fields
 from warptune.inputs.listing import Listing
 from warptune.inputs.nearest import BLOCKS, Experts, Layer, Weights, findings, matmul_layer
 from warptune.torch.running import Call, dtype_name, inference_twin, is_channels_last
-from warptune_runtime.torch import torchao
 from warptune_runtime.torch.experts import arrangement_of, form_of, is_experts, parameters_of
-from warptune_runtime.torch.quantised import QuantisedLinear
-from warptune_runtime.torch.quantised_experts import QuantisedExperts
 from warptune_runtime.torch.regions import in_order
 from warptune_runtime.torch.transposing import transposition
+from warptune_runtime.torch.weights import torchao
+from warptune_runtime.torch.weights.experts import QuantisedExperts
+from warptune_runtime.torch.weights.linear import QuantisedLinear
 from warptune_schemas.dtypes import canonical_dtype
 from warptune_schemas.quantisable import scale_blocks
 

@@ -10,8 +10,8 @@ from warptune.jobs import checked
 from warptune.torch.choosing import MAX_ROWS, Options
 from warptune.torch.optimizing import optimize
 from warptune.torch.quantised import equip, quantised_layers
-from warptune_runtime.torch.checkpoints import load_checkpoint
 from warptune_runtime.torch.coverage import Tally
+from warptune_runtime.torch.weights.checkpoints import load_checkpoint
 from warptune_schemas.job import JobOptions
 
 

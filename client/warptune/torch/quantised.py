@@ -12,11 +12,11 @@ from warptune.torch.choosing import MAX_ROWS, Options, kernels_for
 from warptune.torch.racing import speedup_over
 from warptune.torch.running import Call
 from warptune_runtime.kernel import Kernel
-from warptune_runtime.torch import torchao
 from warptune_runtime.torch.coverage import Tally
-from warptune_runtime.torch.quantised import QuantisedLayer, SlicingLauncher
-from warptune_runtime.torch.quantised import quantised_layers as quantised_layers
 from warptune_runtime.torch.report import Decision
+from warptune_runtime.torch.weights import torchao
+from warptune_runtime.torch.weights.linear import QuantisedLayer, SlicingLauncher
+from warptune_runtime.torch.weights.linear import quantised_layers as quantised_layers
 from warptune_schemas.job import MAX_SIZES
 from warptune_schemas.workload import Workload
 

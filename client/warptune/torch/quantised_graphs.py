@@ -13,8 +13,8 @@ from warptune_runtime.torch.joined import are_joinable
 from warptune_runtime.torch.matching import Match
 from warptune_runtime.torch.ops import call_op, launcher_named, name_of
 from warptune_runtime.torch.products import Product
-from warptune_runtime.torch.quantised import SlicingLauncher
 from warptune_runtime.torch.report import Decision
+from warptune_runtime.torch.weights.linear import SlicingLauncher
 from warptune_schemas.job import MAX_SIZES
 from warptune_schemas.workload import Workload, parse_workload
 

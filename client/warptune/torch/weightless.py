@@ -22,11 +22,11 @@ from warptune.torch.choosing import Chooser, Options
 from warptune.torch.optimizing import equip
 from warptune.torch.pretrained import token_ids
 from warptune.torch.running import Call
-from warptune_runtime.torch.checkpoints.loading import activations_dtype, scheme_of
-from warptune_runtime.torch.checkpoints.unpacking import Scheme
 from warptune_runtime.torch.experts import is_experts
-from warptune_runtime.torch.quantised import QuantisedLayer
 from warptune_runtime.torch.table import KernelTable
+from warptune_runtime.torch.weights.checkpoints.loading import activations_dtype, scheme_of
+from warptune_runtime.torch.weights.checkpoints.unpacking import Scheme
+from warptune_runtime.torch.weights.linear import QuantisedLayer
 from warptune_schemas.dtypes import canonical_dtype
 from warptune_schemas.job import JobOptions
 from warptune_schemas.workload import Workload

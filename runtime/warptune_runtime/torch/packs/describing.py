@@ -7,7 +7,7 @@ import torch
 from pydantic import TypeAdapter
 
 from warptune_runtime.torch.forms import FORMS, Form, op_of
-from warptune_runtime.torch.quantised import quantised_layers
+from warptune_runtime.torch.weights.linear import quantised_layers
 
 _FORMS: dict[str, TypeAdapter[Any]] = {op: TypeAdapter(kind) for op, kind in FORMS.items()}
 _OF_DTYPE = ("dtype", "out_dtype", "quantise_from")

@@ -13,16 +13,17 @@ from warptune_runtime.errors import ArgumentError, PackError
 from warptune_runtime.kernel import load
 from warptune_runtime.library import local_gpus
 from warptune_runtime.processor import can_run, cpu_device
-from warptune_runtime.torch import ops, torchao
-from warptune_runtime.torch.checkpoints import load_checkpoint
+from warptune_runtime.torch import ops
 from warptune_runtime.torch.packs.describing import dtypes_of, mismatch, plain_tensors, read_form, shapes_of
 from warptune_runtime.torch.packs.file import Pack, Variant, read_pack
 from warptune_runtime.torch.patching import inference_twin
 from warptune_runtime.torch.placing import place
-from warptune_runtime.torch.quantised import SlicingLauncher, quantised_layers
 from warptune_runtime.torch.report import Report
 from warptune_runtime.torch.routes import Launcher, Route
 from warptune_runtime.torch.table import KernelTable
+from warptune_runtime.torch.weights import torchao
+from warptune_runtime.torch.weights.checkpoints import load_checkpoint
+from warptune_runtime.torch.weights.linear import SlicingLauncher, quantised_layers
 from warptune_schemas.bundle import BundleError, this_host
 from warptune_schemas.device import Device
 

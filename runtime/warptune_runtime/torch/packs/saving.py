@@ -22,10 +22,10 @@ from warptune_runtime.torch.packs.file import (
     sha256,
     write_pack,
 )
-from warptune_runtime.torch.quantised import quantised_layers
 from warptune_runtime.torch.report import Report
 from warptune_runtime.torch.routes import Route
 from warptune_runtime.torch.table import KernelTable
+from warptune_runtime.torch.weights.linear import quantised_layers
 from warptune_schemas.bundle import pack_bundle
 
 

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from warptune_runtime.errors import ArgumentError
 from warptune_runtime.torch import gate
 from warptune_runtime.torch.ops import call_op
-from warptune_runtime.torch.quantised import QuantisedLayer
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.linear import QuantisedLayer
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 _STEPS = ("scale", "bias")
 _BEFORE_IDS = ("prepared", "down_prepared", "block_scales", "down_block_scales")

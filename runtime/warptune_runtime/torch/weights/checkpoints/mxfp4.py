@@ -1,7 +1,7 @@
 """MXFP4 as gpt-oss has it: blocks of 32 codes in 16 bytes, each with a power of two."""
 
-from warptune_runtime.torch.checkpoints.unpacking import Settings, Tensors, take, unpack
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints.unpacking import Settings, Tensors, take, unpack
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 _GROUP = 32
 

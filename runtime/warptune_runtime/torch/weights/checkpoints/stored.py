@@ -8,8 +8,8 @@ from typing import Any
 
 from safetensors import safe_open
 
-from warptune_runtime.torch.checkpoints.unpacking import Scheme, Tensors, take
-from warptune_runtime.torch.quantised_experts import Projection
+from warptune_runtime.torch.weights.checkpoints.unpacking import Scheme, Tensors, take
+from warptune_runtime.torch.weights.experts import Projection
 
 _STACKED = re.compile(r"(.*\.(?:gate_up|down)_proj)(_\w+)?")
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warptune_runtime.torch.quantised_experts import Projection
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.experts import Projection
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 from warptune_schemas.quantisable import SCALE_BLOCK
 
 _BY_ROW = ("codes", "scales", "zeros", "tensor_scale")

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from warptune_runtime.torch.checkpoints import unpacking
-from warptune_runtime.torch.checkpoints.unpacking import Settings, Tensors, take, unpack
-from warptune_runtime.torch.weights import FP8, QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints import unpacking
+from warptune_runtime.torch.weights.checkpoints.unpacking import Settings, Tensors, take, unpack
+from warptune_runtime.torch.weights.matrix import FP8, QuantisedWeights
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.weights import FORMATS
 

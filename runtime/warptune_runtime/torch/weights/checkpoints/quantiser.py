@@ -13,8 +13,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from warptune_runtime.errors import CheckpointError
-from warptune_runtime.torch.checkpoints.pending import PROJECTIONS, PendingExperts, PendingLinear
-from warptune_runtime.torch.checkpoints.stored import Reader, Stored, stored_modules
+from warptune_runtime.torch.weights.checkpoints.pending import PROJECTIONS, PendingExperts, PendingLinear
+from warptune_runtime.torch.weights.checkpoints.stored import Reader, Stored, stored_modules
 
 METHOD = "warptune"
 _STACKING = {"gate_up_proj": ["MergeModulelist", "Concatenate"], "down_proj": ["MergeModulelist"]}

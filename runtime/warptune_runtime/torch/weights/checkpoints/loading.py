@@ -12,14 +12,14 @@ from safetensors import SafetensorError
 from transformers.utils.hub import cached_file
 
 from warptune_runtime.errors import CheckpointError
-from warptune_runtime.torch.checkpoints import quantiser
-from warptune_runtime.torch.checkpoints.awq import Awq
-from warptune_runtime.torch.checkpoints.compressed_tensors import CompressedTensors
-from warptune_runtime.torch.checkpoints.fp8 import Fp8
-from warptune_runtime.torch.checkpoints.gptq import Gptq
-from warptune_runtime.torch.checkpoints.mxfp4 import Mxfp4
-from warptune_runtime.torch.checkpoints.stored import Reader
-from warptune_runtime.torch.checkpoints.unpacking import Scheme, Settings
+from warptune_runtime.torch.weights.checkpoints import quantiser
+from warptune_runtime.torch.weights.checkpoints.awq import Awq
+from warptune_runtime.torch.weights.checkpoints.compressed_tensors import CompressedTensors
+from warptune_runtime.torch.weights.checkpoints.fp8 import Fp8
+from warptune_runtime.torch.weights.checkpoints.gptq import Gptq
+from warptune_runtime.torch.weights.checkpoints.mxfp4 import Mxfp4
+from warptune_runtime.torch.weights.checkpoints.stored import Reader
+from warptune_runtime.torch.weights.checkpoints.unpacking import Scheme, Settings
 
 _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "gptq": Gptq,

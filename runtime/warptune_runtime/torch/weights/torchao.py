@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from warptune_runtime.torch.checkpoints.unpacking import check_group, integers
-from warptune_runtime.torch.quantised import QuantisedLinear
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints.unpacking import check_group, integers
+from warptune_runtime.torch.weights.linear import QuantisedLinear
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 _PLAIN_CODES = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
 _FLOAT_OFFSETS = ("Int4Tensor", "Int4TilePackedTo4dTensor", "Int4OpaqueTensor")

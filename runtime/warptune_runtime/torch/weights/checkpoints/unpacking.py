@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 Settings = Mapping[str, Any]
 Tensors = dict[str, Any]

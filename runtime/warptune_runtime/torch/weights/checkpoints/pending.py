@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from warptune_runtime.torch.checkpoints import joining
-from warptune_runtime.torch.checkpoints.stored import Reader, Stored
 from warptune_runtime.torch.experts import arrangement_of, is_experts, top_k_of
-from warptune_runtime.torch.quantised import QuantisedLinear
-from warptune_runtime.torch.quantised_experts import Projection, QuantisedExperts
+from warptune_runtime.torch.weights.checkpoints import joining
+from warptune_runtime.torch.weights.checkpoints.stored import Reader, Stored
+from warptune_runtime.torch.weights.experts import Projection, QuantisedExperts
+from warptune_runtime.torch.weights.linear import QuantisedLinear
 
 PROJECTIONS = ("gate", "up", "down")
 

@@ -13,7 +13,7 @@ from warptune_runtime.torch import gate
 from warptune_runtime.torch.coverage import Tally
 from warptune_runtime.torch.ops import call_op, name_of
 from warptune_runtime.torch.routes import Launcher
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 from warptune_schemas.weights import LAYOUT_VERSION
 from warptune_schemas.workload import Workload, parse_workload
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from warptune_runtime.torch.checkpoints import unpacking
-from warptune_runtime.torch.checkpoints.unpacking import Settings, Tensors, take
-from warptune_runtime.torch.weights import FP8, QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints import unpacking
+from warptune_runtime.torch.weights.checkpoints.unpacking import Settings, Tensors, take
+from warptune_runtime.torch.weights.matrix import FP8, QuantisedWeights
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from warptune_runtime.torch.checkpoints import unpacking
-from warptune_runtime.torch.checkpoints.unpacking import Settings, Tensors, take
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints import unpacking
+from warptune_runtime.torch.weights.checkpoints.unpacking import Settings, Tensors, take
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 
 class Awq:

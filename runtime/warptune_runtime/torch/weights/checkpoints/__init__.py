@@ -18,7 +18,7 @@ def load_checkpoint(
 ) -> Any:
     """The causal language model that `from_pretrained` would optimise, for `load_pack` to give kernels."""
     try:
-        from warptune_runtime.torch.checkpoints.loading import load
+        from warptune_runtime.torch.weights.checkpoints.loading import load
     except ModuleNotFoundError as missing:
         raise MissingExtraError("Loading a checkpoint", "transformers") from missing
 

@@ -1,8 +1,8 @@
 """GPTQ, as GPTQModel, AutoGPTQ and Optimum write it. Codes are packed along k, and zero points along n."""
 
-from warptune_runtime.torch.checkpoints import unpacking
-from warptune_runtime.torch.checkpoints.unpacking import Settings, Tensors, take, unpack
-from warptune_runtime.torch.weights import QuantisedWeights
+from warptune_runtime.torch.weights.checkpoints import unpacking
+from warptune_runtime.torch.weights.checkpoints.unpacking import Settings, Tensors, take, unpack
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 
 class Gptq:
