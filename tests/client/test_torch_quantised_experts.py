@@ -11,10 +11,10 @@ from tests.client.torching import OPTIONS, coverage, inference, moe_model, profi
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from warptune.torch.running import difference
 
 import warptune
 from warptune.torch import CheckpointError
-from warptune.torch.running import difference
 from warptune_runtime.torch import load_checkpoint, load_pack
 from warptune_runtime.torch.weights.checkpoints import joining
 from warptune_runtime.torch.weights.experts import Projection

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -14,9 +15,12 @@ from warptune.backend import Backend, open_tuner
 from warptune.cli import show
 from warptune.cli.options import Budget, Packing, Selection
 from warptune.errors import InputFileError, MissingExtraError, TuningError
-from warptune.jobs import checked
 from warptune_schemas.errors import WarptuneError
-from warptune_schemas.job import Job, JobRequest
+from warptune_schemas.job import Job, JobOptions, JobRequest
+
+if TYPE_CHECKING:
+    from warptune.torch.tuner import TunerSource
+    from warptune_runtime.torch import Decision
 
 
 @dataclasses.dataclass
@@ -52,40 +56,61 @@ def tune_pack(
     if path.is_dir():
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
     try:
-        from warptune.torch.weightless import Elsewhere, equip_config
+        from warptune.torch.tuner import Target, TunerSource
         from warptune_runtime.library import local_gpus
-        from warptune_runtime.torch.packs.saving import earlier_pack, save_pack
-        from warptune_runtime.torch.table import TF32
+        from warptune_runtime.torch import Report
+        from warptune_runtime.torch.options import Options
+        from warptune_runtime.torch.pack.save import add_to_pack, earlier_pack
     except ImportError as missing:
-        raise MissingExtraError("--pack", "transformers") from missing
+        raise MissingExtraError("--pack", "torch") from missing
 
     earlier_pack(path)  # Refuses before the tuning what would be refused after it.
     job = budget.options()
     if not (job.arch or job.device or server or os.environ.get("WARPTUNE_SERVER") or local_gpus()):
         job = job.model_copy(update={"arch": "cpu"})
-    refusals: list[WarptuneError] = []
-    options = checked(
-        Elsewhere, job=job, tuner=functools.partial(_watched_tuner, server, refusals),
+    options = Options.parse(
         max_rows=packing.max_rows, min_speedup=1.0 if packing.min_speedup is None else packing.min_speedup,
         batch_invariant=bool(selection.batch_invariant),
     )  # fmt: skip
     if options.max_rows and (largest := max(job.sizes or [0])) > options.max_rows:
         raise InputFileError(f"--sizes must not exceed --max-rows {options.max_rows}, and {largest} does")
-    model = equip_config(selection.source, selection.dtype, packing.architecture, options, show.note)
-    report = model.warptune_report
-    failed = {
-        each.workload: each.reason
-        for each in report.decisions
-        if each.workload and not (each.swapped or each.speedup or each.reason == TF32)
-    }
-    if failed and not report.swapped:
-        raise refusals[0] if refusals else TuningError(next(iter(failed.values())))
-    save_pack(model, path)
+    refusals: list[WarptuneError] = []
+    tuner = TunerSource(options, Target(job, functools.partial(_watched_tuner, server, refusals)))
+    try:
+        report = Report(tuple(_tune(selection, packing, job, tuner)), math.nan)
+    except TuningError:
+        if refusals:
+            raise refusals[0] from None
+        raise
+    if not tuner.choices:
+        reasons = [*tuner.failures.values(), *(each.reason for each in report.decisions), "it has no layer"]
+        raise refusals[0] if refusals else TuningError(f"no layer has a kernel: {reasons[0]}")
+    add_to_pack(path, tuner.choices)
     if as_json:
         show.print_json({"path": str(path.absolute()), "layers": list(map(vars, report.decisions))})
     else:
         print(f"{report}\nWrote {path} ({path.stat().st_size / 1e6:.1f} MB)")
-    for workload, reason in failed.items():
+    for workload, reason in tuner.failures.items():
         show.note(f"error: {workload} stays with PyTorch: {reason}")
-    if failed:
+    if tuner.failures:
         raise typer.Exit(1)
+
+
+def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "TunerSource") -> list["Decision"]:
+    """A transformers model by its config, or else the workloads that a file lists."""
+    from warptune.inputs.files import is_model, read_workloads
+
+    if is_model(Path(selection.source)):
+        from warptune.torch.meta_model import tune_config
+
+        return tune_config(
+            selection.source, selection.dtype, packing.architecture, job.sizes, tuner, show.note
+        )
+    if packing.architecture:
+        raise InputFileError("--architecture goes with a transformers model")
+    from warptune.torch.workload_files import tune_listing
+
+    listing = read_workloads(Path(selection.source), dtype=selection.dtype)
+    for line in listing.remarks():
+        show.note(line)
+    return tune_listing(listing, job.sizes or (), tuner)

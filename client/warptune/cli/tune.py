@@ -82,7 +82,8 @@ def tune(
         open_tuner(server, show.note) as backend,
         Progress(len(listing), predicts=options.trials == 0) as bars,
     ):
-        tasks = tuning_tasks(backend, [entry.workload for entry in listing], options)
+        own_sizes = {} if options.sizes else {entry.workload: entry.sizes for entry in listing if entry.sizes}
+        tasks = tuning_tasks(backend, [entry.workload for entry in listing], options, own_sizes)
         if len(listing) > 1:
             _add_model(backend, selection.source, listing, options)
         for result in run_jobs(backend, tasks, bars.update):

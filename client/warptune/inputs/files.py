@@ -76,6 +76,17 @@ def config_path(path: Path) -> Path:
     return path
 
 
+def is_model(path: Path) -> bool:
+    """Whether it is a transformers model's folder, name or config."""
+    try:
+        with config_path(path).open("rb") as stream:
+            return _config(decode(stream.read(MAX_BYTES))) is not None
+    except InputFileError as error:
+        raise InputFileError(f"{path}: {error}") from None
+    except OSError:
+        return False
+
+
 def _refuse_ranks(ranks: int) -> None:
     if ranks != 1:
         raise InputFileError("is no transformers config, so it cannot be sharded by tensor parallelism")

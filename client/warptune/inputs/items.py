@@ -20,8 +20,9 @@ Located = tuple[str, Any, str]
 """Where an item stands in its file, the item, and its group."""
 
 _COUNT: TypeAdapter[int] = TypeAdapter(Size)
+_SIZES: TypeAdapter[list[int]] = TypeAdapter(list[Size])
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
-_ABOUT = {"workload", "count", "name", "names", "group"}
+_ABOUT = {"workload", "count", "name", "names", "group", "sizes"}
 _OF_RECORDS = {*KernelRecord.model_fields, *Job.model_fields, "path"}
 """What our own commands print beside a workload."""
 
@@ -108,7 +109,20 @@ def _entry(item: Any, group: str, dtype: str | None, ignored: dict[str, None]) -
         raise InputFileError(f"count must be 1 or more, not {about['count']!r:.40}") from None
     names = about.get("names") or about.get("name") or []
     names = names if isinstance(names, list) else [names]
-    return Entry(workload, count, tuple(map(str, names)), str(about.get("group") or group))
+    return Entry(
+        workload, count, tuple(map(str, names)), str(about.get("group") or group), _sizes(about, workload)
+    )
+
+
+def _sizes(about: dict[str, Any], workload: Workload) -> tuple[int, ...]:
+    """Those of them that lie in the workload's range."""
+    try:
+        sizes = _SIZES.validate_python(about.get("sizes") or [])
+    except ValidationError:
+        raise InputFileError(
+            f"sizes must be a list of numbers of 1 or more, not {about['sizes']!r:.40}"
+        ) from None
+    return tuple(size for size in sizes if workload.span and workload.span.min <= size <= workload.span.max)
 
 
 def _fault(name: str, value: Any, workload: Workload) -> str | None:

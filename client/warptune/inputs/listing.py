@@ -15,6 +15,8 @@ class Entry:
     names: tuple[str, ...] = ()
     """The layers that compute it."""
     group: str = ""
+    sizes: tuple[int, ...] = ()
+    """The values in its range that get the full search."""
 
     @property
     def weight(self) -> int:
@@ -102,6 +104,7 @@ class Listing(Sequence[Entry]):
             {"workload": entry.workload.model_dump(mode="json"), "count": entry.count}
             | ({"names": list(entry.names)} if entry.names else {})
             | ({"group": entry.group} if entry.group else {})
+            | ({"sizes": list(entry.sizes)} if entry.sizes else {})
             for entry in self.entries
         ]
 

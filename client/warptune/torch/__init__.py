@@ -7,20 +7,20 @@ try:
 except ImportError as missing:
     raise MissingExtraError("warptune.torch", "torch") from missing
 
-from warptune.torch.compiling import compiled_report
-from warptune.torch.ops import as_op
-from warptune.torch.optimizing import optimize
-from warptune.torch.pretrained import from_pretrained
+from warptune.torch.optimizer import from_pretrained, optimize
 from warptune_runtime.torch import (
     CheckpointError,
+    Decision,
     MissError,
     MissWarning,
     PackError,
+    Report,
+    as_op,
+    compiled_report,
     load_kernels,
     load_pack,
     save_pack,
 )
-from warptune_runtime.torch.report import Decision, Report
 
 __all__ = [
     "CheckpointError", "Decision", "MissError", "MissWarning", "PackError", "Report",

@@ -1,24 +1,26 @@
 """The matmuls and convolutions of a PyTorch module, seen by running it once."""
 
 import contextlib
+import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from warptune.inputs.layers import SkipError, conv_fields
 from warptune.inputs.listing import Listing
 from warptune.inputs.nearest import BLOCKS, Experts, Layer, Weights, findings, matmul_layer
-from warptune.torch.running import Call, dtype_name, inference_twin, is_channels_last
-from warptune_runtime.torch.experts import arrangement_of, form_of, is_experts, parameters_of
-from warptune_runtime.torch.regions import in_order
-from warptune_runtime.torch.transposing import transposition
+from warptune.torch.examples import Example
+from warptune_runtime.torch import private
+from warptune_runtime.torch.frontends import eager
+from warptune_runtime.torch.ops.base import NoPlanError, dtype_name
+from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
+from warptune_runtime.torch.ops.expert_layers import arrangement_of, routing_names, routing_of
 from warptune_runtime.torch.weights import torchao
 from warptune_runtime.torch.weights.experts import QuantisedExperts
 from warptune_runtime.torch.weights.linear import QuantisedLinear
@@ -61,7 +63,7 @@ class _Value:
     uses: list["_Value"] = field(default_factory=list)
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+class _Recorder(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -72,7 +74,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, private.HigherOrderOperator):
             self.note_uses(func.name(), args, kwargs, None)
             self._skip(f"{func.name()} is not looked into")
             return func(*args, **kwargs)
@@ -100,20 +102,24 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _skip(self, reason: str) -> None:
         self.found.append((self.scope[-1], SkipError(reason), _Value(None)))
 
-    def run_experts(self, layer: Any, forward: Any, dtype: str | None, /, *args: Any, **kwargs: Any) -> Any:
-        given = in_order(parameters_of(layer), args, kwargs)
-        if len(given) != 3 or not (fields := _moe_fields(layer, given[1], dtype)):
+    def run_experts(
+        self, layer: nn.Module, forward: Callable[..., Any], dtype: str | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        given = routing_of(routing_names(type(layer)), args, kwargs)
+        if given is None or not (fields := _moe_fields(layer, given, dtype)):
             return forward(*args, **kwargs)
-        with _disable_current_modes():
+        with private.without_dispatch_modes():
             result = torch.empty_like(given[0]) if given[0].is_meta else forward(*args, **kwargs)
         self.note_uses("moe", given, {}, None)
         if fields["m"]:
             self.found.append((self.scope[-1], Layer(fields, fields["dtype"]), _Value(None)))
         return result
 
-    def run_quantised(self, forward: Any, fields: dict[str, Any], input: Any) -> Any:
+    def run_quantised(
+        self, forward: Callable[[Tensor], Tensor], fields: dict[str, Any], input: Tensor
+    ) -> Tensor:
         """Such a layer is one product, whatever ops it runs."""
-        with _disable_current_modes():
+        with private.without_dispatch_modes():
             result = forward(input)
         self.note_uses("linear", [input], {}, None)
         found = matmul_layer(input.shape, (fields["n"], fields["k"]), fields["dtype"], b_is_nk=True)
@@ -126,9 +132,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.found.append((self.scope[-1], found, value))
         return result
 
-    def note_uses(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def note_uses(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         tracked = [
-            leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf in self.values
+            leaf
+            for leaf in private.tree_leaves((args, kwargs))
+            if torch.is_tensor(leaf) and leaf in self.values
         ]
         for tensor in tracked:
             source = self.values[tensor]
@@ -140,7 +148,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 del self.values[result]
                 break
 
-    def _note_product(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def _note_product(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         if any(torch.is_tensor(item) and (item.layout != torch.strided or item.is_nested) for item in args):
             return self._skip("a product of sparse, nested or blocked tensors has no workload")
         try:
@@ -156,56 +164,64 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self.found.append((self.scope[-1], found, value))
 
 
-def _conv(args: Any, result: Any) -> Layer:
+def _conv(args: Sequence[Any], result: Tensor) -> Layer:
     x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = args
     if transposed:
         return _transposed(x, weight, (stride, padding, output_padding, groups, dilation))
     fields = conv_fields(x.shape, weight.shape, stride, padding, dilation, groups)
-    fields["layout"] = "nhwc" if is_channels_last(x, result) else "nchw"
-    return Layer(fields, dtype_name(x), steps=[] if bias is None else ["bias"])
+    fields["layout"] = "nhwc" if _is_channels_last(x, result) else "nchw"
+    return Layer(fields, dtype_name(x.dtype), steps=[] if bias is None else ["bias"])
 
 
-def _transposed(x: Any, weight: Any, geometry: tuple[Any, ...]) -> Layer:
-    if isinstance(layer := transposition(x.shape, weight.shape, geometry), str):
-        raise SkipError(layer)
-    form = layer.form(x.dtype, x.device)
-    fields = conv_fields(
-        (len(x), *form.image), form.filter, form.stride, form.padding, form.dilation, form.groups
-    )
-    return Layer(fields | {"layout": form.layout}, dtype_name(x), differences=[TRANSPOSED])
+def _transposed(x: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> Layer:
+    try:
+        fields = ConvTranspose(x, weight, None, *geometry).transposition().fields()
+    except NoPlanError as error:
+        raise SkipError(str(error)) from None
+    return Layer(fields | {"batch": len(x)}, dtype_name(x.dtype), differences=[TRANSPOSED])
 
 
-def _grouped(a: Any, b: Any) -> Layer:
+def _is_channels_last(x: Tensor, out: Tensor) -> bool:
+    """Whether PyTorch ran this convolution channels-last. Axes of size 1 make some tensors both."""
+    if out.dim() != 4 or not out.is_contiguous(memory_format=torch.channels_last):
+        return False
+    return not out.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _grouped(a: Tensor, b: Tensor) -> Layer:
     if (a.dim(), b.dim()) != (2, 3):
         raise SkipError("a grouped product has a workload only if its rows are what is grouped")
     is_nk = b.stride(1) == 1
-    found = matmul_layer(a.shape, (b.mT if is_nk else b).shape[1:], dtype_name(a), b_is_nk=is_nk)
+    found = matmul_layer(a.shape, (b.mT if is_nk else b).shape[1:], dtype_name(a.dtype), b_is_nk=is_nk)
     found.experts = Experts(len(b), None)
     return found
 
 
-def _moe_fields(layer: Any, ids: Any, dtype: str | None) -> dict[str, Any] | None:
+def _moe_fields(layer: nn.Module, routing: Sequence[Tensor], dtype: str | None) -> dict[str, Any] | None:
     """None if no `moe` computes the layer, whose own ops are then listed."""
+    x, ids, weights = routing
     if isinstance(layer, QuantisedExperts):
         return layer.fields | {"m": ids.numel() // layer.fields["top_k"]}
     if isinstance(how := arrangement_of(layer), str):
         return None
-    fields = form_of(how, ids.shape[-1], layer.down_proj).fields | {"m": len(ids)}
-    fields["dtype"] = canonical_dtype(dtype or dtype_name(layer.down_proj))
+    fields = how.call(x, ids, weights, *[getattr(layer, name) for name in how.tensors]).fields() | {
+        "m": len(ids)
+    }
+    fields["dtype"] = canonical_dtype(dtype or str(fields["dtype"]))
     return fields if fields["dtype"] in ("float16", "bfloat16") else None
 
 
-def _matmul(name: str, args: Any, kwargs: Any, result: Any) -> Layer:
+def _matmul(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Layer:
     first = _MATMULS[name]
     a, b = args[first : first + 2]
     a_is_km = a.stride(-1) != 1 and a.stride(-2) == 1 and min(a.shape[-2:]) > 1
     b_is_nk = b.dim() > 1 and b.stride(-2) == 1 and b.shape[-2] > 1
     shapes = (a.mT if a_is_km else a).shape, (b.mT if b_is_nk else b).shape
-    found = matmul_layer(*shapes, dtype_name(a), a_is_km, b_is_nk)
+    found = matmul_layer(*shapes, dtype_name(a.dtype), a_is_km, b_is_nk)
     if name == "_scaled_mm" or (result.dtype != a.dtype and a.is_floating_point()):
-        found.out_dtype = dtype_name(result)
+        found.out_dtype = dtype_name(result.dtype)
     if name == "_scaled_mm":
-        found.b_dtype = dtype_name(b)
+        found.b_dtype = dtype_name(b.dtype)
         _scale(found, *args[2:5])
     if first:
         found.scale(kwargs.get("alpha", 1))
@@ -215,7 +231,7 @@ def _matmul(name: str, args: Any, kwargs: Any, result: Any) -> Layer:
     return found
 
 
-def _scale(found: Layer, a_scales: Any, b_scales: Any, bias: Any = None) -> None:
+def _scale(found: Layer, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None = None) -> None:
     sizes = a_scales.numel(), b_scales.numel()
     if sizes == (1, 1):
         found.steps.append("tensor_scale")
@@ -227,7 +243,9 @@ def _scale(found: Layer, a_scales: Any, b_scales: Any, bias: Any = None) -> None
     found.steps += [] if bias is None else ["bias"]
 
 
-def _step(name: str, args: Any, kwargs: Any, tensor: Any, channels: int) -> str | None:
+def _step(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], tensor: Tensor, channels: int
+) -> str | None:
     if name in ("relu", "silu", "sigmoid"):
         return name
     if name == "gelu":
@@ -266,8 +284,18 @@ def _without_fused_transformers() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def module_workloads(module: Any, example_inputs: Any, dtype: str | None) -> Listing:
-    twin, recorder = inference_twin(module), _Recorder()
+def _inference_copy(module: nn.Module) -> nn.Module:
+    """A copy that shares the module's tensors and that we may hook. Only its quantised layers run kernels."""
+    module = eager.plain_module(module)
+    tensors = [*module.parameters(), *module.buffers()]
+    tensors += [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
+    twin = copy.deepcopy(module, {id(tensor): tensor for tensor in tensors}).eval()
+    eager.remove_patches(twin)
+    return twin
+
+
+def module_workloads(module: nn.Module, example_inputs: Any, dtype: str | None) -> Listing:
+    twin, recorder = _inference_copy(module), _Recorder()
 
     def leave(*_: object) -> None:
         recorder.scope.pop()
@@ -275,17 +303,17 @@ def module_workloads(module: Any, example_inputs: Any, dtype: str | None) -> Lis
     for part in twin.modules():
         if isinstance(part, QuantisedLinear):
             part.forward = partial(recorder.run_quantised, part.forward, part.fields)  # type: ignore[method-assign]
-        elif isinstance(part, QuantisedExperts) or is_experts(type(part)):
+        elif isinstance(part, QuantisedExperts) or private.is_experts(type(part)):
             part.forward = partial(recorder.run_experts, part, part.forward, dtype)
-    for name, part in torchao.layers_of(twin).items():
-        if not isinstance(ours := torchao.convert(twin, name, part), str):
-            part.forward = partial(recorder.run_quantised, part.forward, ours.fields)
+        elif isinstance(part, nn.Linear) and torchao.is_torchao(part.weight):
+            if fields := torchao.fields_of(part.weight, part.bias):
+                part.forward = partial(recorder.run_quantised, part.forward, fields)  # type: ignore[method-assign]
     for name, part in twin.named_modules():
         part.register_forward_pre_hook(lambda *_, name=name: recorder.scope.append(name or "model"))
         part.register_forward_hook(leave)
     # Compiled parts, such as flex attention, cannot run under the recorder.
     with _without_fused_transformers(), torch.compiler.set_stance("force_eager"), recorder:
-        result = Call.of(example_inputs)(twin)
+        result = Example.of(example_inputs)(twin)
         recorder.note_uses("return", result, {}, None)
     return Listing.of_model(
         finding

@@ -1,14 +1,15 @@
 """An expert layer whose weights are quantised."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
 from warptune_runtime.errors import ArgumentError
-from warptune_runtime.torch import gate
-from warptune_runtime.torch.ops import call_op
+from warptune_runtime.torch import private
+from warptune_runtime.torch.ops.base import LayerKey, workload_of
+from warptune_runtime.torch.ops.moe import MoeKey
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
@@ -39,7 +40,7 @@ class QuantisedExperts(QuantisedLayer):
             "op": "moe", "experts": len(down), "top_k": 1 if is_permuted else top_k,
             "hidden": hidden, "intermediate": intermediate, **first.fields(dtype),
         }  # fmt: skip
-        super().__init__(fields, dtype, fields["top_k"] * max(hidden, 2 * intermediate))
+        super().__init__(fields, dtype)
         fields["gate_up_epilogue"] = [*self._hold("", gate_up), gate]
         fields["down_epilogue"] = self._hold("down_", down)
         in_turn = torch.arange(hidden, device=first.codes.device)
@@ -48,6 +49,20 @@ class QuantisedExperts(QuantisedLayer):
         self._operands = [
             [name for name in names if self._buffers[name] is not None] for names in (_BEFORE_IDS, _AFTER_IDS)
         ]
+        self.attach(None, "")
+
+    @classmethod
+    def of_operands(cls, fields: dict[str, Any], operands: dict[str, Tensor], dtype: torch.dtype) -> Self:
+        """A layer that holds these arguments of its workload, by their names there."""
+        layer = cls.__new__(cls)
+        QuantisedLayer.__init__(layer, fields, dtype)
+        layer.num_experts, layer.top_k, layer.hidden = fields["experts"], fields["top_k"], fields["hidden"]
+        names = [f"held_{name}" if at else "prepared" for at, name in enumerate(operands)]
+        for name, tensor in zip([*names, "order"], [*operands.values(), None], strict=True):
+            layer.register_buffer(name, tensor)
+        count = 4 if "block_scale" in fields else 2
+        layer._operands = [names[:count], names[count:]]
+        return layer
 
     def _hold(self, prefix: str, experts: Sequence[Projection]) -> list[str]:
         """Returns the product's steps."""
@@ -64,23 +79,26 @@ class QuantisedExperts(QuantisedLayer):
             self.register_buffer(prefix + name, None if some[0] is None else torch.stack(some))
         return [step for step in _STEPS if self._buffers[prefix + step] is not None]
 
-    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    def key(self) -> LayerKey:
+        return MoeKey(workload_of(**self.fields, m=1), is_required=True)  # type: ignore[arg-type]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, ids, weights = self._checked(hidden_states, self.hidden), top_k_index, top_k_weights
         if x.dim() != 2 or ids.shape != (x.shape[0], self.top_k) or weights.shape != ids.shape:
             raise ArgumentError(
                 f"the experts take [tokens, {self.hidden}], and ids and weights of [tokens, {self.top_k}], "
                 f"not {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
             )
-        if (order := self._buffers["order"]) is None:
-            return self._run(x, ids, weights)
+        if (order := private.buffers_of(self)["order"]) is None:
+            return self._route(x, ids, weights)
         rows = x[:, None].expand(-1, self.top_k, -1).gather(-1, order[ids.clamp(0, self.num_experts - 1)])
         return (
-            self._run(rows.flatten(0, 1), ids.reshape(-1, 1), weights.reshape(-1, 1)).view(rows.shape).sum(1)
+            self._route(rows.flatten(0, 1), ids.reshape(-1, 1), weights.reshape(-1, 1))
+            .view(rows.shape)
+            .sum(1)
         )
 
-    def _run(self, x: Any, ids: Any, weights: Any) -> Any:
-        before, after = [[self._buffers[name] for name in names] for names in self._operands]
-        inputs = [x, *before, ids.to(torch.int32), weights.float(), *after]
-        if is_dynamo_compiling() or not gate.is_direct(x, weights, None, None, None):
-            return call_op(self.op_name, inputs)
-        return gate.call(self.launcher, inputs)
+    def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        own = private.buffers_of(self)
+        matrices, vectors = [[own[name] for name in names] for names in self._operands]
+        return self._run("quantised_experts", x, ids, weights, matrices, vectors, self._format)

@@ -1,142 +1,150 @@
 """Layers that hold prepared weights and nothing else, so that only their kernels can run them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
 
 from warptune_runtime.errors import ArgumentError
-from warptune_runtime.kernel import Kernel
-from warptune_runtime.torch import gate
-from warptune_runtime.torch.coverage import Tally
-from warptune_runtime.torch.ops import call_op, name_of
-from warptune_runtime.torch.routes import Launcher
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.marker import NO_TABLE, marked
+from warptune_runtime.torch.dispatch.table import KernelTable
+from warptune_runtime.torch.ops.base import LayerKey, workload_of
+from warptune_runtime.torch.ops.functions import OWN_LAYERS
+from warptune_runtime.torch.ops.linear import LinearKey
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
-from warptune_schemas.weights import LAYOUT_VERSION
-from warptune_schemas.workload import Workload, parse_workload
-
-SLICE_ROWS = 8
-"""Slices start at multiples of this, which keeps them aligned however long a row is."""
-_OPERANDS = ("prepared", "block_scales", "tensor_scale", "bias")
-_autocast_enabled = torch._C._is_any_autocast_enabled
-
-
-class SlicingLauncher(Launcher):
-    """Takes any number of rows: those beyond the kernel's range go in further launches."""
-
-    def __init__(self, kernel: Kernel, tally: Tally) -> None:
-        super().__init__(kernel)
-        self.tally, self.limit = tally, kernel.workload.max_size
-
-    def launch(self, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
-        rows = out.shape[0]
-        if rows > self.limit:
-            self.launch_slices(inputs, out, workspace, self.limit // SLICE_ROWS * SLICE_ROWS)
-        elif rows:
-            super().launch(inputs, out, workspace)
-        self.tally.served += 1
 
 
 class _Weight(NamedTuple):
     """What models ask of a layer's weight in order to convert its input."""
 
     shape: tuple[int, int]
-    dtype: Any
-    device: Any
+    dtype: torch.dtype
+    device: torch.device
 
     @classmethod
-    def __torch_function__(cls, func: Any, *_: object) -> Any:
+    def __torch_function__(cls, func: Callable[..., object], *_: object) -> None:
         raise ArgumentError(f"a quantised layer holds no weight matrix to pass to {func.__name__}")
 
 
-class QuantisedLayer(nn.Module):  # type: ignore[misc]
-    """It runs once it has been given a launcher, and stays on the device of its buffer `prepared`."""
+class QuantisedLayer(nn.Module):
+    """It runs once its model has kernels, and stays on the device of its buffer `prepared`."""
 
-    def __init__(self, fields: dict[str, Any], dtype: Any, width: int) -> None:
-        """`fields` are its workload's but for m. `width` is the most values that any tensor has for a row."""
+    ATTACHED = ("table", "_table_name", "_name")
+    """The attributes that `attach` sets."""
+    prepared: Tensor
+
+    def __init__(self, fields: dict[str, Any], dtype: torch.dtype) -> None:
+        """`fields` are its workload's but for m."""
         super().__init__()
-        self.launcher: SlicingLauncher | None = None
-        self.fields, self.dtype, self.width, self.op_name = fields, dtype, width, ""
-        self.layout_version = LAYOUT_VERSION if "weight_dtype" in fields else None
+        self.fields, self.dtype = fields, dtype
+        self.attach(None, "")
         self.eval()
 
-    def workload(self, max_rows: int, batch_invariant: bool = False) -> Workload:
-        fields = {**self.fields, "m": {"min": 1, "max": max(max_rows, SLICE_ROWS)}}
-        return parse_workload(fields | ({"batch_invariant": batch_invariant} if "n" in fields else {}))
+    def attach(self, table: KernelTable | None, name: str) -> None:
+        self.table, self._name = table, name
+        # Dynamo would guard on the table's identity, in Python, at each call.
+        self._table_name, self._format = table.name if table else NO_TABLE, json.dumps(self.fields)
 
-    def attach(self, launcher: SlicingLauncher) -> None:
-        if self.layout_version not in (None, version := launcher.kernel.manifest.weight_layout):
-            raise ArgumentError(f"the kernel takes weight layout {version}, not {self.layout_version}")
-        self.launcher, self.op_name = launcher, name_of(launcher)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.attach(self.table, self._name)
 
-    def _checked(self, x: Any, features: int) -> Any:
+    def key(self) -> LayerKey:
+        raise NotImplementedError
+
+    def _checked(self, x: Tensor, features: int) -> Tensor:
         if x.dtype != self.dtype:
-            if not _autocast_enabled():
+            if not torch.is_autocast_enabled(x.device.type):
                 raise ArgumentError(f"this quantised layer was loaded for {self.dtype}, not {x.dtype}")
             x = x.to(self.dtype)
         if x.dim() == 0 or x.shape[-1] != features:
             raise ArgumentError(f"this layer takes {features} features, not shape {list(x.shape)}")
-        if self.launcher is None:
-            raise ArgumentError("this quantised layer has no kernel yet")
         return x
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.launcher is not None:
-            self.op_name = name_of(self.launcher)
+    def _run(self, function: str, *args: Any) -> Tensor:
+        """`function` is one of `OWN_LAYERS`."""
+        if torch.compiler.is_dynamo_compiling() or self.table is None:
+            out: Tensor | None = marked(self._table_name, function, *args)
+        else:
+            out = _run_now(self.table, self._name, function, args)
+        assert out is not None
+        return out
 
-    def _apply(self, function: Callable[[Any], Any], recurse: bool = True) -> Any:
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The kernel fixes every dtype, so `half()` and its like may only move the tensors."""
         device = function(self.prepared.new_empty(0)).device
-        return super()._apply(lambda tensor: tensor.to(device), recurse)
+        super()._apply(lambda tensor: tensor.to(device), recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.fields.items() if value and name != "op")
 
 
+@private.never_compiled
+def _run_now(table: KernelTable, layer: str, function: str, args: tuple[Any, ...]) -> Tensor | None:
+    return table.run(OWN_LAYERS[function](*args), layer)
+
+
+def linear_operands(
+    weights: QuantisedWeights, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[dict[str, Any], dict[str, Tensor | None]]:
+    """The fields of the layer's workload but m, and its operands by name, in the kernel's order.
+
+    Raises `ValueError` for weights that no kernel takes.
+    """
+    (n, k), factor = weights.codes.shape, weights.tensor_scale
+    steps = ["tensor_scale"] * (factor is not None) + ["bias"] * (bias is not None)
+    return {"op": "matmul", "n": n, "k": k, **weights.fields(dtype), "epilogue": steps}, {
+        "prepared": weights.prepared(dtype),
+        "block_scales": weights.block_scales(),
+        "tensor_scale": None if factor is None else factor.to(weights.codes.device).float().reshape(1),
+        "bias": None if bias is None else weights.held_bias(bias, dtype),
+    }
+
+
 class QuantisedLinear(QuantisedLayer):
     """`x @ weight.T + bias`."""
 
-    def __init__(self, weights: QuantisedWeights, bias: Any, dtype: Any) -> None:
+    def __init__(self, weights: QuantisedWeights, bias: Tensor | None, dtype: torch.dtype) -> None:
         """Raises `ValueError` for weights that no kernel takes."""
-        (n, k), factor, device = weights.codes.shape, weights.tensor_scale, weights.codes.device
-        steps = ["tensor_scale"] * (factor is not None) + ["bias"] * (bias is not None)
-        super().__init__(
-            {"op": "matmul", "n": n, "k": k, **weights.fields(dtype), "epilogue": steps}, dtype, max(n, k)
+        fields, operands = linear_operands(weights, bias, dtype)
+        self._hold(fields, operands | {"order": weights.order}, dtype)
+
+    @classmethod
+    def of_operands(cls, fields: dict[str, Any], operands: dict[str, Tensor], dtype: torch.dtype) -> Self:
+        """A layer that holds these arguments of its workload, by their names there."""
+        layer = cls.__new__(cls)
+        layer._hold(
+            {"epilogue": []} | fields,
+            {"prepared" if name == "b" else name: each for name, each in operands.items()},
+            dtype,
         )
-        self.out_features, self.in_features = n, k
-        self.register_buffer("prepared", weights.prepared(dtype))
-        self.register_buffer("block_scales", weights.block_scales())
-        self.register_buffer("tensor_scale", None if factor is None else factor.to(device).float().reshape(1))
-        self.register_buffer("bias", None if bias is None else weights.held_bias(bias, dtype))
-        self.register_buffer("order", weights.order)
-        self._operands = [name for name in _OPERANDS if self._buffers[name] is not None]
+        return layer
+
+    def _hold(self, fields: dict[str, Any], tensors: dict[str, Tensor | None], dtype: torch.dtype) -> None:
+        super().__init__(fields, dtype)
+        self.out_features, self.in_features = fields["n"], fields["k"]
+        for name, tensor in ({"bias": None, "order": None} | tensors).items():
+            self.register_buffer(name, tensor)
+        self._scales = [name for name in tensors if "scale" in name and tensors[name] is not None]
 
     @property
     def weight(self) -> _Weight:
         return _Weight((self.out_features, self.in_features), self.dtype, self.prepared.device)
 
-    def forward(self, input: Any) -> Any:
-        own, x = self._buffers, self._checked(input, self.in_features)
-        launcher: Any = self.launcher
+    def key(self) -> LayerKey:
+        return LinearKey(workload_of(**self.fields, m=1), is_required=True)  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor) -> Tensor:
+        own, x = private.buffers_of(self), self._checked(input, self.in_features)
         if own["order"] is not None:
             x = x.index_select(-1, own["order"])
-        operands, shape = [own[name] for name in self._operands], (*x.shape[:-1], self.out_features)
-        if is_dynamo_compiling() or not gate.is_direct(x, operands[0], None, None, None):
-            return call_op(self.op_name, [x.reshape(-1, self.in_features), *operands]).view(shape)
-        out = x.new_empty(shape)
-        workspace = launcher.kept_workspace(out) if launcher.needs_workspace else None
-        try:
-            launcher.run_folded(x, *operands, out, workspace)
-        except ValueError:
-            # Nothing was launched: the rows are too many or none, or are not dense.
-            launcher.launch([launcher.rows_of(x), *operands], out.view(-1, self.out_features), workspace)
-        else:
-            launcher.tally.served += 1
-        return out
+        scales = [own[name] for name in self._scales]
+        return self._run("quantised_linear", x, self._format, own["prepared"], own["bias"], *scales)
 
 
-def quantised_layers(model: Any) -> dict[str, QuantisedLayer]:
+def quantised_layers(model: nn.Module) -> dict[str, QuantisedLayer]:
     return {name or "model": part for name, part in model.named_modules() if isinstance(part, QuantisedLayer)}

@@ -1,63 +1,148 @@
-"""Reads the weights of torchao's weight-only layers by their attributes, without importing torchao."""
+"""Runs torchao's weight-only layers on kernels. It reads their attributes, without importing torchao.
 
-from typing import Any
+torchao's tensor stays the layer's weight. A copy in the kernels' layout is made again after any write to it.
+"""
+
+import json
+import weakref
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
 
+from warptune_runtime.torch import private
+from warptune_runtime.torch.ops.base import NoPlanError
+from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.weights.checkpoints.unpacking import check_group, integers
-from warptune_runtime.torch.weights.linear import QuantisedLinear
+from warptune_runtime.torch.weights.linear import linear_operands
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
+IN_A_GRAPH = "torchao's weights stay with torchao in a graph, which would not notice a change to them"
 _PLAIN_CODES = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
 _FLOAT_OFFSETS = ("Int4Tensor", "Int4TilePackedTo4dTensor", "Int4OpaqueTensor")
 _OFFSETS = "adds a floating-point offset to each group, and the kernels take only whole zero points"
 _ON_ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
 
 
-def layers_of(model: Any) -> dict[str, Any]:
-    return {
-        name or "model": part
-        for name, part in model.named_modules()
-        if isinstance(part, nn.Linear)
-        and type(part._parameters.get("weight")).__module__.startswith("torchao.")
-    }
+_stamps: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
 
 
-def convert(model: Any, name: str, layer: Any) -> QuantisedLinear | str:
+def is_torchao(weight: object) -> bool:
+    return type(weight).__module__.startswith("torchao.")
+
+
+def _stamp(tensor: Tensor | None) -> object:
+    """A value that stays equal for as long as the tensor's contents do. Its version would miss `.data`."""
+    if tensor is None:
+        return None
+    storage = tensor.untyped_storage()
+    if not private.is_unwritten(tensor) or storage not in _stamps:
+        try:
+            private.watch_for_writes(tensor)
+        except RuntimeError:
+            raise NoPlanError(
+                "torchao's weights are in shared or mapped memory, where writes go unseen"
+            ) from None
+        _stamps[storage] = object()
+    return _stamps[storage], tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+class _Prepared(NamedTuple):
+    state: object
+    fields: dict[str, Any]
+    weight: Tensor | str
     """Or the reason why the layer stays with torchao."""
-    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
-        return "it has torchao's weights and a forward of its own"
-    if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
-        return "it has torchao's weights, which its encoder layer reads by itself"
+
+
+class PreparedWeight:
+    """One layer's weight in the kernels' layout."""
+
+    def __init__(self) -> None:
+        self._latest: _Prepared | None = None
+        self._formats: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PreparedWeight, ()
+
+    def call(self, x: Tensor, weight: Any, bias: Tensor | None) -> Linear:
+        """Raises `NoPlanError` if the layer stays with torchao."""
+        _check_kind(weight)
+        if x.dtype != weight.dtype or x.device != weight.device or private.autocast_enabled():
+            raise NoPlanError(
+                "torchao's weights and their input differ in dtype or device, or autocast is on"
+            )
+        if private.dispatch_mode_count() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            raise NoPlanError(IN_A_GRAPH)
+        if self._latest is None or self._latest.state != _state_of(weight, bias):
+            self._latest = _prepare(weight, bias)
+            self._formats = (json.dumps(self._latest.fields),)
+        if isinstance(prepared := self._latest.weight, str):
+            raise NoPlanError(prepared)
+        return Linear(x, (prepared,), (bias,), formats=self._formats, original=weight)
+
+
+def _state_of(weight: Any, bias: Tensor | None) -> object:
+    stamps = map(_stamp, (weight.qdata, weight.scale, weight.zero_point))
+    return (
+        *stamps,
+        weight.dtype,
+        tuple(weight.block_size),
+        getattr(weight, "target_dtype", None),
+        bias is None,
+    )
+
+
+def _prepare(weight: Any, bias: Tensor | None) -> _Prepared:
     try:
         with torch.no_grad():
-            return QuantisedLinear(_read(layer.weight), layer.bias, layer.weight.dtype)
+            fields, operands = linear_operands(_read(weight), bias, weight.dtype)
     except ValueError as error:
-        return f"torchao's {type(layer.weight).__name__} stays: {error}"
+        return _Prepared(_state_of(weight, bias), {}, _stays(weight, error))
+    assert operands["prepared"] is not None
+    # Some ops ask for write access in order to read, so the stamps are taken afterwards.
+    return _Prepared(_state_of(weight, bias), fields, operands["prepared"])
+
+
+def fields_of(weight: Any, bias: Tensor | None) -> dict[str, Any] | None:
+    """Those of the layer's workload but m, or None if it stays with torchao."""
+    try:
+        _check_kind(weight)
+        return _prepare(weight, bias).fields or None
+    except NoPlanError:
+        return None
+
+
+def _stays(weight: Tensor, cause: object) -> str:
+    return f"torchao's {type(weight).__name__} stays: {cause}"
+
+
+def _check_kind(weight: Any) -> None:
+    kind = type(weight).__name__
+    if kind in _FLOAT_OFFSETS:
+        cause = f"it {_OFFSETS}; IntxWeightOnlyConfig(torch.int4) has those"
+    elif kind not in _PLAIN_CODES:
+        cause = f"only {' and '.join(_PLAIN_CODES)} are taken over"
+    elif any(getattr(weight, name, None) is not None for name in _ON_ACTIVATIONS):
+        cause = "it quantises or scales its activations too"
+    elif weight.dtype not in (torch.float16, torch.bfloat16):
+        cause = f"its activations are {weight.dtype}, and the kernels take float16 or bfloat16"
+    elif weight.device.type not in ("cpu", "cuda"):
+        cause = f"it is on {weight.device.type}"
+    else:
+        return
+    raise NoPlanError(_stays(weight, cause))
 
 
 def _read(weight: Any) -> QuantisedWeights:
-    kind = type(weight).__name__
-    if kind in _FLOAT_OFFSETS:
-        raise ValueError(f"it {_OFFSETS}; IntxWeightOnlyConfig(torch.int4) has those")
-    if kind not in _PLAIN_CODES:
-        raise ValueError(f"only {' and '.join(_PLAIN_CODES)} are taken over")
-    if any(getattr(weight, name, None) is not None for name in _ON_ACTIVATIONS):
-        raise ValueError("it quantises or scales its activations too")
-    if weight.dtype not in (torch.float16, torch.bfloat16):
-        raise ValueError(f"its activations are {weight.dtype}, and the kernels take float16 or bfloat16")
-    if weight.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"it is on {weight.device.type}")
     (n, k), (height, width) = weight.shape, weight.block_size
     bits = (
         4 if getattr(weight, "target_dtype", None) in (torch.int1, torch.int2, torch.int3, torch.int4) else 8
     )
 
-    def by_row(values: Any) -> Any:
+    def by_row(values: Tensor) -> Tensor:
         return values.reshape(n // height, -1).repeat_interleave(height, dim=0)
 
-    def unsigned(values: Any) -> Any:
+    def unsigned(values: Tensor) -> Tensor:
         return values.to(torch.int8).view(torch.uint8) + 2 ** (bits - 1)
 
     zeros = weight.zero_point
@@ -68,10 +153,3 @@ def _read(weight: Any) -> QuantisedWeights:
         None if zeros is None else unsigned(by_row(zeros)),
     )
     return integers(bits, size, unsigned(weight.qdata), by_row(weight.scale), zeros)
-
-
-def replace(layer: Any, twin: QuantisedLinear) -> None:
-    """In place, so that the layer keeps its hooks, and every module that holds it has the change."""
-    layer.__class__ = QuantisedLinear
-    vars(layer).pop("extra_repr", None)
-    vars(layer).update({name: value for name, value in vars(twin).items() if "_hook" not in name})

@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from warptune_runtime.torch.experts import arrangement_of, is_experts, top_k_of
+from warptune_runtime.torch.ops.expert_layers import arrangement_of, top_k_of
+from warptune_runtime.torch.private import is_experts
 from warptune_runtime.torch.weights.checkpoints import joining
 from warptune_runtime.torch.weights.checkpoints.stored import Reader, Stored
 from warptune_runtime.torch.weights.experts import Projection, QuantisedExperts

@@ -1,0 +1,227 @@
+"""Finds the kernels that a transformers model needs from its config alone, by running it on the meta device."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import local_torch_dtype
+
+from warptune.errors import InputFileError
+from warptune.inputs.files import config_path
+from warptune.inputs.transformers import build_model, config_workloads, one_line, stated_dtype
+from warptune.torch.examples import Example
+from warptune.torch.optimizer import equip, token_ids
+from warptune.torch.tuner import TunerSource
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.table import KernelTable, Survey
+from warptune_runtime.torch.frontends import eager
+from warptune_runtime.torch.frontends.backend import survey_layers
+from warptune_runtime.torch.passes.layers import unmark
+from warptune_runtime.torch.weights.checkpoints.loading import activations_dtype, scheme_of
+from warptune_runtime.torch.weights.checkpoints.unpacking import Scheme
+from warptune_runtime.torch.weights.experts import QuantisedExperts
+from warptune_runtime.torch.weights.linear import QuantisedLayer, QuantisedLinear
+from warptune_schemas.arguments import DYNAMIC
+from warptune_schemas.dtypes import canonical_dtype
+from warptune_schemas.workload import Workload
+
+_SIZES = (1, 16)
+_USUAL_SIDE = 224
+_SAMPLES = 16_000
+_SHAPE_ALONE = "warptune_shape_alone"
+_READS = {getattr(torch.Tensor, name) for name in ("item", "tolist", "__bool__", "__int__", "__index__")}
+
+
+def _meta_layer(workload: Workload, dtype: torch.dtype) -> QuantisedLayer:
+    """A quantised layer with this workload, and no values."""
+    fields = workload.model_dump(mode="json", exclude={"m"})
+    operands = {
+        each.name: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
+        for each in workload.inputs
+        if DYNAMIC not in each.shape
+    }
+    return (QuantisedExperts if workload.routed else QuantisedLinear).of_operands(fields, operands, dtype)
+
+
+def _shape_alone(_: Any, hidden_states: Any, *routing: Any, **named: Any) -> Any:
+    return torch.empty_like(hidden_states)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_SHAPE_ALONE, _shape_alone)
+
+
+class _ZeroValues(TorchFunctionMode):
+    """Models read values to choose a mask and to check inputs, which leaves their layers as they are."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS and args[0].is_meta:
+            return func(torch.zeros_like(args[0], device="cpu"))
+        return func(*args, **(kwargs or {}))
+
+
+def tune_config(
+    source: str, dtype: str | None, architecture: str | None, sizes: Sequence[int] | None, tuner: TunerSource,
+    say: Callable[[str], None],
+) -> list[Decision]:  # fmt: skip
+    """Have the tuner fetch the model's kernels: those for eager, and those that the backend joins and fuses."""
+    notices: list[str] = []
+    table = KernelTable([tuner], batch_invariant=tuner.options.batch_invariant)
+    try:
+        fields = _read(Path(source), architecture)
+        chosen = _dtype(fields, dtype, notices)
+        model = _build(fields, chosen, notices)
+        examples = [Example((), _example(model, size, chosen)) for size in sizes or _SIZES]
+        eager.install(model, table, lambda _: False)
+        with table.surveying():
+            _try(model, examples[0])
+    except ValueError as error:
+        raise InputFileError(f"{source}: {error}") from None
+    compiled = _survey_backend(model, examples, table, notices)
+    for notice in notices:
+        say(f"note: {notice}")
+    with _ZeroValues():
+        return equip(model, examples, table, compiled)
+
+
+def _survey_backend(
+    model: nn.Module, examples: Sequence[Example], table: KernelTable, notices: list[str]
+) -> Survey:
+    """What the backend would ask for at the examples' sizes, as ranges. Nothing is compiled."""
+    total = Survey()
+    eager.remove_patches(model)
+
+    def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
+        unmark(graph.graph)
+        _, survey = survey_layers(graph.graph, table, is_exact=False)
+        total.include(survey)
+        return graph.forward
+
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    try:
+        with table.surveying(), private.tracing_with_all_guards(len(examples) + 8):
+            for example in examples:
+                example(compiled)
+    except Exception as error:  # A model may raise anything for a value that it cannot read.
+        notices.append(
+            f"the pack may lack the backend's joined layers, as the model cannot be traced: {one_line(error)}"
+        )
+    return total
+
+
+def _read(source: Path, architecture: str | None) -> dict[str, Any]:
+    try:
+        fields = json.loads(config_path(source).read_bytes())
+    except OSError as error:
+        raise InputFileError(error.strerror) from None
+    except (json.JSONDecodeError, UnicodeError):
+        fields = None
+    if not isinstance(fields, dict) or "model_type" not in fields:
+        raise InputFileError("--pack takes a transformers model: its folder, its name or its config.json")
+    if architecture is None:
+        return fields
+    if not hasattr(getattr(transformers, architecture, None), "config_class"):
+        raise InputFileError(f"--architecture takes a model's class, and transformers has no {architecture}")
+    return fields | {"architectures": [architecture]}
+
+
+def _dtype(fields: dict[str, Any], given: str | None, notices: list[str]) -> Any:
+    if given and (given := canonical_dtype(given)) not in ("float16", "bfloat16"):
+        raise InputFileError(f"with --pack, --dtype is float16 or bfloat16, not {given}")
+    chosen = activations_dtype(given, stated_dtype(fields), _scheme(fields)[1])
+    if given is None and stated_dtype(fields) not in ("float16", "bfloat16"):
+        own, other = ("float16", "bfloat16")[:: 1 if chosen == torch.float16 else -1]
+        notices.append(f"the pack is for the model in {own}; --dtype {other} adds the other")
+    return chosen
+
+
+def _scheme(fields: dict[str, Any]) -> tuple[Any, Scheme | None]:
+    """With the settings that it is made from."""
+    settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
+        "quantization_config"
+    )
+    return settings, scheme_of(settings, widen_activations=True) if settings else None
+
+
+def _build(fields: dict[str, Any], dtype: torch.dtype, notices: list[str]) -> Any:
+    """Each tensor has the dtype that transformers' loader would give it."""
+    with local_torch_dtype(dtype):
+        model = build_model(fields, notices).eval()
+    kept = model._get_dtype_plan(dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
+            tensor.data = tensor.data.float()
+    settings, scheme = _scheme(fields)
+    if scheme and scheme.activations:
+        notices.append(f"{scheme.activations} stay in 16 bits; load the model with widen_activations=True")
+        fields = fields | {"quantization_config": _widened(settings)}
+    if scheme:
+        _quantise(model, fields, dtype)
+    for part in model.modules():
+        if private.is_experts(type(part)):
+            part.config._experts_implementation = _SHAPE_ALONE
+    return model
+
+
+def _try(model: Any, example: Example) -> None:
+    try:
+        with _ZeroValues():
+            example(model)
+    except Exception as error:  # A model may raise anything for a value that it cannot read.
+        raise InputFileError(
+            f"it cannot run without weights ({one_line(error)}); load it, and use optimize and save_pack"
+        ) from None
+
+
+def _widened(settings: Any) -> dict[str, Any]:
+    """The same weights with activations of 16 bits, in the words of compressed-tensors."""
+    if groups := settings.get("config_groups"):
+        return {
+            **settings,
+            "config_groups": {name: groups[name] | {"input_activations": None} for name in groups},
+        }
+    weights = {"num_bits": 8, "type": "float", "block_structure": settings.get("weight_block_size")}
+    return {**settings, "config_groups": {"0": {"weights": weights}}, "ignore": ["lm_head"]}
+
+
+def _quantise(model: Any, fields: dict[str, Any], dtype: torch.dtype) -> None:
+    parts = dict(model.named_modules())
+    for entry in config_workloads(fields, str(dtype).removeprefix("torch."), 1):
+        is_quantised = entry.workload.weights or getattr(entry.workload, "block_scale", None)
+        for name in entry.names if is_quantised else ():
+            if name not in parts:
+                raise InputFileError(f"{name} is quantised, and no expert kernel computes its layer")
+            model.set_submodule(name, _meta_layer(entry.workload, dtype))
+
+
+def _example(model: Any, size: int, dtype: torch.dtype) -> dict[str, Any]:
+    """`size` counts tokens, or for a model that takes none, images or sounds."""
+    config, main, tokens = model.config, model.main_input_name, token_ids(size, "meta")
+    example = {"input_ids": tokens} if main == "input_ids" else {}
+    if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        example["decoder_input_ids"] = tokens
+    batch = len(tokens) if example else size
+    shapes: dict[str, tuple[int, ...]] = {}
+    # A model with a token for images runs without them.
+    if main == "pixel_values" or (hasattr(config, "vision_config") and not hasattr(config, "image_token_id")):
+        vision = getattr(config, "vision_config", config)
+        side = getattr(vision, "image_size", None) or _USUAL_SIDE
+        shapes["pixel_values"] = (
+            getattr(vision, "num_channels", 3),
+            *((side, side) if isinstance(side, int) else side),
+        )
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
+        shapes[main] = config.num_mel_bins, 2 * config.max_source_positions
+    if main == "input_values":
+        shapes[main] = (_SAMPLES,)
+    return example | {
+        name: torch.empty(batch, *shape, dtype=dtype, device="meta") for name, shape in shapes.items()
+    }

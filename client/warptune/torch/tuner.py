@@ -1,0 +1,200 @@
+"""The source of kernels that tunes what a model asks for, and decides at which sizes each kernel runs."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from warptune.backend import open_tuner
+from warptune.jobs import Backend, Result, fetch_kernel, tune_all
+from warptune.torch.timing import speedup_at
+from warptune_runtime.kernel import Kernel
+from warptune_runtime.torch.dispatch.source import UNBOUNDED, Choice, KernelSource, Request, hardware_of
+from warptune_runtime.torch.dispatch.table import QUANTISED
+from warptune_runtime.torch.options import Options
+from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.job import MAX_SIZES, JobOptions
+from warptune_schemas.workload import Matmul, Moe, Workload, parse_workload
+
+COPIES_WEIGHTS = "its weights would be rearranged at every call; min_speedup=0 accepts that cost"
+_UNTIMED = "it was not timed beside the vendor's, so the kernel serves every size"
+_MAX_CPU_ELEMENTS = 2**24
+"""Of a tensor in one launch on a CPU, where checking a kernel takes about 100 bytes for each."""
+_TIMED_FLOPS = 10**9
+"""On a CPU, a bucket with more work takes the verdict of the one below, unless an example is in it."""
+
+Gain = tuple[float | None, str]
+"""A speed-up, if one is known, and over what."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device to tune for, and where, when the model's tensors are on the meta device."""
+
+    job: JobOptions
+    open_tuner: Callable[[], AbstractContextManager[Backend]]
+
+
+@dataclass(frozen=True)
+class _Task:
+    request: Request
+    workload: Workload
+    sizes: list[int]
+    limit: int
+
+
+class TunerSource(KernelSource):
+    can_tune = True
+
+    def __init__(self, options: Options, target: Target | None = None) -> None:
+        super().__init__()
+        self.options, self.target = options, target
+        self.failures: dict[Workload, str] = {}
+        """Why each job that was tried brought no kernel."""
+        self._tuned: set[tuple[Workload, str | None]] = set()
+
+    def fetch(self, requests: Sequence[Request]) -> None:
+        by_device: dict[torch.device, dict[Workload, _Task]] = defaultdict(dict)
+        for request in requests:
+            job = self._job(request.device)
+            for task in self._tasks(request, job):
+                if job and (task.workload, job.device) not in self._tuned:
+                    self._tuned.add((task.workload, job.device))
+                    by_device[request.device][task.workload] = task
+        for device, tasks in by_device.items():
+            try:
+                kernels = self._tune(sorted(tasks.values(), key=lambda task: -task.workload.flops), device)
+            except BaseException:
+                self._tuned = {each for each in self._tuned if each[0] not in tasks}
+                raise
+            for workload, kernel in kernels.items():
+                if isinstance(kernel, str):
+                    self.refusals[tasks[workload].request.key.workload] = self.failures[workload] = kernel
+                else:
+                    self.add(self._choose(tasks[workload], kernel))
+
+    def _job(self, device: torch.device) -> JobOptions | None:
+        """How to tune for tensors on this device. None if no kernel can take them."""
+        if self.target:
+            return self.target.job.model_copy(update={"sizes": None})
+        if (hardware := hardware_of(device)) is None:
+            return None
+        key = hardware.key if hardware.is_gpu else None
+        return JobOptions(
+            trials=self.options.trials, seconds=self.options.seconds, arch=hardware.arch, device=key
+        )
+
+    def _tasks(self, request: Request, job: JobOptions | None) -> Iterator[_Task]:
+        key, options = request.key, self.options
+        if job is None:
+            self.refusals[key.workload] = f"it runs on {request.device.type}"
+            return
+        if key.copies_weights and options.min_speedup > 0:
+            self.refusals[key.workload] = COPIES_WEIGHTS
+            return
+        fields = key.workload.model_dump(mode="json")
+        if (options.batch_invariant or request.batch_invariant) and isinstance(key.workload, Matmul):
+            fields["batch_invariant"] = True
+        elif options.batch_invariant and isinstance(key.workload, Moe):
+            warnings.warn("batch_invariant holds for linear layers, and not for expert layers", stacklevel=2)
+        limit = key.max_size(options, request.sizes, request.limit)
+        takes_all = key.is_required or bool(fields.get("batch_invariant"))
+        sizes = sorted(size for size in request.sizes if size <= limit or takes_all)
+        if request.is_exact and not sizes:
+            self.refusals[key.workload] = key.too_large
+        reach = _reach(key.workload, limit) if job.arch == "cpu" else limit
+        # A size that takes several launches needs a range, as its last launch is shorter.
+        exact = [size for size in sizes if size <= reach] if request.is_exact else []
+        extents: list[tuple[object, list[int], int]] = [(size, [size], size) for size in exact]
+        if len(exact) < len(sizes) or not request.is_exact:
+            searched = sorted({min(size, reach) for size in sizes})[:MAX_SIZES]
+            extents.append(({"min": 1, "max": reach}, searched, UNBOUNDED if takes_all else limit))
+        for extent, searched, last in extents:
+            try:
+                yield _Task(
+                    request, parse_workload(fields | {key.workload.dynamic_field: extent}), searched, last
+                )
+            except InvalidWorkloadError as error:
+                self.refusals[key.workload] = str(error)
+
+    def _tune(self, tasks: Sequence[_Task], device: torch.device) -> Mapping[Workload, Kernel | str]:
+        """For each workload, a kernel that had the full search at its sizes, or why there is none."""
+        job, workloads = self._job(device), [task.workload for task in tasks]
+        assert job is not None
+        if device.type == "cuda":
+            # Work that is still queued would disturb the first measurements.
+            torch.cuda.synchronize(device)
+        # With no sizes, every bucket would get the full search.
+        sizes = {task.workload: task.sizes or [1] for task in tasks if task.workload.span}
+        with (
+            (self.target.open_tuner if self.target else open_tuner)() as backend,
+            ThreadPoolExecutor(8) as threads,
+        ):
+
+            def fetch(result: Result) -> Kernel | str:
+                return fetch_kernel(backend, result.record) if result.record else str(result.error)
+
+            results = tune_all(backend, workloads, job, False if self.options.quiet else None, sizes=sizes)
+            # A predicted kernel is built as it is fetched.
+            return dict(zip(workloads, threads.map(fetch, results), strict=True))
+
+    def _choose(self, task: _Task, kernel: Kernel) -> Choice:
+        if task.request.device.type != "meta":
+            kernel.open()
+        gains = dict(self._gains(task, kernel))
+        # PyTorch's bits are not a batch-invariant kernel's, so no size may go to it.
+        takes_all = task.request.key.is_required or getattr(task.workload, "batch_invariant", False)
+        won = [
+            span
+            for span, (gain, _) in gains.items()
+            if takes_all or gain is None or gain > self.options.min_speedup
+        ]
+        size = max(task.sizes, default=1)
+        speedup, rival = next(gain for span, gain in gains.items() if size in span)
+        reason = f"{speedup:.2f}x the speed of {rival} at size {size}" if speedup else rival
+        if won and (lost := _joined([span for span in gains if span not in won])):
+            reason += "; PyTorch keeps sizes " + ", ".join(f"{low}..{high}" for low, high in lost)
+        return Choice(kernel, _joined(won), task.limit, self.options.allow_tf32, reason, speedup)
+
+    def _gains(self, task: _Task, kernel: Kernel) -> Iterator[tuple[range, Gain]]:
+        """For each bucket, the sizes that it serves and its gain."""
+        record, request, reach = kernel.record, task.request, task.workload.max_size
+        buckets = [(range(each.min, each.max + 1), each.vendor) for each in record.buckets or ()]
+        can_time = request.device.type != "meta" and not request.key.is_required
+        gain: Gain | None = None
+        for span, vendor in buckets or [(range(reach, reach + 1), record.vendor)]:
+            examples = [size for size in task.sizes if size in span]
+            size = max(examples, default=span[-1])
+            is_quick = record.arch != "cpu" or task.workload.flops * size / reach < _TIMED_FLOPS
+            is_faster = vendor is not None and vendor.speedup > self.options.min_speedup
+            if vendor and (
+                not can_time or (request.rival is None and request.key.trusts_vendor_time(is_faster))
+            ):
+                gain = vendor.speedup, vendor.library + " with 16-bit weights" * bool(task.workload.weights)
+            elif not can_time:
+                gain = None, QUANTISED if request.key.is_required else _UNTIMED
+            elif examples or (is_quick and self.options.min_speedup > 0) or gain is None:
+                rival = "torchao" if task.workload.weights else "PyTorch"
+                gain = speedup_at(kernel, request, size if examples or is_quick else span[0]), rival
+            yield range(span.start, task.limit + 1) if reach in span else span, gain
+
+
+def _reach(workload: Workload, limit: int) -> int:
+    """The end of a range on a CPU, where a layer as wide as a vocabulary takes its rows in slices."""
+    if not isinstance(workload, Matmul | Moe):
+        return limit
+    _, rows, n, k = workload.extents
+    return min(limit, 1 << max(3, (_MAX_CPU_ELEMENTS // (rows * max(n, k))).bit_length() - 1))
+
+
+def _joined(spans: Sequence[range]) -> tuple[tuple[int, int], ...]:
+    """The least and the greatest size of each run of neighbouring spans."""
+    runs: list[tuple[int, int]] = []
+    for span in spans:
+        low = runs.pop()[0] if runs and runs[-1][1] + 1 == span[0] else span[0]
+        runs.append((low, span[-1]))
+    return tuple(runs)

@@ -1,0 +1,33 @@
+"""Tunes the workloads of a file for a pack, such as those that `WARPTUNE_RECORD` wrote."""
+
+from collections.abc import Collection
+
+import torch
+
+from warptune.errors import InputFileError
+from warptune.inputs.listing import Listing
+from warptune.torch.tuner import TunerSource
+from warptune_runtime.torch.dispatch.custom_op import KEYS
+from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.source import Request, family_of
+from warptune_runtime.torch.dispatch.table import decision_for
+
+
+def tune_listing(listing: Listing, sizes: Collection[int], tuner: TunerSource) -> list[Decision]:
+    """A workload with a range gets the full search at its own sizes and at `sizes`."""
+    requests = []
+    for entry in listing:
+        workload = entry.workload
+        if workload.op not in KEYS:
+            raise InputFileError(f"no layer of a model is a {workload.op}, so a pack cannot hold {workload}")
+        is_quantised = bool(workload.weights or getattr(workload, "quantise_from", None))
+        key = KEYS[workload.op](family_of(workload), is_quantised)
+        searched = {*entry.sizes, *sizes} if workload.span else {workload.max_size}
+        invariance = getattr(workload, "batch_invariant", False)
+        limit = workload.max_size if workload.span else None
+        requests.append(
+            Request(key, torch.device("meta"), searched, not workload.span, None, limit, invariance)
+        )
+    tuner.fetch(requests)
+    names = {family_of(entry.workload): entry.names[0] for entry in listing if entry.names}
+    return [decision_for(names.get(family_of(each.kernel.workload), "layer"), each) for each in tuner.choices]

@@ -1,0 +1,186 @@
+"""The custom ops that stand for a kernel's call wherever PyTorch traces, and the names that they take.
+
+A route's name spells out its key, so an exported program finds its kernels in any pack that has them.
+"""
+
+import base64
+import dataclasses
+import functools
+import hashlib
+import importlib
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from warptune_runtime.errors import ArgumentError
+from warptune_runtime.kernel import Kernel
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
+from warptune_runtime.torch.dispatch.route import Route
+from warptune_runtime.torch.ops.base import LayerKey
+from warptune_runtime.torch.ops.conv import ConvKey
+from warptune_runtime.torch.ops.linear import LinearKey
+from warptune_runtime.torch.ops.moe import MoeKey
+
+KEYS: dict[str, type[LayerKey]] = {"matmul": LinearKey, "conv2d": ConvKey, "moe": MoeKey}
+"""By the op of the workload."""
+
+_callees: dict[str, Callee] = {}
+_finders: list[Callable[[str, torch.device], Route | None]] = []
+
+# Not `torch.library.custom_op`, whose wrappers cost more host time than many a kernel takes.
+_library = torch.library.Library("warptune", "DEF")
+_library.define("run(str kernel, Tensor[] inputs) -> Tensor", tags=[torch.Tag.flexible_layout])
+_library.define(
+    "convolve(str kernel, Tensor[] inputs, bool is_planar) -> Tensor", tags=[torch.Tag.flexible_layout]
+)
+_library.define("no_gradient(Tensor gradient, Tensor like) -> Tensor")
+
+
+@functools.cache
+def code_version() -> str:
+    """A checksum of this package's code, which PyTorch's compile caches cannot see."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def encode_key(key: LayerKey) -> str:
+    fields = {field.name: getattr(key, field.name) for field in dataclasses.fields(key)[1:]}
+    given = {"workload": key.workload.model_dump(mode="json"), **fields}
+    return base64.urlsafe_b64encode(json.dumps(given, separators=(",", ":")).encode()).decode()
+
+
+def decode_key(text: str) -> LayerKey:
+    """Raises ValueError or LookupError for any other text."""
+    fields = json.loads(base64.urlsafe_b64decode(text))
+    return TypeAdapter(KEYS[fields["workload"]["op"]]).validate_python(fields)
+
+
+def name_of(route: Route, owner: str) -> str:
+    """Register the route for the life of the process. A program's second start gives it the same name.
+
+    `owner` tells apart the models that share a kernel, as each counts its own calls.
+    """
+    kernels = [choice.kernel.record.id for choice in route.choices]
+    build = hashlib.sha256(
+        repr((owner, route.device, kernels, route.workspace_bytes, code_version())).encode()
+    )
+    _callees[name := f"{encode_key(route.key)}.{build.hexdigest()[:12]}"] = route
+    return name
+
+
+def add_finder(finder: Callable[[str, torch.device], Route | None]) -> None:
+    """Let programs that another process traced look up their routes. The latest finder is asked first."""
+    _finders.insert(0, finder)
+
+
+def callee_named(name: str, device: torch.device) -> Callee:
+    if callee := _callees.get(name) or next(filter(None, (find(name, device) for find in _finders)), None):
+        return callee
+    raise ArgumentError(
+        f"a kernel is not loaded for {device}: before running an exported program, pass its model's "
+        "pack to warptune_runtime.torch.load_kernels, or its kernel to as_op"
+    )
+
+
+def _new_output(callee: Callee, first: Tensor) -> Tensor:
+    return first.new_empty(callee.out_shape(first.shape), dtype=getattr(torch, callee.output.dtype))
+
+
+def _run(name: str, inputs: Sequence[Tensor]) -> Tensor:
+    callee = callee_named(name, inputs[0].device)
+    out = _new_output(callee, inputs[0])
+    # torch.compile's CUDA graphs forbid an allocation that outlives the call, as a kept workspace does.
+    callee.launch(inputs, out, out.new_empty(max(1, callee.workspace_bytes), dtype=torch.uint8))
+    return out
+
+
+def _trace(name: str, inputs: Sequence[Tensor]) -> Tensor:
+    publish(name, callee := callee_named(name, inputs[0].device))
+    return _new_output(callee, inputs[0])
+
+
+def publish(name: str, callee: Callee) -> None:
+    """Let Inductor's code call it directly, whether that code is new or comes from a cache."""
+    # Inductor takes seconds to import, which only a program that traces should pay.
+    with private.without_dispatch_modes():
+        importlib.import_module("warptune_runtime.torch.passes.lowering").publish(name, callee)
+
+
+def _convolve(name: str, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
+    """An `nhwc` kernel, on operands whose axes are in PyTorch's order."""
+    operands = [each.permute(0, 2, 3, 1) if each.dim() == 4 else each for each in inputs]
+    out: Tensor = torch.ops.warptune.run.default(name, operands).permute(0, 3, 1, 2)
+    return out.clone(memory_format=torch.contiguous_format if is_planar else torch.channels_last)
+
+
+def _refuse_gradient(*_: object) -> None:
+    raise RuntimeError(
+        "a warptune kernel has no gradient; call it under torch.no_grad(), or detach its result"
+    )
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Its backward pass raises when it runs, and not when a compiler traces it."""
+
+    @staticmethod
+    def forward(context: Any, op: Callable[[list[Tensor]], Tensor], *inputs: Tensor) -> Tensor:
+        context.save_for_backward(*inputs)
+        return op(list(inputs))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[torch.ops.warptune.no_gradient(gradients[0], like) for like in context.saved_tensors]
+
+
+def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[Tensor], *rest: bool) -> Any:
+    """An exported program calls the op itself, and PyTorch would only warn of its missing gradient."""
+    if private.forward_ad_active():
+        _refuse_gradient()
+    if torch.is_grad_enabled() and private.any_requires_grad(inputs):
+        return _WithoutGradient.apply(lambda tensors: op(name, tensors, *rest), *inputs)  # type: ignore[no-untyped-call]
+    return private.run_below_autograd(op, keys, name, inputs, *rest)
+
+
+for _name, _real, _fake in (("run", _run, _trace), ("convolve", _convolve, _convolve)):
+    _op = getattr(torch.ops.warptune, _name).default
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    _library.impl(_op, functools.partial(_under_autograd, _op), "Autograd", with_keyset=True)
+    torch.library.register_fake(_op, _fake, lib=_library)
+_library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("warptune::no_gradient", lambda _, like: torch.empty_like(like), lib=_library)
+
+
+class OpRunner:
+    """Runs a plan as a call of the op."""
+
+    def __init__(self, key: LayerKey, name: str) -> None:
+        self._key = key
+        self.op_name: str | None = name
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    rows = dense
+
+    def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        out: Tensor = torch.ops.warptune.run.default(self.op_name, list(self._key.flatten(inputs)))
+        return out.view(shape)
+
+
+def as_op(kernel: Kernel) -> Callable[..., Tensor]:
+    """The kernel as a function of tensors that `torch.compile` can trace. Differentiating it raises."""
+    _callees.setdefault(name := kernel.record.id, Launcher(kernel.open()))
+
+    def call(*inputs: Tensor) -> Tensor:
+        if private.forward_ad_active():
+            _refuse_gradient()
+        out: Tensor = torch.ops.warptune.run(name, list(inputs))
+        return out
+
+    return call

@@ -1,0 +1,131 @@
+"""Sends each size of one kind of layer to a kernel or to PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warptune_runtime.errors import MissError
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, describe
+from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
+from warptune_runtime.torch.dispatch.record import record_miss
+from warptune_runtime.torch.dispatch.source import Choice
+from warptune_runtime.torch.ops.base import LayerKey
+
+SLOWER = "the kernel for this size is not faster than PyTorch's by min_speedup"
+OTHER_SIZE = "its kernels were tuned for other sizes"
+COMPILED = "a compiled layer"
+
+
+@dataclass(frozen=True)
+class Absence:
+    """Why a route has no kernel."""
+
+    reason: str
+    is_tunable: bool = False
+    """Whether tuning would bring one, in which case `WARPTUNE_RECORD` lists the workload."""
+
+
+class Route(Callee):
+    def __init__(
+        self, key: LayerKey, device: torch.device, choices: Sequence[Choice], coverage: Coverage,
+        absence: Absence | None = None, batch_invariant: bool = False,
+    ) -> None:  # fmt: skip
+        """`choices` come best first, and `absence` explains an empty list of them."""
+        self.key, self.device, self.choices, self.coverage = key, device, choices, coverage
+        self.absence, self._batch_invariant = absence, batch_invariant
+        self.layers = len(getattr(key.workload, "parts", ())) or 1
+        """How many of the model's layers one call stands for."""
+        ranged = key.workload.with_span(1, 1)
+        self.first, self.output = ranged.inputs[0], ranged.output
+        self._launchers = [Launcher(choice.kernel) for choice in choices]
+        self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
+        self.needs_workspace = any(each.needs_workspace for each in self._launchers)
+        self._by_size: dict[int, Launcher | Miss] = {}
+        with torch.inference_mode(False), private.without_dispatch_modes():
+            self.constants = key.constants(device) if choices else None
+        self.arranges = self.constants is not None or key.copies_weights
+
+    def choice_at(self, size: int | None) -> Choice | None:
+        """The one that runs this size, or else one that could. None stands for a size that varies."""
+        able = [choice for choice in self.choices if choice.covers(size)]
+        winners = [choice for choice in able if size is None or choice.wins(size)]
+        return next(iter(winners + able), None)
+
+    def pick(self, size: int) -> Launcher | Miss:
+        if (found := self._by_size.get(size)) is None:
+            choice = self.choice_at(size)
+            if choice and (self.key.is_required or choice.wins(size)):
+                found = self._launchers[self.choices.index(choice)]
+            else:
+                found = self._miss(size, choice)
+            self._by_size[size] = found
+        return found
+
+    def _miss(self, size: int, choice: Choice | None) -> Miss:
+        if choice:
+            absence = Absence(SLOWER)
+        elif any(not each.is_exact and size > each.limit for each in self.choices):
+            absence = Absence(self.key.too_large, True)
+        else:
+            absence = self.absence or Absence(OTHER_SIZE, True)
+        workload = self.key.workload.with_span(1, size).at(size)
+        return Miss(absence.reason, workload, self.layers, is_tunable=absence.is_tunable)
+
+    def count(self, layer: Place, miss: Miss) -> None:
+        """Count a call that PyTorch is about to run."""
+        if miss.is_tunable and miss.workload:
+            record_miss(self.key, miss.workload.max_size, self._batch_invariant)
+        if self.key.is_required:
+            raise MissError(f"{describe(layer, miss)}. PyTorch cannot run a quantised layer")
+        self.coverage.miss(layer, miss)
+
+    def launch(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None:
+        """Fill `out` from the key's flattened inputs, on a kernel or on PyTorch."""
+        size = out.shape[0]
+        if not size:
+            return
+        launcher = self._by_size.get(size) or self.pick(size)
+        if isinstance(launcher, Miss):
+            self.count(COMPILED, launcher)
+            private.without_interception(self.key.fallback, inputs, out)
+            return
+        if self.arranges:
+            inputs = self.key.kernel_inputs(inputs, self.constants)
+        if size > launcher.reach:
+            launcher.launch_slices(inputs, out, workspace)
+        else:
+            launcher.launch(inputs, out, workspace)
+        self.coverage.served += self.layers
+
+
+class EagerRunner:
+    """Runs a plan at once. An eager model waits for the host, so this leaves every check to the library."""
+
+    op_name: str | None = None
+
+    def __init__(self, route: Route, launcher: Launcher, size: int) -> None:
+        self._route, self._launcher, self._size = route, launcher, size
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous() else self._launcher.rows(tensor)
+
+    def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        route, launcher = self._route, self._launcher
+        out = inputs[0].new_empty(shape)
+        workspace = launcher.kept_workspace(out) if launcher.needs_workspace else None
+        arranged = route.key.kernel_inputs(inputs, route.constants) if route.arranges else inputs
+        try:
+            launcher.run_folded(*arranged, out, workspace)
+        except ValueError:
+            # Nothing was launched: the rows are too many for one launch, or a tensor needs a copy.
+            flat = out.view(route.output.shape_at(self._size))
+            route.launch(route.key.flatten(inputs), flat, workspace)
+        else:
+            route.coverage.served += route.layers
+        return out

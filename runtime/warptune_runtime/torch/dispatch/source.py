@@ -1,0 +1,131 @@
+"""Where a kernel table gets its kernels."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from warptune_runtime.kernel import Kernel
+from warptune_runtime.library import local_gpus
+from warptune_runtime.processor import can_run, cpu_device
+from warptune_runtime.torch.ops.base import LayerKey, Rival
+from warptune_schemas.bundle import this_host
+from warptune_schemas.device import Device
+from warptune_schemas.workload import Workload
+
+UNBOUNDED = 2**31
+"""The limit of a kernel that serves every size, in as many launches as that takes."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel, and the sizes at which it runs."""
+
+    kernel: Kernel
+    spans: tuple[tuple[int, int], ...]
+    """The least and the greatest size of each run at which it is faster than PyTorch."""
+    limit: int
+    """The greatest size that it was tuned for. One beyond its workload's range takes several launches."""
+    allow_tf32: bool | None = None
+    reason: str = ""
+    """How it compared with PyTorch, for a report."""
+    speedup: float | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        return self.kernel.workload.span is None
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return bool(getattr(self.kernel.workload, "batch_invariant", False))
+
+    def covers(self, size: int | None) -> bool:
+        """Whether it can run this size, or with None, a size that varies."""
+        workload = self.kernel.workload
+        if size is None or workload.span is None:
+            return size == workload.max_size if self.is_exact else True
+        return workload.span.min <= size <= self.limit
+
+    def wins(self, size: int) -> bool:
+        return any(least <= size <= greatest for least, greatest in self.spans)
+
+
+@dataclass
+class Request:
+    """A kernel that a model needs."""
+
+    key: LayerKey
+    device: torch.device
+    sizes: set[int] = field(default_factory=set)
+    """Those that get the full search."""
+    is_exact: bool = False
+    """Whether no other sizes will come."""
+    rival: Rival | None = None
+    limit: int | None = None
+    """The largest size to serve, unless the source's options name one."""
+    batch_invariant: bool = False
+
+
+def family_of(workload: Workload) -> Workload:
+    """What all the kernels that can serve one layer have in common."""
+    invariance = {"batch_invariant": False} if hasattr(workload, "batch_invariant") else {}
+    return workload.model_copy(update={workload.dynamic_field: 1, **invariance})
+
+
+def hardware_of(device: torch.device) -> Device | None:
+    if device.type == "cuda":
+        return local_gpus()[device.index]
+    return cpu_device() if device.type == "cpu" else None
+
+
+def runs_on(kernel: Kernel, device: torch.device) -> bool:
+    own, built_for = hardware_of(device), kernel.record.hardware
+    if own is None or kernel.manifest.host != this_host() or own.arch != built_for.arch:
+        return False
+    return own.is_gpu or can_run(built_for.isa)
+
+
+class KernelSource:
+    """A fixed set of kernels, such as a pack's. A subclass may add to it on request."""
+
+    can_tune = False
+    missing = "no example called a layer of this shape, dtype, device and epilogue"
+    """Why there is no kernel for a workload that was never requested."""
+
+    def __init__(self, choices: Iterable[Choice] = ()) -> None:
+        """Of two choices that serve the same size, the later is preferred."""
+        self.choices: list[Choice] = []
+        self.refusals: dict[Workload, str] = {}
+        """By family, why a request brought no kernel."""
+        self._families: dict[Workload, list[Choice]] = defaultdict(list)
+        for choice in choices:
+            self.add(choice)
+
+    def add(self, choice: Choice) -> None:
+        self.choices.append(choice)
+        self._families[family_of(choice.kernel.workload)].append(choice)
+
+    def fetch(self, requests: Sequence[Request]) -> None:
+        """Add kernels for these, if it can."""
+
+    def find(self, workload: Workload, device: torch.device) -> list[Choice]:
+        """The choices of this family, best first. Another card's are used only if this one has none."""
+        found = self._families.get(workload, [])[::-1]
+        if device.type != "meta":
+            found = [choice for choice in found if runs_on(choice.kernel, device)]
+        if found and device.type == "cuda":
+            own, other = local_gpus()[device.index].key, found[0].kernel.record.hardware.key
+            if not (tuned_here := [choice for choice in found if choice.kernel.record.hardware.key == own]):
+                warnings.warn(f"there are no kernels for {own}; using those for {other}", stacklevel=1)
+            found = tuned_here or found
+        return sorted(
+            found, key=lambda choice: (choice.kernel.record.origin != "measured", not choice.is_exact)
+        )
+
+    def frozen(self) -> "KernelSource":
+        """The same kernels, in a source that tunes no more and that the runtime alone can unpickle."""
+        source = KernelSource(self.choices)
+        source.refusals = dict(self.refusals)
+        return source

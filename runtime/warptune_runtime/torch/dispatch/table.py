@@ -1,0 +1,270 @@
+"""The kernels of one model, or of what the backend compiles with one set of options."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from warptune_runtime.errors import MissError
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, describe, names_of
+from warptune_runtime.torch.dispatch.custom_op import OpRunner, name_of
+from warptune_runtime.torch.dispatch.obstacles import NOT_DENSE, TRACED, are_dense, obstacle
+from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.route import Absence, EagerRunner, Route
+from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
+from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan
+from warptune_runtime.torch.ops.functions import BareProductError
+
+TF32 = "float32 would be rounded to tfloat32; use a 16-bit dtype, or allow_tf32=True"
+QUANTISED = "its weights are quantised, so the kernel serves every size"
+_MAX_CACHED_CALLS = 4096
+
+tables: "weakref.WeakValueDictionary[str, KernelTable]" = weakref.WeakValueDictionary()
+"""By name. A graph can hold only constants, so it refers to a table that way."""
+_serials = itertools.count()
+
+
+class Need(NamedTuple):
+    """One layer's use of a kernel."""
+
+    layer: str
+    key: LayerKey
+    device: torch.device
+    size: int
+
+
+@dataclass
+class Survey:
+    """What the layers ask for while a model runs, in order of calling."""
+
+    requests: dict[tuple[LayerKey, torch.device], Request] = field(default_factory=dict)
+    layers: dict[Need | Decision, None] = field(default_factory=dict)
+    """A `Decision` is for a layer that no kernel can serve."""
+
+    def request(self, call: Call, plan: Plan, is_exact: bool = False) -> None:
+        device = call.x.device
+        request = self.requests.setdefault((plan.key, device), Request(plan.key, device, set(), is_exact))
+        request.sizes.add(example_of(plan.size))
+        request.rival = request.rival or plan.rival(call)
+
+    def include(self, other: "Survey") -> None:
+        """Take on another survey's requests, and none of its layers."""
+        for place, request in other.requests.items():
+            self.requests.setdefault(place, request).sizes.update(request.sizes)
+
+    def refuse(self, layer: Place, reason: str) -> None:
+        self.layers |= dict.fromkeys(Decision(name, None, False, reason) for name in names_of(layer))
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
+def static_size(plan: Plan) -> int | None:
+    """None if it is symbolic. The op then chooses at each call, so no bucket's edge becomes a guard."""
+    size: int | torch.SymInt = plan.size
+    return size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size
+
+
+def miss_for(error: NoPlanError) -> Miss:
+    return Miss(str(error), is_allowed=isinstance(error, BareProductError))
+
+
+class KernelTable:
+    def __init__(
+        self, sources: Sequence[KernelSource], allow_tf32: bool | None = None, batch_invariant: bool = False
+    ) -> None:
+        """Earlier sources are preferred, and the last is asked to tune."""
+        self.sources, self.allow_tf32, self.batch_invariant = list(sources), allow_tf32, batch_invariant
+        self.coverage = Coverage()
+        self.survey: Survey | None = None
+        self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
+        """Those of the model's matrices, each sorted. They identify a weight that was cast or masked."""
+        self._start()
+
+    def _start(self) -> None:
+        self._routes: dict[tuple[LayerKey, torch.device, bool], Route] = {}
+        self._calls: dict[Hashable, tuple[Plan, EagerRunner] | Miss] = {}
+        """What became of earlier eager calls, by their signatures."""
+        self.name = str(next(_serials))
+        tables[self.name] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_routes": None, "_calls": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def run(self, call: Call, layer: Place) -> Tensor | None:
+        """The call's result, or None, with the miss counted, if PyTorch has to run it."""
+        if (reason := obstacle(call.tensors())) and not call.is_required:
+            return self.refuse(layer, Miss(reason))
+        if private.autocast_enabled():
+            call = call.autocast()
+        if reason or private.dispatch_mode_count() or type(call.x) in TRACED:
+            return self._plan_and_run(call, layer, None)
+        try:
+            signature = call.signature()
+            if call.x.dtype is torch.float32:
+                signature = signature, _tf32_settings()
+            known = self._calls.get(signature)
+            if type(known) is tuple:
+                return known[0].run(call, known[1])
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            # Nothing was launched. Planning again either finds another way or names the cause.
+            return self._plan_and_run(call, layer, None, is_eager=True)
+        if isinstance(known, Miss):
+            self.coverage.miss(layer, known)
+            return None
+        return self._plan_and_run(call, layer, signature, is_eager=True)
+
+    def _plan_and_run(
+        self, call: Call, layer: Place, signature: Hashable, is_eager: bool = False
+    ) -> Tensor | None:
+        try:
+            plan, route = self.resolve(call)
+        except NoPlanError as error:
+            if call.is_required:
+                raise MissError(describe(layer, miss_for(error))) from None
+            return self.refuse(layer, miss_for(error))
+        if (size := static_size(plan)) == 0:
+            return call.x.new_empty(plan.shape) if call.is_required else None
+        if self.survey is not None:
+            self._note(self.survey, call, plan, layer)
+            if not (call.is_required and route.choice_at(size) and not call.x.is_meta):
+                return call.x.new_zeros(plan.shape) if call.is_required else None
+        found = None if size is None else route.pick(size)
+        if not is_eager and (call.is_required or (route.choices and not isinstance(found, Miss))):
+            return plan.run(call, OpRunner(plan.key, name_of(route, self.name)))
+        found = found or route.pick(example_of(plan.size))
+        known = found if isinstance(found, Miss) else (plan, EagerRunner(route, found, plan.size))
+        if signature is not None and self.survey is None and not (call.is_required and known is found):
+            if len(self._calls) >= _MAX_CACHED_CALLS:
+                self._calls.clear()
+            self._calls[signature] = known
+        if not isinstance(known, Miss):
+            return plan.run(call, known[1])
+        if _is_counted():
+            route.count(layer, known)
+        return None
+
+    def refuse(self, layer: Place, miss: Miss) -> None:
+        """Count a call that no kernel can serve."""
+        if self.survey is not None:
+            self.survey.refuse(layer, miss.reason)
+        elif _is_counted():
+            self.coverage.miss(layer, miss)
+
+    def resolve(self, call: Call, any_size: bool = False) -> tuple[Plan, Route]:
+        """The best of the call's plans that has a kernel, or could get one. Raises `NoPlanError`."""
+        if not are_dense(call.tensors()):
+            raise NoPlanError(NOT_DENSE)
+        found = [(plan, self.route(plan.key, call.x.device)) for plan in call.plans()]
+        if self.can_tune and self.survey is not None:
+            return found[0]
+        served = (each for each in found if each[1].choice_at(None if any_size else static_size(each[0])))
+        return next(served, next((each for each in found if each[1].choices), found[0]))
+
+    @property
+    def can_tune(self) -> bool:
+        return any(source.can_tune for source in self.sources)
+
+    def offers(self, plan: Plan, route: Route, any_size: bool = False) -> bool:
+        """Whether the plan has a kernel, or will have one after the survey."""
+        if self.can_tune and self.survey is not None and route.absence != Absence(TF32):
+            return True
+        return route.choice_at(None if any_size else static_size(plan)) is not None
+
+    def route(self, key: LayerKey, device: torch.device) -> Route:
+        rounds = key.workload.dtype == "tfloat32" and key.allows_tf32(device)
+        if (key, device, rounds) not in self._routes:
+            found = [choice for source in self.sources for choice in source.find(key.workload, device)]
+            if self.batch_invariant and hasattr(key.workload, "batch_invariant"):
+                found = [choice for choice in found if choice.is_batch_invariant]
+            choices = [choice for choice in found if self._may_round(key, choice.allow_tf32, rounds)]
+            absence = None if choices else self._absence(key, rounds)
+            self._routes[key, device, rounds] = Route(
+                key, device, choices, self.coverage, absence, self.batch_invariant
+            )
+        return self._routes[key, device, rounds]
+
+    def _may_round(self, key: LayerKey, kernels_setting: bool | None, pytorchs_setting: bool) -> bool:
+        settings = self.allow_tf32, kernels_setting, pytorchs_setting
+        return key.workload.dtype != "tfloat32" or next(each for each in settings if each is not None)
+
+    def _absence(self, key: LayerKey, rounds: bool) -> Absence:
+        if not self._may_round(key, None, rounds):
+            return Absence(TF32)
+        if refusal := self.sources[-1].refusals.get(key.workload):
+            return Absence(refusal)
+        return Absence(self.sources[-1].missing, is_tunable=True)
+
+    @contextlib.contextmanager
+    def surveying(self) -> Iterator[Survey]:
+        """Note what each call needs, while PyTorch runs it."""
+        outer, self.survey = self.survey, Survey()
+        self._calls.clear()
+        try:
+            yield self.survey
+        finally:
+            self.survey = outer
+
+    def _note(self, survey: Survey, call: Call, plan: Plan, layer: Place) -> None:
+        """A fused call also asks for its products alone, which serve once a hook or an adapter is added."""
+        for name in names_of(layer):
+            survey.layers[Need(name, plan.key, call.x.device, example_of(plan.size))] = None
+        survey.request(call, plan)
+        for part in call.unfused():
+            survey.request(part, part.plans()[0])
+
+    def fetch(self, survey: Survey) -> list[Decision]:
+        """Get kernels for what was surveyed, and say what became of each layer."""
+        requests = [request for request in survey.requests.values() if self._is_wanted(request)]
+        if requests and self.can_tune:
+            private.without_interception(self.sources[-1].fetch, requests)
+            self._routes.clear()
+        needs = sorted((each for each in survey.layers if isinstance(each, Need)), key=lambda need: need.size)
+        decided = {need[:3]: self._decide(need) for need in needs}
+        return list(
+            dict.fromkeys(decided[each[:3]] if isinstance(each, Need) else each for each in survey.layers)
+        )
+
+    def _is_wanted(self, request: Request) -> bool:
+        route = self.route(request.key, request.device)
+        given = [
+            choice for choice in route.choices if all(choice is not own for own in self.sources[-1].choices)
+        ]
+        is_served = any(
+            all(map(choice.covers, request.sizes if request.is_exact else [None])) for choice in given
+        )
+        return not is_served and route.absence != Absence(TF32)
+
+    def _decide(self, need: Need) -> Decision:
+        route = self.route(need.key, need.device)
+        if choice := route.choice_at(need.size) or route.choice_at(None):
+            return decision_for(need.layer, choice, need.key.is_required)
+        miss = route.pick(need.size)
+        assert isinstance(miss, Miss)
+        return Decision(need.layer, miss.workload, False, miss.reason)
+
+
+def decision_for(layer: str, choice: Choice, is_required: bool = False) -> Decision:
+    is_swapped = is_required or bool(choice.spans)
+    return Decision(layer, choice.kernel.workload, is_swapped, choice.reason or QUANTISED, choice.speedup)
+
+
+def _tf32_settings() -> tuple[str, str]:
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+
+
+def _is_counted() -> bool:
+    """A compiler runs a layer on fake tensors several times, and records it in a graph only once."""
+    return not private.is_compiler_at_work() or get_proxy_mode() is not None

@@ -1,0 +1,227 @@
+"""`torch.compile(model, backend="warptune")`: our kernels for the products, and Inductor for the rest."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from warptune_runtime.errors import PackError
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch import record
+from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
+from warptune_runtime.torch.dispatch.custom_op import OpRunner, callee_named, code_version, name_of, publish
+from warptune_runtime.torch.dispatch.report import Decision, Report
+from warptune_runtime.torch.dispatch.route import Route
+from warptune_runtime.torch.dispatch.source import Choice, KernelSource
+from warptune_runtime.torch.dispatch.table import KernelTable, Need, Survey, example_of, miss_for, static_size
+from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.options import Options
+from warptune_runtime.torch.pack.source import PackSource
+from warptune_runtime.torch.passes.attention_calls import attend_in_groups, simplify_attention
+from warptune_runtime.torch.passes.graph import is_parameter, is_static
+from warptune_runtime.torch.passes.layers import Layers, find_layers, unmark
+from warptune_runtime.torch.passes.layouts import restrided, set_layouts
+from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
+
+PACK_VARIABLE = "WARPTUNE_PACK"
+SOURCES = "warptune.kernel_sources"
+"""The entry point group in which the full package offers its tuner, which the runtime cannot import."""
+
+
+class BackendOptions(Options):
+    pack: Path | None = None
+    dependent_launch: bool = True
+
+
+@dataclass
+class CompiledGraph:
+    """What one graph runs on kernels, and what it leaves to PyTorch at every call."""
+
+    choices: list[Choice] = field(default_factory=list)
+    misses: list[tuple[str, Miss, Route | None]] = field(default_factory=list)
+    weight_ids: set[int] = field(default_factory=set)
+    """Of one weight of each model that has run it. Dynamo reuses a graph for all models of one kind."""
+    has_run: bool = False
+
+
+_tables: dict[object, KernelTable] = {}
+_graphs: list[CompiledGraph] = []
+_decisions: dict[object, Decision] = {}
+_coverage = Coverage()
+
+
+def compile_graph(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:  # fmt: skip
+    """The backend. `options` holds those of `optimize`, `pack`, `dependent_launch`, and Inductor's own."""
+    from warptune_runtime.torch import private_inductor as inductor
+    from warptune_runtime.torch.passes.dependent_launch import dependent_launches
+
+    given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    theirs = (given.keys() & set(inductor.list_options())) - BackendOptions.model_fields.keys()
+    patches = inductor.list_mode_options(mode or "default") | {name: given.pop(name) for name in theirs}
+    ours = BackendOptions.parse(**{"pack": os.environ.get(PACK_VARIABLE) or None} | given)
+    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
+    table = _table_for(ours, [owner for part in parts for owner in unmark(part.graph)])
+    compiled, is_exact = CompiledGraph(), is_static(graph) and not table.batch_invariant
+    for part in parts:
+        simplify_attention(part.graph)
+        layers, survey = survey_layers(part.graph, table, is_exact)
+        _report(table.fetch(survey), ours.quiet)
+        _replace_layers(part.graph, table, layers, compiled)
+        part.recompile()
+    # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
+    versions = {
+        f"{each.__module__}.{each.__name__}": code_version()
+        for each in (run_layer, restrided, attend_in_groups)
+    }
+    cacheable = "unsafe_marked_cacheable_functions"
+    patches[cacheable] = {**getattr(inductor.config, cacheable), **patches.get(cacheable, {}), **versions}
+    weights = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_parameter(node)]
+    with dependent_launches() if ours.dependent_launch else contextlib.nullcontext():
+        function: Any = inductor.compile_fx(graph, example_inputs, config_patches=patches)
+    _graphs.append(compiled)
+    return _counting(function, compiled, table.coverage, weights[-1:])
+
+
+def _table_for(options: BackendOptions, owners: Sequence[KernelTable]) -> KernelTable:
+    """`owners` are the tables of any optimised models in the graph, whose kernels and counts it shares."""
+    owners = list(dict.fromkeys(owners))
+    # A pack is read again once it has been written again.
+    written = options.pack.stat() if options.pack and options.pack.is_file() else None
+    key = options, written and (written.st_ino, written.st_mtime_ns), *(owner.name for owner in owners)
+    if key not in _tables:
+        inherited = [source for owner in owners for source in owner.sources]
+        if any(owner.batch_invariant for owner in owners):
+            options = options.model_copy(update={"batch_invariant": True})
+        settings = (options.allow_tf32, *(owner.allow_tf32 for owner in owners))
+        allow_tf32 = next((each for each in settings if each is not None), None)
+        table = KernelTable(
+            [*inherited, *_own_source(options, bool(inherited))], allow_tf32, options.batch_invariant
+        )
+        table.coverage.start(strict=options.strict or any(owner.coverage.is_strict for owner in owners))
+        for total in (_coverage, *(owner.coverage for owner in owners)):
+            total.parts.append(table.coverage)
+        _tables[key] = table
+    return _tables[key]
+
+
+def _own_source(options: BackendOptions, has_others: bool) -> Iterator[KernelSource]:
+    if options.pack:
+        yield PackSource(
+            options.pack, options.batch_invariant if "batch_invariant" in options.model_fields_set else None
+        )
+    elif tuners := importlib.metadata.entry_points(group=SOURCES, name="tuner"):
+        yield tuners["tuner"].load()(options)
+    elif os.environ.get(record.VARIABLE):
+        yield KernelSource()
+    elif not has_others:
+        raise PackError(f'the runtime cannot tune, so it needs options={{"pack": FILE}} or {PACK_VARIABLE}')
+
+
+def survey_layers(graph: fx.Graph, table: KernelTable, is_exact: bool) -> tuple[Layers, Survey]:
+    """The graph's layers, and what they ask of the table's sources."""
+    with table.surveying() as survey:
+        resolver = Resolver(table)
+        layers = find_layers(graph, resolver, is_eager=False)
+        set_layouts(graph, layers.matches, is_eager=False)
+        for match in list(layers.matches):
+            try:
+                call, plan, _ = resolver.resolve(match)
+            except NoPlanError as error:
+                layers.refusals.append((match.name, miss_for(error)))
+                layers.matches.remove(match)
+                continue
+            if static_size(plan) != 0:
+                survey.request(call, plan, is_exact)
+                survey.layers[Need(match.name, plan.key, call.x.device, example_of(plan.size))] = None
+        for name, miss in layers.refusals:
+            survey.refuse(name, miss.reason)
+    return layers, survey
+
+
+def _replace_layers(graph: fx.Graph, table: KernelTable, layers: Layers, compiled: CompiledGraph) -> None:
+    """What no kernel serves stays as it was written, for Inductor."""
+    compiled.misses += [(name, miss, None) for name, miss in layers.refusals]
+    served: list[Match] = []
+    names: dict[int, str] = {}
+    for match in layers.matches:
+        _, plan, route = Resolver(table).resolve(match)
+        if (size := static_size(plan)) == 0 and not plan.key.is_required:
+            continue
+        choice = route.choice_at(size)
+        compiled.choices += [each for each in route.choices if size is None or each is choice]
+        found = route.pick(size or example_of(plan.size))
+        if isinstance(found, Miss) and (size or not route.choices) and not plan.key.is_required:
+            compiled.misses.append((match.name, found, route))
+            continue
+        served.append(match)
+        names[id(match)] = name_of(route, table.name)
+        publish(names[id(match)], route)
+    # A layer that stays needs the strides that it was traced with.
+    set_layouts(graph, served, is_eager=False)
+    replace(
+        graph,
+        served,
+        lambda match, call: graph.call_function(run_layer, (call, names[id(match)], match.order)),
+    )
+
+
+def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
+    """What the graph calls in place of a match. The compiler traces it into a call of the op."""
+    call, route = call.autocast(), callee_named(name, call.x.device)
+    assert isinstance(route, Route)
+    [plan] = [plan for plan in call.plans() if plan.key == route.key]
+    return restrided(plan.run(call, OpRunner(plan.key, name)), order)
+
+
+def _counting(
+    function: Callable[..., Any], compiled: CompiledGraph, coverage: Coverage, weights: Sequence[int]
+) -> Callable[..., Any]:
+    totals: Counter[str] = Counter()
+    for _, miss, _ in compiled.misses:
+        totals[miss.reason] += miss.layers
+
+    def run(*inputs: Any) -> Any:
+        if not compiled.has_run:
+            for layer, miss, route in compiled.misses:
+                route.count(layer, miss) if route else coverage.miss(layer, miss)
+            compiled.has_run = True
+        else:
+            for reason, count in totals.items():
+                coverage.missed[reason] = coverage.missed.get(reason, 0) + count
+        for at in weights:
+            compiled.weight_ids.add(id(inputs[at]))
+        return private.without_interception(function, *inputs)
+
+    return run
+
+
+def _report(decisions: Sequence[Decision], is_quiet: bool) -> None:
+    """A layer that is compiled again for the same workload is listed once."""
+    keyed = {(each.name, each.swapped, each.workload or each.reason): each for each in decisions}
+    news = [each for key, each in keyed.items() if key not in _decisions]
+    _decisions.update(keyed.items())
+    if news and not is_quiet:
+        print(Report(tuple(news), math.nan), file=sys.stderr)
+
+
+def compiled_report() -> Report:
+    """The decisions and the coverage of everything that the backend has compiled in this process."""
+    return Report(tuple(_decisions.values()), math.nan, _coverage)
+
+
+def compiled_choices(model: nn.Module | None) -> list[Choice]:
+    """The kernels of the graphs that this model has run, or with None, of all graphs."""
+    own = {id(each) for each in (*model.parameters(), *model.buffers())} if model is not None else None
+    graphs = (graph for graph in _graphs if own is None or not own.isdisjoint(graph.weight_ids))
+    return [choice for graph in graphs for choice in graph.choices]

@@ -1,0 +1,183 @@
+"""What runs in place of a module's `forward`. A patch keeps nothing of the module's state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.nn import functional
+
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.coverage import Miss
+from warptune_runtime.torch.dispatch.marker import marked
+from warptune_runtime.torch.dispatch.obstacles import GRADIENT, PLAIN, TRAINING
+from warptune_runtime.torch.dispatch.route import COMPILED
+from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
+from warptune_runtime.torch.frontends.blocks import UNTRACED, Block
+from warptune_runtime.torch.frontends.interception import marking, refuse_while_tracing, running
+from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.ops.expert_layers import Arrangement, arrangement_of, routing_names, routing_of
+from warptune_runtime.torch.ops.linear import Linear
+from warptune_runtime.torch.weights import torchao
+
+_STOCK_FORWARD, _STOCK_LINEAR = nn.Linear.forward, functional.linear
+_NOT_ROUTED = "the experts are called with other arguments than tokens, ids and weights"
+
+
+class Patch:
+    """Runs the module's own `forward`, or its fused block, with every product intercepted."""
+
+    def __init__(self, table: KernelTable, name: str, custom: Callable[..., Any] | None) -> None:
+        """`custom` is a `forward` that was set on the module itself."""
+        self.table, self.name, self.custom = table, name, custom
+        # Dynamo would guard on the table's identity, in Python, at each call.
+        self.table_name = table.name
+        self.block: Block | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, table_name=state["table"].name)
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outer, was_training = running.scope, running.is_training
+        running.scope, running.is_training = self, module.training
+        if not (was_intercepting := private.is_intercepting()):
+            private.set_intercepting(True)
+        try:
+            if self.custom is not None:
+                return self.custom(*args, **kwargs)
+            if self.block is not None and not module.training:
+                result = self.block.run(self.table, module, args, kwargs)
+                if result is not UNTRACED:
+                    return result
+            return type(module).forward(module, *args, **kwargs)
+        finally:
+            running.scope, running.is_training = outer, was_training
+            if not was_intercepting:
+                private.set_intercepting(False)
+
+    def retire(self) -> None:
+        """Make it pass every call on, as the module is getting another patch."""
+        self.__class__ = _Retired
+
+    def own_forward(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.custom is not None:
+            return self.custom(*args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
+
+    def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """What a tracer sees in place of `run`."""
+        with marking(self.table_name, module.training):
+            return self.own_forward(module, args, kwargs)
+
+
+class _Retired(Patch):
+    run = trace = Patch.own_forward
+
+
+class LinearPatch(Patch):
+    """Goes straight to the table, as the way through the dispatcher takes a third of a launch's host time."""
+
+    def __init__(self, table: KernelTable, name: str, custom: Callable[..., Any] | None) -> None:
+        super().__init__(table, name, custom)
+        self.prepared = torchao.PreparedWeight()
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        own = private.parameters_of(module)
+        weight, bias = own.get("weight"), own.get("bias", UNTRACED)
+        is_stock = type(module).forward is _STOCK_FORWARD and functional.linear is _STOCK_LINEAR
+        if (
+            is_stock
+            and len(args) == 1
+            and type(args[0]) in PLAIN
+            and type(bias) in PLAIN
+            and not module.training
+        ):
+            if type(weight) in PLAIN and weight is not None and not private.function_mode_enabled():
+                return _run(self, Linear(args[0], (weight,), (bias,)))  # type: ignore[arg-type]
+            if torchao.is_torchao(weight):
+                return self._run_torchao(args[0], weight, bias)  # type: ignore[arg-type]
+        return super().run(module, args, kwargs)
+
+    @private.never_compiled
+    def _run_torchao(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        try:
+            return _run(self, self.prepared.call(x, weight, bias))
+        except NoPlanError as error:
+            self.table.refuse(self.name, miss_for(error))
+            return private.without_interception(functional.linear, x, weight, bias)
+
+
+@private.never_compiled
+def _run(patch: Patch, call: Call) -> Tensor:
+    out = patch.table.run(call, patch.name)
+    return private.without_interception(call.on_pytorch) if out is None else out
+
+
+class ExpertsPatch(Patch):
+    """Runs one of transformers' expert layers as one product."""
+
+    @private.never_compiled
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        how, routing = arrangement_of(module), routing_of(routing_names(type(module)), args, kwargs)
+        if isinstance(how, str) or module.training or routing is None:
+            reason = how if isinstance(how, str) else TRAINING if module.training else _NOT_ROUTED
+            self.table.refuse(self.name, Miss(reason))
+        elif (out := self.table.run(how.call(*routing, *_tensors(module, how)), self.name)) is not None:
+            return out
+        return private.without_interception(self.own_forward, module, args, kwargs)
+
+    def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        routing = routing_of(self.routing_names, args, kwargs)
+        if module.training or routing is None:
+            refuse_while_tracing(self.table_name, TRAINING if module.training else _NOT_ROUTED)
+            return self.own_forward(module, args, kwargs)
+        x, ids, weights = routing
+        is_differentiated = torch.is_grad_enabled() and (x.requires_grad or module.down_proj.requires_grad)
+        size = int(x.shape[0]) if has_static_value(x.shape[0]) else None
+        layer = self.table_name, module, x.dtype, int(ids.shape[-1]), size, is_differentiated
+        if (found := _served_arrangement(*layer)) is None:
+            return self.own_forward(module, args, kwargs)
+        how, constants = found
+        # The kernel has the gate built in. Tracing it makes Dynamo guard on all that it reads.
+        private.apply_gate(module, x.new_empty(0, 2))
+        for name in constants:
+            guard_scalar(getattr(module, name))
+        return marked(self.table_name, "experts", how, x, ids, weights, *_tensors(module, Arrangement(*how)))
+
+    def bind(self, module: nn.Module) -> None:
+        self.routing_names = routing_names(type(module))
+
+
+def _tensors(module: nn.Module, how: Arrangement) -> list[Tensor]:
+    return [getattr(module, name) for name in how.tensors]
+
+
+@private.run_while_tracing
+def _served_arrangement(
+    table_name: str,
+    module: nn.Module,
+    dtype: torch.dtype,
+    top_k: int,
+    size: int | None,
+    is_differentiated: bool,
+) -> tuple[tuple[Any, ...], tuple[str, ...]] | None:
+    """The layer's arrangement and the names of its floats, or None, with the miss counted."""
+    table = tables[table_name]
+    how = GRADIENT if is_differentiated and not torch.compiler.is_exporting() else arrangement_of(module)
+    if isinstance(how, str):
+        refuse_while_tracing(table_name, how)
+        return None
+    tensors = _tensors(module, how)
+    with private.without_dispatch_modes(), private.without_function_modes():
+        x = tensors[1].new_empty(1, how.sizes(tensors[1])[1], dtype=dtype)
+        ids = x.new_empty(1, top_k)
+        try:
+            route = table.route(how.call(x, ids, ids, *tensors).plans()[0].key, x.device)
+        except NoPlanError as error:
+            refuse_while_tracing(table_name, str(error))
+            return None
+    if isinstance(miss := route.pick(size or 1), Miss) and (size or not route.choices):
+        route.count(COMPILED, miss)
+        return None
+    return tuple(how), tuple(name for name, value in vars(module).items() if type(value) is float)

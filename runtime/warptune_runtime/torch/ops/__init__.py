@@ -1,0 +1,1 @@
+"""The kinds of layer that kernels compute. Each owns its key, its workload, its operands and its fallback."""

@@ -1,1 +1,0 @@
-"""One file with a model's kernels and where each goes."""

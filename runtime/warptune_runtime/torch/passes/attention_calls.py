@@ -1,0 +1,151 @@
+"""Calls PyTorch's attention as a model does when it is not compiled.
+
+While it is traced, transformers cannot look at a mask. So it passes one that may say nothing, and
+repeats each head of keys and values for the queries that share it. Either can cost more than attention.
+"""
+
+import operator
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+
+from warptune_runtime.torch import private
+from warptune_runtime.torch.passes.effects import constant_of, nothing_writes, reshaped_in_place
+from warptune_runtime.torch.passes.graph import is_plain_inference, value_of, values_of
+from warptune_runtime.torch.passes.layouts import order_of, restrided
+
+Arguments = dict[str, Any]
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+
+
+def simplify_attention(graph: fx.Graph) -> None:
+    # A model that picks attention's backend may rely on the form of the call.
+    if any(getattr(node.target, "__name__", "") == "_sdpa_kernel" for node in graph.nodes):
+        return
+    if reshaped_in_place(graph):
+        return
+    constants: dict[fx.Node, Tensor | None] = {}
+    for node in graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
+        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        original = dict(given)
+        tensors = [value for value in values_of(given).values() if torch.is_tensor(value)]
+        if given.get("dropout_p") or not all(map(is_plain_inference, tensors)):
+            continue
+        if len({each.dtype for each in tensors} - {torch.bool}) > 1:
+            continue  # Autocast decides what the call is.
+        if given.get("attn_mask") is not None and not given.get("is_causal"):
+            given |= _simpler_mask(node, given, constants)
+        node.args, node.kwargs = (), given
+        if not given.get("enable_gqa"):
+            _share_heads(node, given)
+        if node.kwargs != original:
+            _keep_strides(node)
+
+
+def _keep_strides(node: fx.Node) -> None:
+    """Another form of the call may take another kernel, whose result lies differently in memory."""
+    before = value_of(node)
+    with before.fake_mode, torch.no_grad():
+        after = node.target(**values_of(node.kwargs))  # type: ignore[operator]
+    if (order := order_of(before)) == order_of(after) or all(map(_hides_strides, node.users)):
+        return
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(restrided, (node, order))
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
+    copy.meta, node.meta = node.meta, node.meta | {"example_value": after}
+
+
+def _hides_strides(user: fx.Node) -> bool:
+    """As in `out.transpose(1, 2).contiguous()`."""
+    if user.target in ("transpose", "permute"):
+        return all(map(_hides_strides, user.users))
+    return user.target == "contiguous"
+
+
+def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tensor | None]) -> Arguments:
+    mask = given["attn_mask"]
+    if value_of(mask).dtype == torch.bool and (known := constant_of(mask, constants)) is not None:
+        rows, columns = (value_of(given[name]).shape[-2] for name in ("query", "key"))
+        if known.all():
+            return {"attn_mask": None}
+        if type(rows) is type(columns) is int and (known == known.new_ones(rows, columns).tril()).all():
+            return {"attn_mask": None, "is_causal": True}
+    # No fused kernel takes a mask that is broadcast along the keys.
+    if not value_of(mask).dim() or not _equal(value_of(mask).stride(-1), 0):
+        return {}
+    with node.graph.inserting_before(node), value_of(mask).fake_mode:
+        dense = node.graph.call_method("contiguous", (mask,))
+        dense.meta["example_value"] = value_of(mask).contiguous()
+    return {"attn_mask": dense}
+
+
+def _share_heads(node: fx.Node, given: Arguments) -> None:
+    keys, values = _repetition(given["key"]), _repetition(given["value"])
+    if not keys or not values or not _equal(value_of(keys[0]).shape[1], value_of(values[0]).shape[1]):
+        return
+    own, query = sorted({*keys[1:], *values[1:]}), value_of(given["query"])
+    if query.dim() != 4 or not _equal(query.shape[1], value_of(given["key"]).shape[1]):
+        return
+    if not nothing_writes(own[0], node, own):
+        return
+    shared, mask = given | {"key": keys[0], "value": values[0]}, values_of(given.get("attn_mask"))
+    is_for_all_heads = mask is None or mask.dim() < 3 or _equal(mask.shape[-3], 1)
+    if _has_fused_kernel(shared | {"enable_gqa": True}):
+        node.kwargs = shared | {"enable_gqa": True}
+    elif _equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
+        node.target, node.kwargs = attend_in_groups, shared
+    for each in reversed(own):
+        if not each.users:
+            node.graph.erase_node(each)
+
+
+class _Watcher(private.TorchDispatchMode):
+    is_fused = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_fused |= func.__name__.startswith("_scaled_dot_product_") and "math" not in func.__name__
+        return func(*args, **(kwargs or {}))
+
+
+def _has_fused_kernel(given: Arguments) -> bool:
+    with value_of(given["query"]).fake_mode, torch.no_grad(), _Watcher() as watcher:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                functional.scaled_dot_product_attention(**values_of(given))
+        except RuntimeError:
+            return False  # An outer `sdpa_kernel` allows only backends that do not take the call.
+    return watcher.is_fused
+
+
+def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+    """For one token, the queries that share a head can be that head's rows."""
+    batch, heads, _, width = query.shape
+    rows = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
+    out = functional.scaled_dot_product_attention(rows, key, value, **settings)
+    return out.reshape(out.shape[0], heads, 1, out.shape[3])
+
+
+def _equal(first: int, second: int) -> bool:
+    return bool(statically_known_true(first == second))
+
+
+def _repetition(node: fx.Node) -> list[fx.Node]:
+    """The nodes of `heads[:, :, None, :, :].expand(...).reshape(...)`, from `heads` on; else none."""
+    chain = [node]
+    for target in ("reshape", "expand", operator.getitem):
+        if chain[0].target != target or not isinstance(chain[0].args[0], fx.Node):
+            return []
+        chain.insert(0, chain[0].args[0])
+    heads, _, spread, repeated = map(value_of, chain)
+    if heads.dim() != 4 or chain[1].args[1] not in (_NEW_AXIS, _NEW_AXIS[:3]):
+        return []
+    if (spread.dim(), repeated.dim()) != (5, 4) or not _equal(spread.shape[1], heads.shape[1]):
+        return []
+    is_kept = all(_equal(repeated.shape[axis], heads.shape[axis]) for axis in (0, 2, 3))
+    return chain if is_kept and _equal(repeated.shape[1], heads.shape[1] * spread.shape[2]) else []

@@ -1,0 +1,78 @@
+"""Dependent launch for the kernels that Inductor writes, so that ours start while those still run.
+
+Inductor's own `triton.enable_pdl` waits only before touching a buffer of the very last kernel. Ours let their
+successors start at once, so older kernels may be running too, and a kernel must wait before it touches anything.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from warptune_runtime.torch.private_inductor import TritonKernel, TritonScheduling, V
+
+_FIRST_CAPABILITY = (9, 0)
+_PROLOGUE = ("tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()")
+
+
+def _has_dependent_launch() -> bool:
+    device = V.graph.get_current_device_or_throw()
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY
+
+
+class _DependentKernel(TritonKernel):
+    def codegen_static_numels(self, code: Any) -> None:
+        """Inductor calls this at the top of a kernel's body."""
+        super().codegen_static_numels(code)
+        if self._overlaps():
+            code.writelines(_PROLOGUE)
+
+    def triton_meta_common(self) -> dict[str, Any]:
+        meta: dict[str, Any] = super().triton_meta_common()
+        return meta | {"launch_pdl": True} if self._overlaps() else meta
+
+    def _overlaps(self) -> bool:
+        return _has_dependent_launch() and not self.cooperative_reduction
+
+
+@contextlib.contextmanager
+def dependent_launches() -> Iterator[None]:
+    """Dynamo compiles one graph at a time, so no other compilation sees the change."""
+    tag = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}"
+    before, TritonScheduling.kernel_type = TritonScheduling.kernel_type, _DependentKernel
+    try:
+        with torch.compiler.config.patch(cache_key_tag=tag):
+            yield
+    finally:
+        TritonScheduling.kernel_type = before
+
+
+_graphs_with_kernels: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+
+def make_kernels_wait() -> None:
+    """Make Inductor's own dependent launch safe in the graph that is being lowered, under any backend."""
+    _graphs_with_kernels.add(V.graph)
+    _install_wait()
+
+
+@functools.cache
+def _install_wait() -> None:
+    wait_if_needed = TritonKernel._handle_pdl_before_access
+
+    def wait(kernel: TritonKernel, *args: Any, **kwargs: Any) -> None:
+        # With no kernel known to come before, Inductor waits ahead of every access.
+        is_ours = V.graph in _graphs_with_kernels and V.graph.scheduler is not None
+        with (
+            mock.patch.object(V.graph.scheduler, "previous_node", None)
+            if is_ours
+            else contextlib.nullcontext()
+        ):
+            wait_if_needed(kernel, *args, **kwargs)
+
+    TritonKernel._handle_pdl_before_access = wait  # type: ignore[method-assign, assignment]

@@ -1,0 +1,91 @@
+"""Extends a product by the steps after it: a batch normalisation, a sum and an activation, in that order."""
+
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+
+from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.linear import Linear
+from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
+from warptune_runtime.torch.passes.graph import is_call, only_user
+from warptune_runtime.torch.passes.match import Match
+
+Step = dict[str, Any]
+"""Fields of an `Epilogue`."""
+
+
+def spellings(name: str) -> list[object]:
+    """A function of `torch`, and the method as a graph names it."""
+    return [getattr(torch, name), getattr(torch.Tensor, name), name]
+
+
+_aten = torch.ops.aten
+_ACTIVATIONS: dict[object, str] = {
+    **dict.fromkeys([*spellings("relu"), *spellings("relu_"), functional.relu, _aten.relu.default], "relu"),
+    **dict.fromkeys([*spellings("sigmoid"), *spellings("sigmoid_"), functional.sigmoid], "sigmoid"),
+    **dict.fromkeys([functional.gelu, _aten.gelu.default], "gelu"),
+    functional.silu: "silu",
+}
+_SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
+_SUMS_IN_PLACE = ["add_", operator.iadd]
+_DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d]
+
+
+def with_epilogues(match: Match, claimed: Collection[fx.Node]) -> list[Match]:
+    """The match with each epilogue that it could have, from the longest to none."""
+    found = [match]
+    for read in (_norm, _sum, activation) if isinstance(match.call, Linear | Conv) else ():
+        if longer := _extended(found[-1], read, claimed):
+            found.append(longer)
+    return found[::-1]
+
+
+def _extended(
+    match: Match, read: Callable[[fx.Node, fx.Node], Step | None], claimed: Collection[fx.Node]
+) -> Match | None:
+    nodes, place = list(match.nodes), match.place
+    while (user := only_user(nodes[-1])) and user not in claimed and is_call(user):
+        nodes.append(user)
+        if user.target in _DROPOUTS and arguments_of(user)["training"] is False:
+            continue
+        if (step := read(user, nodes[-2])) is None:
+            return None
+        if len(user.all_input_nodes) > 1:
+            # The kernel then runs later than the product did, and reads the product's operands only there.
+            if not nothing_writes(place, user, nodes):
+                return None
+            place = user
+        call = match.call._replace(epilogue=match.call.epilogue._replace(**step))
+        return replace(match, call=call, nodes=nodes, place=place)
+    return None
+
+
+def _norm(node: fx.Node, value: fx.Node) -> Step | None:
+    if node.target is not functional.batch_norm:
+        return None
+    given = arguments_of(node)
+    norm = tuple(given[name] for name in ("running_mean", "running_var", "weight", "bias"))
+    if given["input"] is not value or given["training"] is not False or None in norm:
+        return None
+    return {"norm": norm, "epsilon": given["eps"]}
+
+
+def _sum(node: fx.Node, value: fx.Node) -> Step | None:
+    if node.kwargs or len(node.args) != 2 or len(node.all_input_nodes) != 2:
+        return None
+    first, second = node.args
+    if node.target in _SUMS or (node.target in _SUMS_IN_PLACE and first is value):
+        return {"addend": second if first is value else first}
+    return None
+
+
+def activation(node: fx.Node, value: fx.Node) -> Step | None:
+    name = _ACTIVATIONS.get(node.target)
+    if name is None or node.all_input_nodes != [value] or node.kwargs.keys() - {"inplace", "approximate"}:
+        return None
+    return {"activation": "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name}

@@ -1,0 +1,98 @@
+"""Has Inductor call a kernel as it calls cuBLAS: directly, into buffers that it plans itself.
+
+Through PyTorch's dispatcher, a Python op takes more host time than the launch does. A convolution's result
+has PyTorch's strides in the graph. Inductor stores it channels-last, and copies it only where those can be seen.
+"""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from warptune_runtime.torch.dispatch.launcher import Callee
+from warptune_runtime.torch.passes.channels_last_copies import nhwc_copy, wants_copy
+from warptune_runtime.torch.passes.dependent_launch import make_kernels_wait
+from warptune_runtime.torch.private_inductor import V, config, extern_kernels, ir, lowering
+
+_callees: dict[str, Callee] = {}
+
+
+def _function_name(name: str) -> str:
+    return f"warptune_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def publish(name: str, callee: Callee) -> None:
+    """Generated code looks the function up by name at each call."""
+    _callees[name], launch = callee, callee.launch
+    if callee.needs_workspace:
+        setattr(extern_kernels, _function_name(name), lambda space, *inputs, out: launch(inputs, out, space))
+    else:
+        setattr(extern_kernels, _function_name(name), lambda *inputs, out: launch(inputs, out, None))
+
+
+def _lower_run(name: str, inputs: Sequence[Any]) -> Any:
+    if config.triton.enable_pdl:
+        make_kernels_wait()
+    if V.graph.cpp_wrapper:
+        return lowering.fallback_handler(torch.ops.warptune.run.default, False)(name, inputs)
+    callee, device = _callees[name], inputs[0].get_device()
+    shape = [ir.sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size())]
+    arguments = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each)) for each in inputs]
+    if callee.needs_workspace:
+        workspace = lowering.empty_strided(
+            [max(1, callee.workspace_bytes)], [1], dtype=torch.uint8, device=device
+        )
+        arguments.insert(0, ir.ExternKernel.realize_input(workspace))
+    layout = ir.FixedLayout(device, getattr(torch, callee.output.dtype), shape)
+    call = ir.ExternKernelOut(layout, arguments, python_kernel_name=f"extern_kernels.{_function_name(name)}")
+    return ir.TensorBox.create(call)
+
+
+def _addresses_a_view(graph: fx.Graph) -> bool:
+    """Inductor gives `as_strided` the strides that it expects, unless a view stands between."""
+    return any(
+        "as_strided" in str(node.target) and _is_view(node.args[0])
+        for node in graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def _is_view(node: fx.Node) -> bool:
+    return bool(getattr(node.target, "is_view", False)) or getattr(node.target, "__name__", "") == "getitem"
+
+
+def _nhwc(images: Any, node: fx.Node, copies: bool) -> Any:
+    if wants_copy(images, node):
+        return nhwc_copy(images)
+    # Before the permutation, which would settle the layout of a buffer that has none yet.
+    stored = ir.ExternKernel.require_channels_last(lowering.clone(images) if copies else images)
+    return lowering.permute(
+        stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored), [0, 2, 3, 1]
+    )
+
+
+def _vector(vector: Any, node: fx.Node) -> Any:
+    """Inductor inlines a short frozen one, and would write it out at every call."""
+    if node.op != "get_attr" or ir.is_storage_and_layout(vector):
+        return vector
+    return V.graph.add_tensor_constant(operator.attrgetter(node.target)(V.graph.module), node.target)
+
+
+def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool) -> Any:
+    copies = is_planar and _addresses_a_view(V.graph.current_node.graph)
+    given = zip(inputs, V.graph.current_node.args[1], strict=True)
+    operands = [
+        _nhwc(each, node, copies) if len(each.get_size()) == 4 else _vector(each, node)
+        for each, node in given
+    ]
+    out = lowering.permute(_lower_run(kernel, operands), [0, 3, 1, 2])
+    if copies:
+        return ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(out))
+    return out
+
+
+lowering.register_lowering(torch.ops.warptune.convolve.default, type_promotion_kind=None)(_lower_convolve)
+lowering.register_lowering(torch.ops.warptune.run.default, type_promotion_kind=None)(_lower_run)
