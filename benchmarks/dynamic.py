@@ -1,6 +1,6 @@
 """Bundles for a range of m, beside kernels tuned for single values of m and the vendor's.
 
-    python -m benchmarks.dynamic [FOLDER]
+    python -m benchmarks.dynamic FOLDER
 
 The ranges are tuned first, from an empty database. FOLDER keeps the single kernels for the next run.
 """
@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -22,7 +21,8 @@ from warptune.backend import open_backend
 from warptune.jobs import tune_on
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.job import JobOptions
-from warptune_schemas.workload import Matmul, Range
+from warptune_schemas.operation import Range
+from warptune_schemas.workload import Matmul
 from warptune_tuner.kernels.template import Built
 
 SHAPES = ((4096, 4096), (3072, 768), (4096, 14336))
@@ -45,24 +45,23 @@ def unpacked(bundle, folder):
     return Built(place, bundle.manifest.workspace_bytes)
 
 
-def tune_ranges(workloads, home, trials):
+def tune_ranges(workloads, home):
     os.environ["WARPTUNE_HOME"] = str(home)
     with open_backend() as backend:
         # A first job waits for the prior's fit and for PyTorch to load.
         tune_on(backend, Matmul(m=64, n=64, k=64, dtype="float16"), JobOptions(trials=1), False)
         for workload in workloads:
             start = time.monotonic()
-            kernel = tune_on(backend, workload, JobOptions(trials=trials), False)
+            kernel = tune_on(backend, workload, JobOptions(), False)
             seconds, buckets = time.monotonic() - start, len(kernel.record.buckets or ())
             print(f"{workload}: {buckets} buckets in {seconds:.1f} s", flush=True)
             yield workload, kernel.bundle
 
 
-def tune_singles(workloads, folder, trials):
+def tune_singles(workloads, folder):
     listing = folder / "workloads.json"
     listing.write_text(json.dumps([each.model_dump(mode="json") for each in workloads]))
     command = [sys.executable, "-m", "warptune", "tune", listing, "--json", "--out", folder / "bundles"]
-    command += ["--trials", str(trials)] if trials is not None else []
     records = subprocess.check_output(command, env=os.environ | {"WARPTUNE_HOME": str(folder / "home")})
     bundles = [read_bundle(Path(record["path"])) for record in json.loads(records)]
     return {bundle.manifest.record.workload: bundle for bundle in bundles}
@@ -81,27 +80,18 @@ def summary(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, nargs="?", help="default: none is kept")
-    parser.add_argument("--trials", type=int, help="for each workload")
-    parser.add_argument("--sizes", type=int, nargs="+", help="the single values of m; default: random ones")
-    parser.add_argument("--count", type=int, default=30, help="random values of m for each shape")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--sizes", type=int, default=30, help="values of m for each shape")
     parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("N", "K"))
     options = parser.parse_args()
-    span = Range(min=1, max=max(options.sizes)) if options.sizes else SPAN
-    ranges = [Matmul(m=span, n=n, k=k, dtype="bfloat16") for n, k in options.shape or SHAPES]
+    options.folder.mkdir(parents=True, exist_ok=True)
+    ranges = [Matmul(m=SPAN, n=n, k=k, dtype="bfloat16") for n, k in options.shape or SHAPES]
     invariant = [each.model_copy(update={"batch_invariant": True}) for each in ranges]
-    singles = {
-        each: list(map(each.at, options.sizes or random_sizes(each, options.count))) for each in ranges
-    }
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+    singles = {each: list(map(each.at, random_sizes(each, options.sizes))) for each in ranges}
+    with tempfile.TemporaryDirectory() as name, (options.folder / "times.jsonl").open("w") as lines:
         scratch = Path(name)
-        folder = options.folder or scratch
-        folder.mkdir(parents=True, exist_ok=True)
-        lines = stack.enter_context((folder / "times.jsonl").open("w"))
-        bundles = dict(
-            tune_ranges([*ranges, *invariant], folder / f"ranges-{time.time_ns()}", options.trials)
-        )
-        bundles |= tune_singles([each for own in singles.values() for each in own], folder, options.trials)
+        bundles = dict(tune_ranges([*ranges, *invariant], options.folder / f"ranges-{time.time_ns()}"))
+        bundles |= tune_singles([each for own in singles.values() for each in own], options.folder)
         from warptune_tuner.measure.cuda.bench import CudaBench
 
         bench = CudaBench(0)

@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from warptune_schemas.workload import Moe, Workload
+from warptune_schemas.experts import Moe
+from warptune_schemas.workload import Workload
 from warptune_tuner.measure.routing import Routing, draw_routing, group_rows
 
 

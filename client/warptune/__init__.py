@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from warptune import torch as torch
     from warptune.client import Client
-    from warptune.errors import ArgumentError, InputFileError, OfflineWarning, ServerError, TuningError
+    from warptune.errors import InputFileError, OfflineWarning, ServerError, TuningError
     from warptune.inputs.models import workloads
     from warptune.packing import pack, unpack
     from warptune.tuning import tune
+    from warptune_runtime.errors import ArgumentError
     from warptune_runtime.kernel import Kernel, load
     from warptune_schemas.bundle import BundleError
     from warptune_schemas.errors import InvalidWorkloadError, UnsupportedWorkloadError, WarptuneError
@@ -24,9 +25,10 @@ __all__ = [
 
 _HOMES = {
     "warptune.client": ("Client",),
-    "warptune.errors": ("ArgumentError", "InputFileError", "OfflineWarning", "ServerError", "TuningError"),
+    "warptune.errors": ("InputFileError", "OfflineWarning", "ServerError", "TuningError"),
     "warptune.inputs.models": ("workloads",),
     "warptune.packing": ("pack", "unpack"),
+    "warptune_runtime.errors": ("ArgumentError",),
     "warptune_runtime.kernel": ("Kernel", "load"),
     "warptune.tuning": ("tune",),
     "warptune_schemas.bundle": ("BundleError",),

@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager
 
 from warptune.jobs import Backend
 
-__all__ = ["Backend", "open_backend", "open_tuner"]
-
 
 def open_backend(server: str | None = None) -> AbstractContextManager[Backend]:
     """A client of `server` or of WARPTUNE_SERVER; with neither, the local database and devices."""

@@ -1,11 +1,6 @@
 """Errors of the Python interface and the command line."""
 
-from warptune_runtime.errors import ArgumentError as ArgumentError
-from warptune_runtime.errors import CheckpointError as CheckpointError
-from warptune_runtime.errors import MissError as MissError
 from warptune_runtime.errors import MissingExtraError as MissingExtraError
-from warptune_runtime.errors import MissWarning as MissWarning
-from warptune_runtime.errors import PackError as PackError
 from warptune_schemas.errors import WarptuneError
 
 

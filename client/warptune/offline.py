@@ -9,7 +9,7 @@ from pathlib import Path
 
 from warptune.client import PASSING_STATUSES, Client, for_own_gpu
 from warptune.errors import OfflineWarning, ServerError
-from warptune.saving import write_atomically
+from warptune_runtime.saving import write_atomically
 from warptune_schemas.bundle import BundleError, read_bundle
 from warptune_schemas.job import Job, JobRequest
 from warptune_schemas.record import KernelRecord

@@ -1,11 +1,8 @@
-"""Names and writes the files that commands leave."""
+"""Names the files that commands leave."""
 
 import re
 
-from warptune_runtime.saving import replacing, write_atomically
 from warptune_schemas.record import KernelRecord
-
-__all__ = ["file_stem", "replacing", "write_atomically"]
 
 
 def file_stem(record: KernelRecord) -> str:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from warptune.saving import write_atomically
+from warptune_runtime.saving import write_atomically
 from warptune_schemas import preparing, weights
 from warptune_schemas.bundle import LIBRARY, Bundle, BundleError
 from warptune_schemas.errors import CompileError

@@ -1,30 +1,16 @@
-"""`tune`, and the calls that run many jobs."""
+"""`tune`, which returns the best kernel for one workload."""
 
 from collections.abc import Sequence
 
 from warptune.backend import open_tuner
 from warptune.jobs import (
-    JOBS_IN_FLIGHT,
-    Model,
-    Result,
-    Task,
-    Watcher,
     WorkloadLike,
     as_workload,
     checked,
-    fetch_kernel,
-    run_jobs,
-    tune_all,
     tune_on,
-    tuning_task,
 )
 from warptune_runtime.kernel import Kernel
 from warptune_schemas.job import JobOptions
-
-__all__ = [
-    "JOBS_IN_FLIGHT", "Model", "Result", "Task", "Watcher", "WorkloadLike",
-    "as_workload", "checked", "fetch_kernel", "run_jobs", "tune", "tune_all", "tune_on", "tuning_task",
-]  # fmt: skip
 
 
 def tune(

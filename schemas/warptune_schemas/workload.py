@@ -17,8 +17,7 @@ from pydantic import (
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import InvalidWorkloadError
-from warptune_schemas.experts import GroupedMatmul as GroupedMatmul
-from warptune_schemas.experts import Moe as Moe
+from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.fields import (
     MAX_EXTENT,
     AnyCase,
@@ -28,12 +27,8 @@ from warptune_schemas.fields import (
     at_most,
 )
 from warptune_schemas.operation import Extent, Operation, lower_names
-from warptune_schemas.operation import Range as Range
 from warptune_schemas.quantisable import Quantisable
-from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
-from warptune_schemas.steps import Activation as Activation
-from warptune_schemas.steps import Epilogue as Epilogue
-from warptune_schemas.steps import Step as Step
+from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Activation, Epilogue, Reach, Step
 from warptune_schemas.weights import UNIT_ROWS, WeightLayout
 
 MAX_CHAIN_WIDTH = 256

@@ -12,7 +12,6 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from warptune_schemas.device import Device, canonical_arch
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.job import ImportReport
-from warptune_schemas.lines import MAX_LINE_BYTES as MAX_LINE_BYTES
 from warptune_schemas.lines import limited_lines
 from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.record import ID_PATTERN, MAX_BUCKETS, KernelRecord

@@ -16,7 +16,6 @@ from warptune_schemas.problem import InvalidRequestError
 from warptune_service.api.app import create_app
 from warptune_service.fleet.cluster import Cluster
 from warptune_service.jobs.helper import Helper, StallWatch
-from warptune_service.jobs.priors import shipped_archs
 from warptune_service.jobs.workers import describe_workers
 from warptune_service.logs import configure_logs
 from warptune_service.memory import return_freed_memory
@@ -24,6 +23,7 @@ from warptune_service.service import Service
 from warptune_service.settings import Settings, connect_host
 from warptune_service.store.tokens import new_secret
 from warptune_tuner.measure import process
+from warptune_tuner.search.shipped import shipped_archs
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import warptune
-from warptune.tuning import tune_all
+from warptune.jobs import tune_all
 from warptune_schemas.job import BatchRequest, JobOptions, JobRequest
 from warptune_schemas.workload import parse_workload
 from warptune_service.proxies import proxy_for

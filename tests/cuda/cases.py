@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from benchmarks.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 from tests.cuda.harness import BY_NAME
 
+from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate
-from warptune_schemas.workload import Conv2d, GroupedMatmul, Matmul, MatmulChain, Moe
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.experts import expert_product
 from warptune_tuner.kernels.space import Space

@@ -6,8 +6,8 @@ from tests.cuda.cases import CASES
 
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.template import Built
+from warptune_tuner.measure.builder import Builder
 from warptune_tuner.measure.cuda.gpu import Gpu
-from warptune_tuner.measure.runner import Builder
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from tests.cuda.cases import case, chain, conv, matmul
 from warptune_schemas import dtypes
 from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_schemas.workload import parse_workload
+from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.cuda.load.layout import tma_problem
 from warptune_tuner.kernels.cuda.problem import problem_of
@@ -20,7 +21,7 @@ from warptune_tuner.kernels.cuda.scheduler.patches import vectors
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
 from warptune_tuner.kernels.cuda.templates.chain_kernel import weight_row
-from warptune_tuner.kernels.registry import buckets, check_supported
+from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
 

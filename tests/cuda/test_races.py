@@ -12,7 +12,8 @@ from benchmarks.operands import Operands
 from tests.cuda.cases import DIRECTED
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from warptune_schemas.workload import GroupedMatmul, Matmul, Moe
+from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.workload import Matmul
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.measure.cuda import tensors
 from warptune_tuner.measure.cuda.timer import Pace

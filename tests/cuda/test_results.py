@@ -8,7 +8,7 @@ from tests.cuda.cases import CASES, DIRECTED, case, conv, matmul, stem
 from tests.cuda.harness import BY_NAME, run, run_and_compare
 
 from warptune_schemas.dtypes import DType, OutDType
-from warptune_schemas.workload import Step
+from warptune_schemas.steps import Step
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.cost import TRIGGERS
 from warptune_tuner.kernels.cuda.epilogue.layout import STORES

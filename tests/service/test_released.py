@@ -12,12 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.service.scripted import CPU, request, serving, tune
+from tests.service.scripted import request, serving
 
 import warptune
 from warptune_schemas.device import Device
 from warptune_schemas.record import KernelFilter
-from warptune_tuner.devices import Slot
 
 FIXTURES = Path(__file__).with_name("fixtures")
 EXPORT = gzip.decompress((FIXTURES / "released-export-1.jsonl.gz").read_bytes()).splitlines()
@@ -88,14 +87,3 @@ def test_its_unfinished_job_is_joined_and_resumed(before, settings, script):
         server.add_worker(Device.model_validate_json(spec))
         job = server.service.wait(queued["id"], timeout=60)
     assert (queued["trials_done"], job.state, job.trials_done) == (2, "succeeded", 4)
-
-
-def test_its_names_for_workers_and_searchers_still_serve(server, settings):
-    from warptune_service.jobs import advisor, stations
-
-    service = server.service
-    with closing(stations.LocalStation(Slot(CPU), settings.cache_dir)) as station:
-        service.executor.pool.add(station)
-        assert tune(service).kernel.hardware == station.worker.hardware
-    with closing(advisor.ServerAdvisor(service.store, settings.database, lambda: False)) as searcher:
-        assert searcher.predict(request().workload, CPU)

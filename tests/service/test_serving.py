@@ -23,10 +23,11 @@ import warptune
 from warptune_service.fleet.certificates import Authority, new_key
 from warptune_service.fleet.scheduler import keep_off_the_internet
 from warptune_service.health import server_is_healthy, worker_is_healthy
-from warptune_service.jobs.priors import edition, shipped_archs
+from warptune_service.jobs.priors import edition
 from warptune_service.settings import Settings
 from warptune_service.store import Store
 from warptune_tuner.search import shipped_trials
+from warptune_tuner.search.shipped import shipped_archs
 
 
 def unverified():

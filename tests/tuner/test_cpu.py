@@ -9,17 +9,19 @@ import numpy as np
 import pytest
 import tvm_ffi
 
+from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.processor import can_run
 from warptune_schemas import dtypes
-from warptune_schemas.steps import GATES
+from warptune_schemas.operation import Range
+from warptune_schemas.steps import GATES, Step
 from warptune_schemas.weights import FORMATS
-from warptune_schemas.workload import Matmul, Range, Step, parse_workload
-from warptune_tuner.devices import cpu_can_run, device_for
+from warptune_schemas.workload import Matmul, parse_workload
+from warptune_tuner.devices import device_for
+from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cpu.build import build
-from warptune_tuner.kernels.registry import buckets
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.cpu import CpuBench
-from warptune_tuner.measure.inputs import numpy_dtype
 
 # Three threads, whatever the host has, so that blocks are shared unevenly.
 CPU = device_for("cpu").model_copy(update={"cores": 3})
@@ -121,7 +123,7 @@ def test_a_random_schedule_is_right(workload, tmp_path):
         assert check.error_to_bound == 0
 
 
-@pytest.mark.skipif(not cpu_can_run(CPU.model_copy(update={"isa": "x86-64"})), reason="needs x86-64")
+@pytest.mark.skipif(not can_run("x86-64"), reason="needs x86-64")
 def test_the_oldest_instruction_set_converts_float16(tmp_path):
     workload = Matmul(m=9, n=33, k=20, dtype="float16", epilogue=("bias",))
     built = random_build(workload, tmp_path, CPU.model_copy(update={"isa": "x86-64"}))

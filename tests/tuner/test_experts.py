@@ -8,7 +8,8 @@ from tests.tuner.test_cpu import loaded
 
 from warptune_runtime.kernel import prepare_inputs
 from warptune_schemas.errors import InvalidWorkloadError
-from warptune_schemas.workload import GroupedMatmul, Matmul, Moe, parse_workload
+from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.workload import Matmul, parse_workload
 from warptune_tuner.measure.inputs import make_case
 from warptune_tuner.measure.reference import compare, expected
 from warptune_tuner.measure.routing import draw_routing

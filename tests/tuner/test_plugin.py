@@ -16,7 +16,8 @@ from warptune_tuner.kernels import plugins, registry
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
-from warptune_tuner.measure.runner import Builder, Runner
+from warptune_tuner.measure.builder import Builder
+from warptune_tuner.measure.runner import Runner
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 MATMUL = Matmul(m=130, n=200, k=1000, dtype="float16")

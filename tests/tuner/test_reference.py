@@ -6,10 +6,11 @@ import math
 import numpy as np
 import pytest
 
+from warptune_runtime.dtypes import numpy_dtype
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
-from warptune_tuner.measure.inputs import numpy_dtype, pack, unpack
-from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected, make_inputs
+from warptune_tuner.measure.inputs import make_inputs, pack, unpack
+from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected
 
 
 def inputs_for(workload, small=False):

@@ -14,10 +14,14 @@ import pytest
 from tests.tuner.plugging import installed
 
 from warptune_schemas.errors import CompileError, HostFaultError
+from warptune_schemas.operation import Range
 from warptune_schemas.trial import Candidate
-from warptune_schemas.workload import Matmul, Range
+from warptune_schemas.workload import Matmul
 from warptune_tuner import devices, search
-from warptune_tuner.measure.runner import Builder, CancelledError, NoKernelError, Outcome, Runner
+from warptune_tuner.measure.builder import Builder
+from warptune_tuner.measure.outcome import NoKernelError, Outcome
+from warptune_tuner.measure.process import CancelledError
+from warptune_tuner.measure.runner import Runner
 
 SLOT = devices.local_slots("cpu")[0]
 WORKLOAD = Matmul(m=24, n=40, k=56, dtype="int8")

@@ -9,11 +9,13 @@ import pytest
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.operation import Range
 from warptune_schemas.trial import Trial
-from warptune_schemas.workload import Matmul, Range
+from warptune_schemas.workload import Matmul
 from warptune_tuner import search
+from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cuda.arch import reference_device
-from warptune_tuner.kernels.registry import buckets, check_supported, template_version
+from warptune_tuner.kernels.registry import check_supported, template_version
 from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.builder import covers

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib import metadata
 
+from warptune_runtime.processor import cpu_device
 from warptune_schemas.device import Device, canonical_arch
 from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_tuner.kernels.cpu import host
@@ -19,7 +20,7 @@ class Slot:
 def local_slots(arch: str | None = None) -> list[Slot]:
     """This host's GPUs, else its CPU. With `arch`, only devices of that arch, which may be none."""
     wanted = canonical_arch(arch) if arch else None
-    cpu = [Slot(host.cpu_device())]
+    cpu = [Slot(cpu_device())]
     if wanted == "cpu":
         return cpu
     from warptune_runtime.driver import gpus
@@ -39,11 +40,6 @@ def device_for(arch: str) -> Device:
     from warptune_tuner.kernels.cuda.arch import reference_device
 
     return reference_device(arch)
-
-
-def cpu_can_run(device: Device) -> bool:
-    """Whether a library built for this model of CPU runs here."""
-    return host.can_run(device.isa)
 
 
 def toolchain(device: Device) -> dict[str, str]:

@@ -12,13 +12,13 @@ from typing import Annotated, Any
 
 import typer
 
-from warptune.backend import Backend, open_backend
+from warptune.backend import open_backend
 from warptune.cli import show
 from warptune.cli.options import Budget, Json, Selection, Server
 from warptune.cli.tune import exit_for, read_listing
 from warptune.errors import TuningError
 from warptune.inputs.listing import Entry, Listing
-from warptune.jobs import JOBS_IN_FLIGHT, Result, run_jobs, tuning_tasks
+from warptune.jobs import JOBS_IN_FLIGHT, Backend, Result, run_jobs, tuning_tasks
 from warptune.progress import Progress
 from warptune_schemas.job import Job, JobOptions, RevalidateRequest
 from warptune_schemas.record import KernelRecord

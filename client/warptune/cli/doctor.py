@@ -15,6 +15,7 @@ from warptune.cli import show
 from warptune.cli.options import Json, Server
 from warptune.standalone import find_nvcc
 from warptune_runtime.library import local_gpus
+from warptune_runtime.processor import cpu_device
 from warptune_schemas.bundle import this_host
 from warptune_schemas.errors import HostFaultError, WarptuneError
 from warptune_tuner.kernels.cpu import host
@@ -88,7 +89,7 @@ def _version(package: str) -> str | None:
 
 
 def _cpu() -> str:
-    device = host.cpu_device()
+    device = cpu_device()
     return f"{device.key}, {device.cores} cores, {device.memory_bytes / 2**30:.0f} GiB"
 
 

@@ -11,24 +11,18 @@ import typer
 from warptune.backend import open_backend
 from warptune.cli import show
 from warptune.cli.options import Json, Server
-from warptune.saving import replacing
 from warptune.standalone import build_library, find_nvcc, write_sources
+from warptune_runtime.saving import replacing
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.record import ID_PATTERN
 
 
 def export(
     file: Annotated[Path | None, typer.Argument(help="Default: standard output.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", "--output", hidden=True)] = None,
     server: Server = None,
 ) -> None:
     """Write every kernel record and trial as JSON Lines."""
-    file = file or out
-    target = (
-        contextlib.nullcontext(sys.stdout.buffer)
-        if file in (None, Path("-"))
-        else replacing(Path(file or ""))
-    )
+    target = replacing(file) if file and file != Path("-") else contextlib.nullcontext(sys.stdout.buffer)
     with open_backend(server) as backend, target as stream:
         for line in backend.export_lines():
             stream.write(line.encode())

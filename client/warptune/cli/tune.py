@@ -6,15 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from warptune.backend import Backend, open_backend, open_tuner
+from warptune.backend import open_backend, open_tuner
 from warptune.cli import show
 from warptune.cli.options import Budget, DeviceName, Json, Packing, Selection, Server
 from warptune.cli.pack import tune_pack
 from warptune.errors import InputFileError, TuningError
 from warptune.inputs.listing import Listing
-from warptune.jobs import Result, checked, is_general, run_jobs, tuning_tasks
+from warptune.jobs import Backend, Result, checked, is_general, run_jobs, tuning_tasks
 from warptune.progress import Progress
-from warptune.saving import file_stem, write_atomically
+from warptune.saving import file_stem
+from warptune_runtime.saving import write_atomically
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.job import BatchRequest, Job, JobOptions, RevalidateRequest
 from warptune_schemas.model import MAX_NAMES
@@ -146,7 +147,7 @@ def workloads(selection: Selection, as_json: Json = False) -> None:
 def revalidate(
     arch: Annotated[str | None, typer.Option(help="Only kernels of this arch.")] = None,
     device: DeviceName = None,
-    force: Annotated[bool, typer.Option("--force", "--all", help="Retime up-to-date kernels too.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Retime up-to-date kernels too.")] = False,
     server: Server = None,
     as_json: Json = False,
 ) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from warptune.inputs.blas import row_major
 from warptune.inputs.nearest import FP8_STAND_INS
 from warptune_schemas.dtypes import BITS, canonical_dtype
+from warptune_schemas.experts import Moe
 from warptune_schemas.weights import FORMATS
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Moe
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 
 FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields, *Moe.model_fields}
 ABOUT = {"name", "group", "count"}

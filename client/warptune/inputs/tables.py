@@ -7,11 +7,9 @@ from typing import Any
 
 from warptune.errors import InputFileError
 from warptune.inputs.cells import parse_cell
-from warptune.inputs.columns import ABOUT, FIELDS, IGNORED, columns_of, fields_named, in_our_words, keys_of
+from warptune.inputs.columns import ABOUT, IGNORED, columns_of, fields_named, in_our_words, keys_of
 from warptune.inputs.listing import Difference, Remarks
 from warptune.inputs.text import KINDS
-
-__all__ = ["FIELDS", "parse_cell", "read_table"]
 
 _BLANKS = {"", "-", "n/a", "na", "#n/a", "null", "nan", "none"}
 _DELIMITERS = "\t;|, "

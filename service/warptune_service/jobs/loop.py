@@ -23,7 +23,8 @@ from warptune_service.store import Store
 from warptune_service.store.jobs import Claim, JobLostError, Progress
 from warptune_service.store.kernels import Entry
 from warptune_tuner import search
-from warptune_tuner.kernels.registry import buckets, check_supported
+from warptune_tuner.kernels.buckets import buckets
+from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.measure.outcome import Outcome
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,6 @@ from warptune_service.store.trials import StoredPrior
 from warptune_tuner import search
 from warptune_tuner.kernels.registry import templates
 from warptune_tuner.search import shipped
-from warptune_tuner.search.shipped import shipped_archs as shipped_archs
 
 log = logging.getLogger(__name__)
 

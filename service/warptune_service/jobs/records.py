@@ -11,9 +11,10 @@ from typing import Any
 
 from warptune_schemas.bundle import LIBRARY, make_manifest, pack_bundle
 from warptune_schemas.device import Device
+from warptune_schemas.operation import Range
 from warptune_schemas.record import Bucket, KernelRecord
 from warptune_schemas.trial import Candidate, Trial
-from warptune_schemas.workload import Range, Workload
+from warptune_schemas.workload import Workload
 from warptune_service.store.kernels import Entry, NewKernel
 from warptune_tuner.kernels.registry import is_comparable, template_version, templates
 from warptune_tuner.kernels.space import Space, identity

@@ -14,8 +14,8 @@ from markupsafe import Markup
 
 from warptune_schemas import dtypes
 from warptune_schemas.job import JobState
+from warptune_schemas.steps import Activation, Step
 from warptune_schemas.weights import WeightDType
-from warptune_schemas.workload import Activation, Step
 from warptune_service.spelling import OPERATIONS
 from warptune_service.web import charts
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
-from warptune_schemas.workload import GroupedMatmul, Moe
+from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups
 from warptune_tuner.kernels.views import Address, Matrix, round_up
 

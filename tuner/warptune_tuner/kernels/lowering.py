@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import lru_cache, partial, singledispatch
 
 from warptune_schemas import dtypes
+from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
-from warptune_schemas.workload import Conv2d, GroupedMatmul, Matmul, MatmulChain, Moe, Workload
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
 from warptune_tuner.kernels.experts import ExpertProduct, expert_product, placed_in_layer
 from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, StepOperand
 from warptune_tuner.kernels.views import (

@@ -9,7 +9,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.errors import HostFaultError, UnsupportedWorkloadError
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import MatmulChain, Workload
-from warptune_tuner.kernels.buckets import buckets as buckets
+from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cpu.template import TEMPLATES as CPU_TEMPLATES
 from warptune_tuner.kernels.cuda.arch import unsupported_types
 from warptune_tuner.kernels.plugins import plugin_templates

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from warptune_schemas.steps import GATES, STEP_ARGUMENTS
-from warptune_schemas.steps import Reach as Reach
+from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 
 Expr = Any
 

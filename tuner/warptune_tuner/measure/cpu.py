@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
+from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.processor import cpu_device
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC
@@ -20,8 +21,8 @@ from warptune_schemas.trial import Check
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.bench import Contest, Timing, passed_checks
-from warptune_tuner.measure.inputs import Array, make_case, numpy_dtype
-from warptune_tuner.measure.reference import compare, expected, make_inputs
+from warptune_tuner.measure.inputs import Array, make_case, make_inputs
+from warptune_tuner.measure.reference import compare, expected
 from warptune_tuner.measure.routing import Routing, routings
 
 _GUARD_BYTES = 4096

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptune_runtime.dtypes import numpy_dtype as numpy_dtype
+from warptune_runtime.dtypes import numpy_dtype
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
+from warptune_schemas.experts import Moe
 from warptune_schemas.preparing import split_prepared
-from warptune_schemas.workload import Matmul, MatmulChain, Moe, Workload
+from warptune_schemas.workload import Matmul, MatmulChain, Workload
 from warptune_tuner.measure.routing import Routing, draw_routing
 from warptune_tuner.measure.weights import drawn_weights
 

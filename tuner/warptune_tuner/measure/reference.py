@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from warptune_runtime.dtypes import numpy_dtype
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
+from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.quantisable import SCALE_BLOCK
 from warptune_schemas.steps import GATES
-from warptune_schemas.workload import Conv2d, GroupedMatmul, Matmul, MatmulChain, Moe, Workload
-from warptune_tuner.measure.inputs import Array, make_inputs, numpy_dtype, unpack
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
+from warptune_tuner.measure.inputs import Array, unpack
 from warptune_tuner.measure.routing import group_rows
-
-__all__ = ["FLOAT32", "TENSOR_CORES", "Arithmetic", "compare", "expected", "make_inputs"]
 
 _FLOAT32_ROUNDING = 2.0**-24
 _STEEPEST_ACTIVATION = 1.13

@@ -5,7 +5,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from warptune_schemas.workload import GroupedMatmul, Moe, Workload
+from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.workload import Workload
 
 Routing = Literal["uniform", "skewed", "all-to-one"]
 

@@ -18,12 +18,10 @@ from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.bench import Timing
 from warptune_tuner.measure.builder import BUILD_SECONDS, Builder, Failure, known_good, result, shared_kernels
 from warptune_tuner.measure.final import VENDOR_SECONDS, Final
-from warptune_tuner.measure.outcome import Choice, NoKernelError, Outcome
+from warptune_tuner.measure.outcome import Outcome
 from warptune_tuner.measure.pool import builder_count
 from warptune_tuner.measure.process import POLL_SECONDS, CancelledError
 from warptune_tuner.measure.remote import RemoteBench
-
-__all__ = ["Batch", "Builder", "CancelledError", "Choice", "NoKernelError", "Outcome", "Runner"]
 
 RUN_SECONDS = 20.0
 """The deadline of a small workload's trial."""

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_schemas import dtypes
+from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Moe, Workload
+from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.steps import STEPS

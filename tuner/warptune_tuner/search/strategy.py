@@ -8,7 +8,8 @@ from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_schemas.trial import Candidate, Schedule, Trial
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.registry import buckets, check_supported
+from warptune_tuner.kernels.buckets import buckets
+from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import identity, space_for
 from warptune_tuner.search.bucket import BucketSearch
 from warptune_tuner.search.dispatch import contenders

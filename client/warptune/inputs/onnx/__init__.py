@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from warptune.errors import InputFileError, MissingExtraError
+from warptune.errors import InputFileError
 from warptune.inputs.listing import Listing
+from warptune_runtime.errors import MissingExtraError
 
 try:
     import onnx

@@ -12,9 +12,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx.external_data_helper import ExternalDataInfo
 
-from warptune.errors import InputFileError, MissingExtraError
+from warptune.errors import InputFileError
 from warptune.inputs.onnx.graph import RANDOM, attributes, free_inputs
 from warptune.inputs.onnx.loading import Values, data_file, external_tensors
+from warptune_runtime.errors import MissingExtraError
 
 _DTYPES = {"float": "float32", "double": "float64"}
 

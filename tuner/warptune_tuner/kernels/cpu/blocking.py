@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from warptune_schemas.device import Device
-from warptune_schemas.workload import MatmulChain, Moe, Workload
+from warptune_schemas.experts import Moe
+from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.views import ceil_div, round_up
 

@@ -7,7 +7,7 @@ import tvm
 from tvm import tirx
 
 from warptune_schemas import dtypes
-from warptune_schemas.workload import Moe
+from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.cpu import operands
 from warptune_tuner.kernels.cpu.blocking import Blocking, layers
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from warptune_schemas.workload import Moe
+from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.cpu import operands
 from warptune_tuner.kernels.cpu.blocks import Blocks, Sink, ceil_div, span
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index

@@ -1,13 +1,10 @@
-"""This machine's processor and C compiler."""
+"""This machine's C compiler."""
 
 import functools
 import shutil
 import subprocess
 
-from warptune_runtime.processor import can_run, cpu_device, usable_cores
 from warptune_schemas.errors import HostFaultError
-
-__all__ = ["can_run", "compiler", "compiler_version", "cpu_device", "usable_cores"]
 
 
 def compiler() -> str:

@@ -6,7 +6,8 @@ from typing import Any
 from tvm import tirx
 
 from warptune_schemas import dtypes
-from warptune_schemas.workload import MatmulChain, Moe, Workload
+from warptune_schemas.experts import Moe
+from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cpu import operands
 from warptune_tuner.kernels.cpu.blocking import Blocking
 from warptune_tuner.kernels.cpu.blocks import Blocks, Sink, ceil_div, pointer_to, span

@@ -1,5 +1,1 @@
 """GPU kernels, composed of a tile scheduler, operand loaders, a multiply, a main loop and an epilogue."""
-
-from warptune_tuner.kernels.cuda.aliases import install
-
-install()

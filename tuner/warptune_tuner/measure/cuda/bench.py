@@ -16,6 +16,7 @@ from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, PeriodicOracle, Rotation
 from warptune_tuner.measure.cuda.timer import BRIEF, Replay, Sweep, Timer, contest_pace
+from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
 from warptune_tuner.measure.routing import Routing
 
@@ -34,7 +35,7 @@ class CudaBench:
         self._timer = Timer(self._gpu)
         self._power_limit_w = driver.power_limit_w(ordinal)
         self._kept: dict[Workload, tuple[Rotation, Oracle]] = {}
-        self._kept_rivals: dict[Workload, list[vendor.Rival]] = {}
+        self._kept_rivals: dict[Workload, list[Rival]] = {}
         self._scratch = Memory(0)
 
     def _forget(self, workload: Workload) -> None:
@@ -138,7 +139,7 @@ class CudaBench:
         replays = [(rival.replay, rival.sweep) for rival in self._rivals(workload)]
         return min(self._timer.medians_us(replays, BRIEF)) if replays else None
 
-    def _rivals(self, workload: Workload) -> list[vendor.Rival]:
+    def _rivals(self, workload: Workload) -> list[Rival]:
         rotation, oracle = self._data(workload)
         if workload not in self._kept_rivals:
             self._kept_rivals[workload] = vendor.rivals(self._gpu, self._timer, workload, rotation, oracle)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warptune_schemas.errors import WrongResultError
-from warptune_schemas.workload import GroupedMatmul, Matmul, MatmulChain, Moe, Workload
+from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.workload import Matmul, MatmulChain, Workload
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.routed import routed_expectation
 from warptune_tuner.measure.cuda.tasks import chain_tasks, expect, product_task, through_fp8

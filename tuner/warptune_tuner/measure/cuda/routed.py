@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warptune_schemas.workload import GroupedMatmul, Matmul, Moe
+from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.workload import Matmul
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.tasks import Task, expect, product_task, through_fp8, type_code
 from warptune_tuner.measure.cuda.weights import dequantised, first_row

@@ -9,7 +9,8 @@ from typing import Any
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError
-from warptune_schemas.workload import MatmulChain, Moe, Workload
+from warptune_schemas.experts import Moe
+from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.views import round_up
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.oracle import Oracle

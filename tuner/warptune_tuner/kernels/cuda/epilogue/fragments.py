@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from warptune_schemas import dtypes
+from warptune_schemas.steps import Reach
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
@@ -19,7 +20,7 @@ from warptune_tuner.kernels.cuda.load.parts import part_base
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.gemm import StepOperand
-from warptune_tuner.kernels.steps import Reach, apply_steps
+from warptune_tuner.kernels.steps import apply_steps
 from warptune_tuner.kernels.views import Output
 
 Accumulator = Sequence[Sequence[Expr]]

@@ -125,11 +125,6 @@ class Tiling:
         groups = self.problem.groups
         return round_up(groups.count, 32) + 2 if groups and not groups.by_row else 0
 
-    # The names by which plug-ins of the first release read these.
-    tile_p = property(lambda self: self.tile_m)
-    tile_q = property(lambda self: self.tile_n)
-    units = property(lambda self: self.cluster_tiles)
-
     def grid(self, most_clusters: int) -> Grid:
         blocks = min(self.most_cluster_tiles, most_clusters) * self.cluster_size
         if self.problem.groups or not self.problem.dynamic:

@@ -12,8 +12,9 @@ from math import ceil
 from typing import Any
 
 from warptune_schemas.device import Device
+from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import MatmulChain, Moe, Workload
+from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.cuda.arch import (
     copies_async,
     multiply_cycles,

@@ -6,8 +6,9 @@ from itertools import product
 from typing import Any
 
 from warptune_schemas.device import Device
+from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import Moe, Workload
+from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import rates
 from warptune_tuner.kernels.cuda.cost import LAUNCH_US
 from warptune_tuner.kernels.cuda.program import Program

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
-from warptune_schemas.workload import Moe
+from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define

@@ -6,13 +6,14 @@ from functools import cache
 from itertools import product
 
 from warptune_schemas import dtypes
+from warptune_schemas.steps import Reach
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.load.neighbourhood import Element, Neighbourhood, Offset
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.templates.stencil_layout import StencilLayout
-from warptune_tuner.kernels.steps import Reach, apply_steps, operand_reaches
+from warptune_tuner.kernels.steps import apply_steps, operand_reaches
 from warptune_tuner.kernels.views import Address
 
 

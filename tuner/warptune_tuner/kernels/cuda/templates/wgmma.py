@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
+from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import Matmul, MatmulChain, Moe, Workload
+from warptune_schemas.workload import Matmul, MatmulChain, Workload
 from warptune_tuner.kernels.cuda.arch import (
     rates,
     register_limit,
