@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import warptune.torch
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODELS = [

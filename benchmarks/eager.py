@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import warptune.torch
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 
 def compare(

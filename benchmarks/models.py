@@ -33,9 +33,9 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from warptune.torch import compiled_report
-from warptune.torch.attention_graphs import simplify_attention
-from warptune.torch.compiling import compile_graph
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.frontends.backend import compile_graph
+from warptune_runtime.torch.passes.attention_calls import simplify_attention
 
 OURS = "warptune"
 _PATIENCE_S = 1800

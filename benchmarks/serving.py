@@ -19,7 +19,7 @@ from benchmarks.timing import DEVICE, race, synchronize
 from torch import nn
 
 import warptune.torch
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 TOY = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 NEW_TOKENS = 16

@@ -45,7 +45,7 @@ def _own_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def remote(url, monkeypatch):
+def remote(url, monkeypatch, _own_settings):
     """Sends what would be tuned locally to the shared server, whose child processes are running already."""
     monkeypatch.setenv("WARPTUNE_SERVER", url)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from tests.client.hosting import serving
-from tests.client.torching import Mlp, assert_served, optimize, tokens
+from tests.torch.helpers import Mlp, assert_served, optimize, tokens
 
 import warptune
 

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from warptune.backend import Backend, open_tuner
+from warptune.backend import open_tuner
 from warptune.cli import show
 from warptune.cli.options import Budget, Packing, Selection
-from warptune.errors import InputFileError, MissingExtraError, TuningError
+from warptune.errors import InputFileError, TuningError
+from warptune.jobs import Backend
+from warptune_runtime.errors import MissingExtraError
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.job import Job, JobOptions, JobRequest
 

@@ -1,6 +1,6 @@
 """Tuned kernels inside PyTorch models."""
 
-from warptune.errors import MissingExtraError
+from warptune_runtime.errors import MissingExtraError
 
 try:
     import torch  # noqa: F401

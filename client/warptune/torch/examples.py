@@ -1,4 +1,4 @@
-"""A model's example inputs, which running leaves as they are, and how far two results differ."""
+"""A model's example inputs, which running leaves as they are."""
 
 import copy
 import inspect
@@ -92,21 +92,3 @@ def _fresh(value: Any) -> Any:
             return copy.deepcopy(value)
     except TypeError:
         return value  # It holds a lock, a file or the like.
-
-
-def difference(actual: Any, expected: Any) -> float:
-    """The largest difference between two results, as a fraction of the largest expected value."""
-    ours, theirs = tree_leaves(actual), tree_leaves(expected)
-    if len(ours) != len(theirs):
-        return float("inf")
-    worst = 0.0
-    for got, want in zip(ours, theirs, strict=True):
-        if not torch.is_tensor(want) or not want.numel():
-            continue
-        if not torch.is_tensor(got) or got.shape != want.shape:
-            return float("inf")
-        got, want = got.double(), want.double()
-        agree = (got == want) | (got.isnan() & want.isnan())
-        error = (got - want).abs().masked_fill(agree, 0).nan_to_num(nan=float("inf")).max()
-        worst = max(worst, float(error / want.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)))
-    return worst

@@ -305,9 +305,8 @@ def module_workloads(module: nn.Module, example_inputs: Any, dtype: str | None) 
             part.forward = partial(recorder.run_quantised, part.forward, part.fields)  # type: ignore[method-assign]
         elif isinstance(part, QuantisedExperts) or private.is_experts(type(part)):
             part.forward = partial(recorder.run_experts, part, part.forward, dtype)
-        elif isinstance(part, nn.Linear) and torchao.is_torchao(part.weight):
-            if fields := torchao.fields_of(part.weight, part.bias):
-                part.forward = partial(recorder.run_quantised, part.forward, fields)  # type: ignore[method-assign]
+        elif isinstance(part, nn.Linear) and (fields := torchao.fields_of(part.weight, part.bias)):
+            part.forward = partial(recorder.run_quantised, part.forward, fields)  # type: ignore[method-assign]
     for name, part in twin.named_modules():
         part.register_forward_pre_hook(lambda *_, name=name: recorder.scope.append(name or "model"))
         part.register_forward_hook(leave)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from warptune.errors import TuningError
 from warptune.jobs import checked
-from warptune.torch.examples import Example, difference
+from warptune.torch.examples import Example
 from warptune.torch.tuner import TunerSource
-from warptune_runtime.torch.dispatch.report import Decision, Report
+from warptune_runtime.torch.dispatch.report import Decision, Report, difference
 from warptune_runtime.torch.dispatch.source import Request
 from warptune_runtime.torch.dispatch.table import KernelTable, Need, Survey
 from warptune_runtime.torch.frontends import eager

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -127,8 +128,8 @@ _intercepted_ops = torch.library.Library("aten", "IMPL")
 
 def intercept(name: str, handler: Callable[..., Any]) -> None:
     """Send each overload of an ATen op to `handler(overload, *args, **kwargs)` while intercepting."""
-    packet = getattr(torch.ops.aten, name, ())
-    for overload in (getattr(packet, each) for each in packet):
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in [getattr(packet, each) for each in packet.overloads()] if packet else ():
         if _C._dispatch_has_kernel(overload.name()):
             _intercepted_ops.impl(overload, functools.partial(handler, overload), _KEY_NAME)
 
@@ -176,9 +177,45 @@ def tracing_with_all_guards(limit: int) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Keep this thread's ops out of PyTorch's profiler, which would list those on fake tensors as if they ran."""
+    _C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        _C._autograd._enable_record_function(True)
+
+
+@run_while_tracing
 def is_compiler_at_work() -> bool:
     """Whether this thread is inside `torch.compile`'s compilation, whose own products are no model's."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def is_traced() -> bool:
+    """Whether Dynamo or `torch.export` is tracing the caller, also under `tracing_as_eager`."""
+    return is_compiler_at_work() or torch.compiler.is_exporting()
+
+
+@contextlib.contextmanager
+def tracing_as_eager() -> Iterator[None]:
+    """Have Dynamo answer no where code asks whether it is being compiled, as some then computes differently."""
+    from torch._dynamo.variables.torch import tracing_state_functions
+
+    answers = tracing_state_functions()
+    with mock.patch.dict(answers, {question: False for question, answer in answers.items() if answer}):
+        yield
+
+
+def without_attention_fast_path(function: Callable[..., Result], *args: Any) -> Result:
+    """In a form that Dynamo can trace."""
+    was_enabled = torch.backends.mha._is_fastpath_enabled
+    torch.backends.mha._is_fastpath_enabled = False
+    try:
+        return function(*args)
+    finally:
+        torch.backends.mha._is_fastpath_enabled = was_enabled
 
 
 def source_of(node: fx.Node) -> str | None:

@@ -52,11 +52,16 @@ class Coverage:
     def miss(self, layer: Place, miss: Miss) -> None:
         before = self.missed.get(miss.reason, 0)
         self.missed[miss.reason] = before + miss.layers
-        if (self.is_strict or not before) and self.is_started and not miss.is_allowed:
-            if self.is_strict:
-                raise MissError(describe(layer, miss))
-            advice = "PyTorch runs such calls, and coverage() counts them"
-            warnings.warn(f"{describe(layer, miss)}. {advice}", MissWarning, stacklevel=2)
+        if self.is_strict or not before:
+            self.announce(layer, miss)
+
+    def announce(self, layer: Place, miss: Miss) -> None:
+        if not self.is_started or miss.is_allowed:
+            return
+        if self.is_strict:
+            raise MissError(describe(layer, miss))
+        advice = "PyTorch runs such calls, and coverage() counts them"
+        warnings.warn(f"{describe(layer, miss)}. {advice}", MissWarning, stacklevel=3)
 
     def counts(self) -> Counts:
         missed: Counter[str] = Counter()

@@ -47,7 +47,7 @@ def _allow_in_graph() -> None:
 
 def marked(table_name: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """`product`, for code that Dynamo may trace."""
-    if torch.compiler.is_dynamo_compiling():
+    if private.is_compiler_at_work():
         _allow_in_graph()
     return product(table_name, name, *args, **kwargs)
 

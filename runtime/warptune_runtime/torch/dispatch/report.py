@@ -3,7 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+
 from warptune_runtime.torch.dispatch.coverage import Counts, Coverage
+from warptune_runtime.torch.private import tree_leaves
 from warptune_schemas.workload import Workload
 
 
@@ -50,3 +53,21 @@ class Report:
             more = f" and {counts[row] - 1} more" if counts[row] > 1 else ""
             lines.append(f"  {'swapped' if row[0] else 'kept   '} {name}{more}{row[1]}: {row[2]}")
         return "\n".join(lines)
+
+
+def difference(actual: object, expected: object) -> float:
+    """The largest difference between two results, as a fraction of the largest expected value."""
+    ours, theirs = tree_leaves(actual), tree_leaves(expected)
+    if len(ours) != len(theirs):
+        return float("inf")
+    worst = 0.0
+    for got, want in zip(ours, theirs, strict=True):
+        if not torch.is_tensor(want) or not want.numel():
+            continue
+        if not torch.is_tensor(got) or got.shape != want.shape:
+            return float("inf")
+        got, want = got.double(), want.double()
+        agree = (got == want) | (got.isnan() & want.isnan())
+        error = (got - want).abs().masked_fill(agree, 0).nan_to_num(nan=float("inf")).max()
+        worst = max(worst, float(error / want.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)))
+    return worst

@@ -74,10 +74,13 @@ class Route(Callee):
         workload = self.key.workload.with_span(1, size).at(size)
         return Miss(absence.reason, workload, self.layers, is_tunable=absence.is_tunable)
 
-    def count(self, layer: Place, miss: Miss) -> None:
-        """Count a call that PyTorch is about to run."""
+    def record(self, miss: Miss) -> None:
         if miss.is_tunable and miss.workload:
             record_miss(self.key, miss.workload.max_size, self._batch_invariant)
+
+    def count(self, layer: Place, miss: Miss) -> None:
+        """Count a call that PyTorch is about to run."""
+        self.record(miss)
         if self.key.is_required:
             raise MissError(f"{describe(layer, miss)}. PyTorch cannot run a quantised layer")
         self.coverage.miss(layer, miss)

@@ -23,6 +23,11 @@ from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
 from warptune_runtime.torch.dispatch.table import KernelTable, Need, Survey, example_of, miss_for, static_size
 from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
+from warptune_runtime.torch.ops.epilogue import Epilogue
+from warptune_runtime.torch.ops.linear import Linear
+from warptune_runtime.torch.ops.moe import Experts
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.source import PackSource
 from warptune_runtime.torch.passes.attention_calls import attend_in_groups, simplify_attention
@@ -46,10 +51,9 @@ class CompiledGraph:
     """What one graph runs on kernels, and what it leaves to PyTorch at every call."""
 
     choices: list[Choice] = field(default_factory=list)
-    misses: list[tuple[str, Miss, Route | None]] = field(default_factory=list)
+    misses: list[tuple[str, Miss]] = field(default_factory=list)
     weight_ids: set[int] = field(default_factory=set)
     """Of one weight of each model that has run it. Dynamo reuses a graph for all models of one kind."""
-    has_run: bool = False
 
 
 _tables: dict[object, KernelTable] = {}
@@ -80,10 +84,7 @@ def compile_graph(
         _replace_layers(part.graph, table, layers, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
-    versions = {
-        f"{each.__module__}.{each.__name__}": code_version()
-        for each in (run_layer, restrided, attend_in_groups)
-    }
+    versions = {f"{each.__module__}.{each.__name__}": code_version() for each in _IN_GRAPHS}
     cacheable = "unsafe_marked_cacheable_functions"
     patches[cacheable] = {**getattr(inductor.config, cacheable), **patches.get(cacheable, {}), **versions}
     weights = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_parameter(node)]
@@ -151,7 +152,7 @@ def survey_layers(graph: fx.Graph, table: KernelTable, is_exact: bool) -> tuple[
 
 def _replace_layers(graph: fx.Graph, table: KernelTable, layers: Layers, compiled: CompiledGraph) -> None:
     """What no kernel serves stays as it was written, for Inductor."""
-    compiled.misses += [(name, miss, None) for name, miss in layers.refusals]
+    compiled.misses += layers.refusals
     served: list[Match] = []
     names: dict[int, str] = {}
     for match in layers.matches:
@@ -162,7 +163,8 @@ def _replace_layers(graph: fx.Graph, table: KernelTable, layers: Layers, compile
         compiled.choices += [each for each in route.choices if size is None or each is choice]
         found = route.pick(size or example_of(plan.size))
         if isinstance(found, Miss) and (size or not route.choices) and not plan.key.is_required:
-            compiled.misses.append((match.name, found, route))
+            compiled.misses.append((match.name, found))
+            route.record(found)
             continue
         served.append(match)
         names[id(match)] = name_of(route, table.name)
@@ -184,21 +186,28 @@ def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
     return restrided(plan.run(call, OpRunner(plan.key, name)), order)
 
 
+_IN_GRAPHS: Sequence[Callable[..., Any]] = (
+    run_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
+)  # fmt: skip
+"""What the passes put into a graph."""
+
+
 def _counting(
     function: Callable[..., Any], compiled: CompiledGraph, coverage: Coverage, weights: Sequence[int]
 ) -> Callable[..., Any]:
     totals: Counter[str] = Counter()
-    for _, miss, _ in compiled.misses:
+    firsts: dict[str, tuple[str, Miss]] = {}
+    for layer, miss in compiled.misses:
         totals[miss.reason] += miss.layers
+        firsts.setdefault(miss.reason, (layer, miss))
 
     def run(*inputs: Any) -> Any:
-        if not compiled.has_run:
-            for layer, miss, route in compiled.misses:
-                route.count(layer, miss) if route else coverage.miss(layer, miss)
-            compiled.has_run = True
-        else:
-            for reason, count in totals.items():
-                coverage.missed[reason] = coverage.missed.get(reason, 0) + count
+        for reason, count in totals.items():
+            coverage.missed[reason] = coverage.missed.get(reason, 0) + count
+        if firsts:
+            for layer, miss in firsts.values():
+                coverage.announce(layer, miss)
+            firsts.clear()
         for at in weights:
             compiled.weight_ids.add(id(inputs[at]))
         return private.without_interception(function, *inputs)

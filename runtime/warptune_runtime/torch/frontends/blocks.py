@@ -38,6 +38,8 @@ def block_key(module: nn.Module) -> object | None:
     parameters = inspect.signature(type(module).forward).parameters.values()
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
         return None
+    if any(private.is_experts(type(part)) for part in module.modules()):
+        return None  # They have a patch of their own.
     shapes = tuple(tuple(each.shape) for each in (*module.parameters(), *module.buffers()) if each.dim() > 1)
     # Activations can stay channels-last only within one graph, so a convolutional network is traced whole.
     is_convolutional = sum(len(shape) == 4 for shape in shapes) > len(shapes) / 2
@@ -45,7 +47,7 @@ def block_key(module: nn.Module) -> object | None:
 
 
 def _entry(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
+    if not private.is_compiler_at_work():
         return UNTRACED
     return type(module).forward(module, *args, **kwargs)
 
@@ -58,61 +60,68 @@ class Block:
     """The traces of all the modules that have one `block_key`."""
 
     def __init__(self, name: str) -> None:
-        self._entry = types.FunctionType(private.renamed(_entry.__code__, name), globals())
+        self._name = name
+        self._entries: dict[tuple[object, ...], Callable[..., Any]] = {}
+        """A copy of `_entry` for each way of passing the arguments. Dynamo fails on some mixtures of them."""
         self._traces = 0
         self._failures: set[object] = set()
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         """A copy traces anew."""
-        return Block, (self._entry.__name__,)
+        return Block, (self._name,)
 
     def run(self, table: KernelTable, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = self._replay(module, args, kwargs) if self._traces else UNTRACED
-        if (
-            result is UNTRACED
-            and len(self._failures) < _MAX_FAILURES
-            and self._trace(table, module, args, kwargs)
-        ):
-            return self._replay(module, args, kwargs)
-        return result
-
-    def _replay(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The wrapper of `torch.compile` would take more host time than fusing saves."""
-        previous = private.set_frame_callback(False)
-        try:
-            return self._entry(module, args, kwargs)
-        finally:
-            private.set_frame_callback(previous)
-
-    def _trace(
-        self, table: KernelTable, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> bool:
-        """Whether Dynamo now has a graph for this call."""
+        form = len(args), *kwargs
+        result = _replay(entry, module, args, kwargs) if (entry := self._entries.get(form)) else UNTRACED
+        if result is not UNTRACED or len(self._failures) >= _MAX_FAILURES:
+            return result
         given = [*args, *kwargs.values()]
         tensors = [each for each in given if isinstance(each, Tensor)]
-        if not tensors or not _can_trace_now(module, tensors):
-            return False
-        if (shapes := tuple(each.shape for each in tensors)) in self._failures:
-            return False
-        fused: list[bool] = []
-        if self._traces < _MAX_TRACES and all(type(each) in _ARGUMENTS for each in given):
-
-            def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
-                if not _fuse(graph, table):
-                    raise _StopError
-                fused.append(True)
-                return _stopping_while_tracing(graph.forward)
-
-            # The user's code runs on fake tensors, and may fail in any way. Its Python then says how.
-            with contextlib.suppress(Exception), _tracing():
-                torch.compile(self._entry, backend=backend, fullgraph=True, dynamic=True)(
-                    module, args, kwargs
-                )
-        if fused:
-            self._traces += 1
-        else:
+        if (
+            not _can_trace_now(module, tensors)
+            or (shapes := tuple(each.shape for each in tensors)) in self._failures
+        ):
+            return UNTRACED
+        entry = entry or types.FunctionType(private.renamed(_entry.__code__, self._name), globals())
+        is_plain = bool(tensors) and all(type(each) in _ARGUMENTS for each in given)
+        if not (is_plain and self._traces < _MAX_TRACES and _trace(entry, table, module, args, kwargs)):
             self._failures.add(shapes)
-        return bool(fused)
+            return UNTRACED
+        self._entries[form], self._traces = entry, self._traces + 1
+        return _replay(entry, module, args, kwargs)
+
+
+def _replay(entry: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a graph whose guards hold. The wrapper of `torch.compile` takes more host time than fusing saves."""
+    previous = private.set_frame_callback(False)
+    try:
+        return entry(module, args, kwargs)
+    finally:
+        private.set_frame_callback(previous)
+
+
+def _trace(
+    entry: Callable[..., Any],
+    table: KernelTable,
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> bool:
+    """Whether Dynamo now has a graph for this call that is worth running."""
+    fused = []
+
+    def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
+        if not _fuse(graph, table):
+            raise _StopError
+        fused.append(graph)
+        return _stopping_while_tracing(graph.forward)
+
+    # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
+    dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True
+    # The user's code runs on fake tensors, and may fail in any way. Its own Python then says how.
+    with contextlib.suppress(Exception), _tracing():
+        torch.compile(entry, backend=backend, fullgraph=True, dynamic=dynamic)(module, args, kwargs)
+    return bool(fused)
 
 
 def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
@@ -120,7 +129,7 @@ def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
         return False
     if obstacle([*tensors, next(module.parameters(), None)]):
         return False
-    if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing():
         return False
     private.set_frame_callback(callback := private.set_frame_callback(None))
     return callback is None
@@ -130,7 +139,12 @@ def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
 def _tracing() -> Iterator[None]:
     running.is_tracing_block = True
     try:
-        with torch.compiler.set_stance("default"), private.tracing_with_all_guards(_MAX_TRACES + 1):
+        with (
+            torch.compiler.set_stance("default"),
+            private.tracing_with_all_guards(_MAX_TRACES + 1),
+            private.tracing_as_eager(),
+            private.unprofiled(),
+        ):
             yield
     finally:
         running.is_tracing_block = False
@@ -161,12 +175,14 @@ def _fuse(module: fx.GraphModule, table: KernelTable) -> bool:
         for match in matches
     )
 
-    def emit(match: Match, call: Call) -> fx.Node:
+    def emit(match: Match, call: fx.Node) -> fx.Node:
         return graph.call_function(_run_layer, (call, tuple(match.layers), match.order))
 
     replace(graph, matches, emit)
     module.recompile()
-    return layers.has_expanded or keeps_layout or any(len(match.nodes) > 1 for match in matches)
+    # A bare product has no patch of its own, and so takes the slower way through the dispatcher.
+    gains = (len(match.nodes) > 1 or getattr(match.call, "is_kn", False) for match in matches)
+    return keeps_layout or any(gains)
 
 
 def _run_layer(call: Call, paths: Sequence[str], order: AxisOrder) -> Tensor:

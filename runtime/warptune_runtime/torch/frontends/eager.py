@@ -8,23 +8,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.blocks import Block, block_key
-from warptune_runtime.torch.frontends.patches import ExpertsPatch, LinearPatch, Patch
+from warptune_runtime.torch.frontends.patches import (
+    AttentionPatch,
+    EncoderPatch,
+    ExpertsPatch,
+    IdlePatch,
+    LinearPatch,
+    Patch,
+)
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 
 _PATCH = "_warptune_patch"
+_PATCHES = {
+    nn.Linear: LinearPatch,
+    nn.MultiheadAttention: AttentionPatch,
+    nn.TransformerEncoderLayer: EncoderPatch,
+}
+_BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__")
 _FORWARD_OF = "forward_of_"
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
 
 
-def _forward(patch: Patch, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or is_exporting():
-        return patch.trace(module, args, kwargs)
-    return patch.run(module, args, kwargs)
+def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if private.is_traced():
+        return module._warptune_patch.trace(module, args, kwargs)
+    return module._warptune_patch.run(module, args, kwargs)
 
 
 @functools.cache
@@ -82,32 +94,41 @@ def install(
     )
     fusable, blocks = set(filter(may_fuse, owners)), dict[object, Block]()
     for name, part in parts.items():
-        inside, custom = set(part.modules()), vars(part).get("forward")
+        # A patch is left only where something has wrapped our `forward`.
+        inside, custom = set(part.modules()), left.custom if (left := patch_of(part)) else vars(part).get("forward")
         if isinstance(part, QuantisedLayer):
             part.attach(table, name)
         elif part is model or (not owners.isdisjoint(inside) and private.uncompiled(part) is part):
-            _install_patch(part, patch := _patch_class(part, custom)(table, name, custom))
-            is_whole = type(patch) is Patch and not isinstance(part, LAYERS)
+            vars(part)[_PATCH] = patch = _patch_class(part, custom)(table, name, custom)
+            if not left:
+                _bind(part)
+            is_whole = type(patch) in (Patch, EncoderPatch) and not isinstance(part, LAYERS)
             if is_whole and not fusable.isdisjoint(inside) and (key := block_key(part)) is not None:
                 patch.block = blocks.get(key) or blocks.setdefault(key, Block(type(part).__name__))
 
 
 def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
-    if custom is None and isinstance(module, nn.Linear):
-        return LinearPatch
-    return ExpertsPatch if custom is None and private.is_experts(type(module)) else Patch
-
-
-def _install_patch(module: nn.Module, patch: Patch) -> None:
-    # torch.export and Dynamo take a partial, and no other callable object.
-    forward = functools.partial(__getattr__(_FORWARD_OF + type(module).__name__), patch, module)
-    # Callers such as transformers' `generate` read the signature.
-    vars(forward)["__wrapped__"] = patch.custom or types.MethodType(type(module).forward, module)
-    vars(module).update(
-        {"forward": forward, _PATCH: patch, private.REPLICATE: functools.partial(_replicate, module)}
+    if custom is None and private.is_experts(type(module)):
+        return ExpertsPatch
+    return next(
+        (patch for kind, patch in _PATCHES.items() if custom is None and isinstance(module, kind)), Patch
     )
-    if isinstance(patch, ExpertsPatch):
-        patch.bind(module)
+
+
+def _bind(module: nn.Module) -> None:
+    """Set the functions that stand in for the module's methods."""
+    # torch.export and Dynamo take a partial, and no other callable object.
+    forward = functools.partial(__getattr__(_FORWARD_OF + type(module).__name__), module)
+    # Callers such as transformers' `generate` read the signature.
+    vars(forward)["__wrapped__"] = vars(module)[_PATCH].custom or types.MethodType(type(module).forward, module)
+    # A shallow copy would else run the original's `forward`.
+    copiers = {private.REPLICATE: _replicate, "__reduce_ex__": _reduce}
+    vars(module).update({name: functools.partial(each, module) for name, each in copiers.items()}, forward=forward)
+
+
+def _has_our_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, functools.partial) and getattr(forward.func, "__module__", "") == __name__
 
 
 def remove_patches(model: nn.Module) -> None:
@@ -115,22 +136,21 @@ def remove_patches(model: nn.Module) -> None:
     for part in model.modules():
         state = vars(part)
         state.pop("warptune_report", None)
-        if (patch := state.pop(_PATCH, None)) is None:
+        if (patch := patch_of(part)) is None:
             continue
-        del state[private.REPLICATE]
-        if getattr(state.get("forward"), "args", (None,))[0] is not patch:
-            # Something has wrapped our `forward` since, and still calls it.
-            patch.retire()
-        elif patch.custom is None:
-            del state["forward"]
-        else:
+        if "forward" in state and not _has_our_forward(part):
+            state[_PATCH] = IdlePatch(patch.table, patch.name, patch.custom)
+            continue
+        for name in _BOUND:
+            state.pop(name, None)
+        if patch.custom is not None:
             state["forward"] = patch.custom
 
 
 @contextlib.contextmanager
 def restored_on_error(model: nn.Module) -> Iterator[None]:
     """If the block fails, leave each module with the patch, the table and the mode that it had before."""
-    names = ("forward", _PATCH, private.REPLICATE, "warptune_report", "training", *QuantisedLayer.ATTACHED)
+    names = (*_BOUND, "warptune_report", "training", *QuantisedLayer.ATTACHED)
     before = {
         part: {name: vars(part)[name] for name in names if name in vars(part)} for part in model.modules()
     }
@@ -150,7 +170,29 @@ def tables_of(model: nn.Module) -> list[KernelTable]:
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """`DataParallel`'s replica is a shallow copy, whose `forward` would else be bound to the original."""
+    """Makes a replica for `DataParallel`."""
     replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
-    _install_patch(replica, vars(module)[_PATCH])
+    _rebind(replica)
     return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """What `copy` and `pickle` make a copy from."""
+    parts = type(module).__reduce_ex__(module, protocol)
+    is_usual = len(parts) > 2 and isinstance(parts[2], dict)
+    return (_blank, parts[:2], *parts[2:]) if is_usual else parts
+
+
+def _blank(make: Callable[..., nn.Module], arguments: tuple[object, ...]) -> nn.Module:
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        _rebind(module)
+
+    vars(module := make(*arguments))["__setstate__"] = set_state
+    return module
+
+
+def _rebind(copy: nn.Module) -> None:
+    if _has_our_forward(copy) and vars(copy)["forward"].args[0] is not copy:
+        _bind(copy)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from warptune_runtime.torch import private
@@ -55,6 +56,23 @@ for _name in FUNCTIONS:
     private.intercept(_name, _dispatch)
 
 
+class WholeAttention(TorchFunctionMode):
+    """Catches `multi_head_attention_forward`, which is Python and so never reaches the dispatcher whole."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.scope = scope
+
+    @private.never_compiled
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not functional.multi_head_attention_forward:
+            return func(*args, **(kwargs or {}))
+        table, layer = self.scope.table, self.scope.name
+        return private.without_interception(serve, table, layer, NAMES[func], func, args, kwargs or {})
+
+
 class _Marking(TorchFunctionMode):
     def __init__(self, table_name: str) -> None:
         super().__init__()
@@ -63,13 +81,18 @@ class _Marking(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in NAMES:
-            return marked(self.table_name, NAMES[func], *args, **(kwargs or {}))
+        if name := _name_of(func):
+            return marked(self.table_name, name, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
 @private.run_while_tracing
-def _is_tracing_block() -> bool:
+def _name_of(function: object) -> str | None:
+    return NAMES.get(function)
+
+
+@private.run_while_tracing
+def is_tracing_block() -> bool:
     return running.is_tracing_block
 
 
@@ -80,7 +103,7 @@ def refuse_while_tracing(table_name: str, reason: str) -> None:
 
 def marking(table_name: str, is_training: bool) -> contextlib.AbstractContextManager[object]:
     """The context in which a tracer runs a module's `forward`."""
-    if _is_tracing_block():
+    if is_tracing_block():
         return contextlib.nullcontext()  # Its graph is ours to rewrite.
     mode = private.current_function_mode()
     if isinstance(mode, _Marking) and mode.table_name == table_name:

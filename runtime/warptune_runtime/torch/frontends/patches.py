@@ -15,7 +15,13 @@ from warptune_runtime.torch.dispatch.obstacles import GRADIENT, PLAIN, TRAINING
 from warptune_runtime.torch.dispatch.route import COMPILED
 from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
 from warptune_runtime.torch.frontends.blocks import UNTRACED, Block
-from warptune_runtime.torch.frontends.interception import marking, refuse_while_tracing, running
+from warptune_runtime.torch.frontends.interception import (
+    WholeAttention,
+    is_tracing_block,
+    marking,
+    refuse_while_tracing,
+    running,
+)
 from warptune_runtime.torch.ops.base import Call, NoPlanError
 from warptune_runtime.torch.ops.expert_layers import Arrangement, arrangement_of, routing_names, routing_of
 from warptune_runtime.torch.ops.linear import Linear
@@ -56,10 +62,6 @@ class Patch:
             if not was_intercepting:
                 private.set_intercepting(False)
 
-    def retire(self) -> None:
-        """Make it pass every call on, as the module is getting another patch."""
-        self.__class__ = _Retired
-
     def own_forward(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.custom is not None:
             return self.custom(*args, **kwargs)
@@ -71,7 +73,9 @@ class Patch:
             return self.own_forward(module, args, kwargs)
 
 
-class _Retired(Patch):
+class IdlePatch(Patch):
+    """Passes every call on. It is for a `forward` of ours that has been wrapped, and so cannot be removed."""
+
     run = trace = Patch.own_forward
 
 
@@ -114,6 +118,25 @@ def _run(patch: Patch, call: Call) -> Tensor:
     return private.without_interception(call.on_pytorch) if out is None else out
 
 
+class EncoderPatch(Patch):
+    """For PyTorch's transformer layers, whose fused ops Dynamo would not show to a function mode."""
+
+    def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if is_tracing_block():
+            return super().trace(module, args, kwargs)
+        return private.without_attention_fast_path(super().trace, module, args, kwargs)
+
+
+class AttentionPatch(EncoderPatch):
+    """Gives `nn.MultiheadAttention` the projections that it has in a graph, so that it needs the same kernels."""
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if module.training or (args and args[0].is_nested):
+            return super().run(module, args, kwargs)
+        with WholeAttention(self):
+            return super().run(module, args, kwargs)
+
+
 class ExpertsPatch(Patch):
     """Runs one of transformers' expert layers as one product."""
 
@@ -128,7 +151,7 @@ class ExpertsPatch(Patch):
         return private.without_interception(self.own_forward, module, args, kwargs)
 
     def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        routing = routing_of(self.routing_names, args, kwargs)
+        routing = routing_of(_routing_names(type(module)), args, kwargs)
         if module.training or routing is None:
             refuse_while_tracing(self.table_name, TRAINING if module.training else _NOT_ROUTED)
             return self.own_forward(module, args, kwargs)
@@ -145,8 +168,10 @@ class ExpertsPatch(Patch):
             guard_scalar(getattr(module, name))
         return marked(self.table_name, "experts", how, x, ids, weights, *_tensors(module, Arrangement(*how)))
 
-    def bind(self, module: nn.Module) -> None:
-        self.routing_names = routing_names(type(module))
+
+@private.run_while_tracing
+def _routing_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    return routing_names(kind)
 
 
 def _tensors(module: nn.Module, how: Arrangement) -> list[Tensor]:

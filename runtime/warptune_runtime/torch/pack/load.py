@@ -52,7 +52,7 @@ def load_pack(
     decisions = list(_decisions(module, table, fitting, source))
     for choice in {id(each): each for choices in fitting.values() for each in choices}.values():
         _open(choice, path)
-    eager.install(module.eval(), table, lambda part: any(map(_is_fused, fitting[part])))
+    eager.install(module.eval(), table, lambda part: any(map(_needs_block, fitting[part])))
     table.coverage.start(strict=strict)
     vars(module)["warptune_report"] = Report(tuple(decisions), math.nan, table.coverage)
     return model
@@ -65,6 +65,10 @@ def _open(choice: Choice, path: FilePath) -> None:
         choice.kernel.open()
     except BundleError as error:
         raise PackError(f"{path}: {error}") from None
+
+
+def _needs_block(choice: Choice) -> bool:
+    return _is_fused(choice) or getattr(choice.kernel.workload, "b_layout", None) == "kn"
 
 
 def _is_fused(choice: Choice) -> bool:

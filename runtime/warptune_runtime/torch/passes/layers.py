@@ -29,8 +29,6 @@ class Layers:
     matches: list[Match] = field(default_factory=list)
     refusals: list[tuple[str, Miss]] = field(default_factory=list)
     """The products that no kernel can compute, with the names of their layers."""
-    has_expanded: bool = False
-    """Whether any of PyTorch's attention layers was written out."""
 
     def refuse(self, node: fx.Node, error: NoPlanError) -> None:
         self.refusals.append((name_of_layer(node) or "model", miss_for(error)))
@@ -55,7 +53,6 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
         if name in COMPOSITES:
             try:
                 expand_attention(node, name)
-                layers.has_expanded = True
             except NoPlanError as error:
                 layers.refuse(node, error)
     by_input: dict[object, list[Match]] = defaultdict(list)

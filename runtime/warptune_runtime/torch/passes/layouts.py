@@ -59,7 +59,7 @@ def hidden_strides(graph: fx.Graph, matches: Sequence[Match]) -> set[fx.Node]:
 
 def _is_stock(node: fx.Node) -> bool:
     name, target = name_of_call(node), node.target
-    if not is_call(node) or node.kwargs.keys() & {"out", "return_indices"}:
+    if not is_call(node) or node.kwargs.get("out") is not None or node.kwargs.get("return_indices"):
         return False
     if isinstance(target, private.OpOverload):
         return target.namespace == "aten"

@@ -76,12 +76,26 @@ class Resolver:
             return False
 
 
-def replace(graph: fx.Graph, matches: Sequence[Match], emit: Callable[[Match, Any], fx.Node]) -> None:
-    """Put in each match's place the node that `emit` makes of the match and its call."""
+def _construct(graph: fx.Graph, fields: Any) -> fx.Node:
+    """A node that makes this named tuple, leaving out the fields that have their defaults."""
+    defaults = fields._field_defaults
+    given = {
+        name: value
+        for name, value in fields._asdict().items()
+        if name not in defaults or value != defaults[name]
+    }
+    if "epilogue" in given:
+        given["epilogue"] = _construct(graph, given["epilogue"])
+    return graph.call_function(type(fields), (), given)
+
+
+def replace(graph: fx.Graph, matches: Sequence[Match], emit: Callable[[Match, fx.Node], fx.Node]) -> None:
+    """Put in each match's place the node that `emit` makes of the match and of the node of its call."""
     replacements: dict[fx.Node, fx.Node] = {}
     for match in sorted(matches, key=lambda match: match.place):
         with graph.inserting_before(match.place):
-            result = emit(match, fx.map_arg(match.call, lambda node: replacements.get(node, node)))
+            call = fx.map_arg(match.call, lambda node: replacements.get(node, node))
+            result = emit(match, _construct(graph, call))
             result.meta.update(match.nodes[-1].meta)
             made = {node: cut(result) for node, cut in match.columns.items()} or {match.nodes[-1]: result}
         replacements.update(made)

@@ -66,7 +66,7 @@ class QuantisedLayer(nn.Module):
 
     def _run(self, function: str, *args: Any) -> Tensor:
         """`function` is one of `OWN_LAYERS`."""
-        if torch.compiler.is_dynamo_compiling() or self.table is None:
+        if private.is_compiler_at_work() or self.table is None:
             out: Tensor | None = marked(self._table_name, function, *args)
         else:
             out = _run_now(self.table, self._name, function, args)

@@ -1,6 +1,7 @@
 """What the PyTorch tests share."""
 
-import pytest
+import copy
+
 import torch
 import transformers
 from benchmarks import networks
@@ -8,31 +9,34 @@ from torch import nn
 from torch.nn import functional
 
 import warptune
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 OPTIONS = {"trials": 0, "max_rows": 32, "max_batch": 4, "min_speedup": 0, "quiet": True}
 _PRODUCTS = {
     "aten::mm", "aten::addmm", "aten::mv", "aten::convolution", "aten::_grouped_mm",
-    "aten::_native_multi_head_attention", "aten::_transformer_encoder_layer_fwd",
+    "aten::_addmm_activation",
 }  # fmt: skip
 
 
-@pytest.fixture(autouse=True)
-def inference(remote):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+def twin_of(model):
+    """A copy that shares the model's tensors, so that the model stays plain and can be the reference."""
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
 
 
 def optimize(model, inputs, **options):
-    return warptune.torch.optimize(model, inputs, **OPTIONS | options)
+    return warptune.torch.optimize(twin_of(model), inputs, **OPTIONS | options)
 
 
 def profiled(function, *args, **kwargs):
     """The result, and how many products PyTorch itself ran for it, by its own profiler."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(*args, **kwargs)
-    return result, sum(event.name in _PRODUCTS for event in profile.events())
+    return result, sum(event.name in _PRODUCTS and not _is_ours(event) for event in profile.events())
+
+
+def _is_ours(event):
+    """The profiler also records an op that the dispatcher passes to us."""
+    return any(child.name == "aten::new_empty" for child in event.cpu_children)
 
 
 def assert_served(fast, model, *args, **kwargs):

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from tests.client.torching import OPTIONS, coverage, inference, moe_model, optimize, profiled, routed  # noqa: F401
+from tests.torch.helpers import OPTIONS, coverage, moe_model, optimize, profiled, routed, twin_of
 from torch import nn
 
 import warptune
 from warptune.torch import MissError
-from warptune.torch.running import difference
 from warptune_runtime.torch import load_pack
+from warptune_runtime.torch.dispatch.report import difference
 
 IDS = torch.tensor([[1, 7, 19, 4, 30, 11, 2]])
 GPT_OSS = "moe [1..32]x32x16 float16 experts=4 top_k=2 gate_up=bias+clamped_swiglu down=bias"
@@ -157,7 +157,7 @@ def test_the_backend_notices_a_changed_gate():
 def test_optimised_experts_are_compiled_and_packed(tmp_path):
     block, given = Block("gpt_oss"), routed(5, gain=8)
     fast = optimize(block, given, strict=True)
-    packed = load_pack(block, warptune.torch.save_pack(fast, tmp_path / "pack"), strict=True)
+    packed = load_pack(twin_of(block), warptune.torch.save_pack(fast, tmp_path / "pack"), strict=True)
     torch.compiler.reset()
     for twin in (packed, torch.compile(fast, fullgraph=True, backend="aot_eager")):
         assert torch.equal(twin(*given), fast(*given))

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from tests.client.test_torch_experts import Block, exactly
-from tests.client.test_torch_quantised_experts import EXPERTS, IDS, block_fp8, load, mxfp4
-from tests.client.torching import OPTIONS, inference, optimize, routed  # noqa: F401
+from tests.torch.helpers import OPTIONS, optimize, routed
+from tests.torch.ops.test_moe import Block, exactly
+from tests.torch.weights.test_experts import EXPERTS, IDS, block_fp8, load, mxfp4
 
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 pytestmark = pytest.mark.gpu
 

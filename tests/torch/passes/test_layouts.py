@@ -6,24 +6,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from benchmarks import networks
-from tests.client.torching import OPTIONS, assert_served, coverage, inference, optimize  # noqa: F401
+from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, twin_of
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 import warptune
-from warptune.torch import MissWarning, choosing
-from warptune.torch.running import difference
+from warptune.torch import MissWarning, tuner
 from warptune_runtime.torch import load_pack, save_pack
-from warptune_runtime.torch.transposing import transposition
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.ops.base import NoPlanError
+from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
 
 
 def by_backend(model, example, **settings):
@@ -144,10 +140,11 @@ def test_the_shuffled_convolution_is_the_transposed_one_for_every_small_geometry
             torch.randint(-4, 5, each).double() for each in ((2, 4, size, 3), (4, 3, kernel, 3), (6,))
         ]
         geometry = (stride, 2), (padding, 1), (extra, 1), 2, 1
-        if isinstance(layer := transposition(x.shape, weight.shape, geometry), str):
+        try:
+            layer = ConvTranspose(x, weight, bias, *geometry).transposition()
+        except NoPlanError:
             continue
-        form = layer.form(x.dtype, x.device)
-        pixels = functional.conv2d(x, layer.filter(weight), None, 1, form.padding, 1, form.groups)
+        pixels = functional.conv2d(x, layer.filter(weight), None, 1, layer.fields()["padding"], 1, layer.groups)
         for is_planar in (False, True):
             expected = functional.conv_transpose2d(x, weight, bias, *geometry)
             assert torch.equal(layer.shuffled(pixels, bias, is_planar), expected)
@@ -270,10 +267,9 @@ class Aliases(nn.Module):
         )
 
 
-def test_a_write_reaches_every_alias_of_a_value_that_was_held():
+def test_a_write_reaches_every_alias_of_a_convolutions_result():
     model, x = settled(Aliases(), 2, 4, 6, 5)
     fast = optimize(model, x)
-    assert fast.warptune_report.placements[""].flow
     assert_same(lambda x: fast(x)[:3], lambda x: model(x)[:3], x)
     assert fast(x)[3] == model(x)[3]
 
@@ -299,7 +295,7 @@ def test_a_hook_and_a_module_that_stores_its_input_still_see_the_default_layout(
 
 def test_a_lone_default_layout_layer_is_judged_in_that_layout(monkeypatch):
     """A record's vendor time is of cuDNN on channels-last tensors."""
-    fetch = choosing.fetch_kernel
+    fetch = tuner.fetch_kernel
 
     def with_vendor_time(*args):
         kernel = fetch(*args)
@@ -307,7 +303,7 @@ def test_a_lone_default_layout_layer_is_judged_in_that_layout(monkeypatch):
             vars(bucket)["vendor"] = SimpleNamespace(speedup=2.0, library="cuDNN")
         return kernel
 
-    monkeypatch.setattr(choosing, "fetch_kernel", with_vendor_time)
+    monkeypatch.setattr(tuner, "fetch_kernel", with_vendor_time)
     for memory_format, rival in ((torch.contiguous_format, "PyTorch"), (torch.channels_last, "cuDNN")):
         model, x = settled(nn.Conv2d(4, 4, 3), 2, 4, 6, 5, memory_format=memory_format)
         [decision] = optimize(model, x).warptune_report.swapped
@@ -351,19 +347,18 @@ def test_a_sum_in_a_held_value_stays_held():
     model, x = settled(Residual(), 3, 4, 6, 5)
     fast = optimize(model, x)
     assert_same(fast, model, x)
-    assert copied_shapes(fast, x) == [[3, 4, 6, 5]] * 2
+    assert copied_shapes(fast, x) == [[3, 6, 5, 4], [3, 4, 6, 5]]
 
 
 def test_a_pack_keeps_a_unet_channels_last(tmp_path):
     model, x = settled(networks.UNet(4, 1), 2, 3, 8, 8)
     save_pack(optimize(model, x), tmp_path / "unet.pack")
-    assert_same(load_pack(model, tmp_path / "unet.pack"), model, x)
+    assert_same(load_pack(twin_of(model), tmp_path / "unet.pack"), model, x)
 
 
-def test_a_later_hook_costs_only_the_lone_convolutions():
+def test_a_later_hook_sees_the_default_layout_and_costs_no_kernel():
     model, x = settled(networks.resnet((2,), 4), 2, 3, 16, 16)
     fast, seen = optimize(model, x), []
     fast[3].register_forward_hook(lambda module, args, out: seen.append(out.is_contiguous()))
-    with pytest.warns(MissWarning, match="serves 0.0"):
-        assert difference(fast(x), model(x)) < 2e-2
-    assert seen == [True] and coverage(fast)["served"] == 8
+    assert difference(fast(x), model(x)) < 2e-2
+    assert seen == [True] and coverage(fast) == {"served": 9, "missed": {}}

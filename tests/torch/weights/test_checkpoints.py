@@ -11,14 +11,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tests.client.torching import OPTIONS, coverage, inference, profiled  # noqa: F401
+from tests.torch.helpers import OPTIONS, coverage, profiled
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import warptune
 from warptune.torch import CheckpointError
-from warptune.torch.quantised import quantised_layers
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.weights.linear import quantised_layers
 
 pytestmark = pytest.mark.filterwarnings(
     "error::warptune.torch.MissWarning", "ignore:input_activations in float4"
@@ -55,7 +55,9 @@ def written(tmp_path):
     def written(case, change=None, **settings):
         folder = tmp_path / case
         folder.mkdir(exist_ok=True)
-        with tarfile.open(Path(__file__).parent / "fixtures/checkpoints/written.tar.xz") as archive:
+        with tarfile.open(
+            Path(__file__).parents[2] / "client/fixtures/checkpoints/written.tar.xz"
+        ) as archive:
             for name in ("config.json", "model.safetensors", "expected.st"):
                 (folder / name).write_bytes(archive.extractfile(f"{case}/{name}").read())
         config = json.loads((folder / "config.json").read_text())
@@ -102,7 +104,7 @@ def test_quantised_experts_give_their_makers_logits(written, case):
     model = load(folder, max_rows=16)
     error, left = profiled(error_of, model, folder)
     assert left == 0 and error < 4e-3 and not coverage(model)["missed"]
-    assert model.model.layers[0].mlp.experts.workload(8).weight_dtype == OF_EXPERTS[case]
+    assert model.model.layers[0].mlp.experts.key().workload.with_span(1, 8).weight_dtype == OF_EXPERTS[case]
 
 
 @pytest.mark.parametrize("case", [*(case for case in CASES if case not in WITH_ACTIVATIONS), *OF_EXPERTS])
@@ -113,7 +115,7 @@ def test_a_listing_has_the_workloads_that_the_model_runs(written, case):
     layers = quantised_layers(load(str(folder), None, torch.device("cpu"), False, {}))
     listed = {name: entry.workload for entry in warptune.workloads(folder) for name in entry.names}
     assert {name: each for name, each in listed.items() if each.weights} == {
-        name: layer.workload(8192) for name, layer in layers.items()
+        name: layer.key().workload.with_span(1, 8192) for name, layer in layers.items()
     }
 
 

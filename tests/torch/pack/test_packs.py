@@ -4,24 +4,24 @@ import zipfile
 
 import pytest
 import torch
-from tests.client.test_torch_transformers import gpt2, ids, llama
-from tests.client.torching import (  # noqa: F401
+from tests.torch.frontends.test_transformers import gpt2, ids, llama
+from tests.torch.helpers import (
     Mlp,
     assert_served,
     behind_a_branch,
     bottleneck,
     coverage,
-    inference,
     optimize,
     tokens,
+    twin_of,
 )
 from torch import nn
 
 import warptune
 from warptune.torch import PackError, save_pack
-from warptune.torch.running import difference
 from warptune_runtime.torch import load_pack
-from warptune_runtime.torch.packs import loading as packs
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.pack import loading as packs
 from warptune_tuner.kernels.cuda.arch import reference_device
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
@@ -64,7 +64,7 @@ def test_a_pack_serves_a_fresh_model_with_other_weights(make, tmp_path, monkeypa
     path = save_pack(tuned, tmp_path / "model.pack")
     monkeypatch.delenv("WARPTUNE_SERVER")
     model, x = make()
-    fast = load_pack(model, path, strict=True)
+    fast = load_pack(twin_of(model), path, strict=True)
     assert_served(fast, model, x[:1])
     assert coverage(fast)["served"] and not hasattr(model, "warptune_report")
     assert fast.warptune_report.decisions == tuned.warptune_report.decisions
@@ -72,9 +72,9 @@ def test_a_pack_serves_a_fresh_model_with_other_weights(make, tmp_path, monkeypa
 
 
 def test_sizes_that_pytorch_kept_stay_with_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("warptune.torch.choosing.race", lambda kernel, form, size, _: 2 if size < 5 else 0.5)
+    monkeypatch.setattr("warptune.torch.tuner.race", lambda kernel, form, size, _: 2 if size < 5 else 0.5)
     path = save_pack(optimize(Mlp(), tokens(), min_speedup=1), tmp_path / "mlp.pack")
-    fast = load_pack(model := Mlp(), path, strict=True)
+    fast = load_pack(twin_of(model := Mlp()), path, strict=True)
     assert_served(fast, model, tokens(4))
     for rows, reason in ((5, "not faster"), (33, "max_rows")):
         with pytest.raises(warptune.torch.MissError, match=reason):
@@ -96,7 +96,7 @@ def test_sizes_that_pytorch_kept_stay_with_it(tmp_path, monkeypatch):
 def test_a_model_that_does_not_match_is_named(pack, change, message):
     change(model := Mlp())
     with pytest.raises(PackError, match=f"mlp.pack.*{message}"):
-        load_pack(model, pack)
+        load_pack(twin_of(model), pack)
 
 
 def test_a_pack_gathers_devices_and_dtypes_and_picks_its_own(pack):
@@ -108,7 +108,7 @@ def test_a_pack_gathers_devices_and_dtypes_and_picks_its_own(pack):
     assert [each.device.arch for each in packs.read_pack(pack).index.variants] == ["sm_90", "cpu", "cpu"]
     for dtype in (torch.float16, torch.bfloat16):
         model = Mlp().to(dtype)
-        assert_served(load_pack(model, pack), model, tokens().to(dtype))
+        assert_served(load_pack(twin_of(model), pack), model, tokens().to(dtype))
     with pytest.raises(PackError, match=r"and float16 in the pack; .* and bfloat16 in the pack; load the"):
         load_pack(Mlp().float(), pack)
     with pytest.warns(UserWarning, match="another model's pack; its kernels for NVIDIA H100.* are gone"):
@@ -200,7 +200,7 @@ def test_what_is_no_pack_or_has_no_kernel_is_named(tmp_path, kernel_for):
 
 def test_a_program_needs_the_pack_that_has_its_kernels(pack, tmp_path):
     model, x = Mlp(), tokens()
-    program = torch.export.export(load_pack(model, pack), (x,))
+    program = torch.export.export(load_pack(twin_of(model), pack), (x,))
     assert_served(load_pack(program, pack), model, x)
     other = save_pack(optimize(model.up, x), tmp_path / "other.pack")
     with pytest.raises(PackError, match=r"other\.pack lacks kernel"):
@@ -212,7 +212,7 @@ def test_a_program_needs_the_pack_that_has_its_kernels(pack, tmp_path):
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_program_is_exported_and_run_with_gradients_on_but_not_differentiated(pack, strict):
     model, x = Mlp(), tokens()
-    fast = load_pack(model, pack)
+    fast = load_pack(twin_of(model), pack)
     with torch.enable_grad():
         program = torch.export.export(fast, (x,), strict=strict).module()
         out = program(x)

@@ -6,14 +6,14 @@ import warnings
 import pytest
 import torch
 import transformers
-from tests.client.test_torch_checkpoints import CASES, WITH_ACTIVATIONS, error_of, load, written  # noqa: F401
-from tests.client.test_torch_transformers import SIZES, gpt2, ids, llama
-from tests.client.torching import assert_served, coverage, inference, optimize, profiled  # noqa: F401
+from tests.torch.frontends.test_transformers import SIZES, gpt2, ids, llama
+from tests.torch.helpers import assert_served, coverage, optimize, profiled, twin_of
+from tests.torch.weights.test_checkpoints import CASES, WITH_ACTIVATIONS, error_of, load, written  # noqa: F401
 
-from warptune.torch.running import difference
 from warptune_runtime.torch import MissWarning, PackError, load_checkpoint, load_pack, save_pack
-from warptune_runtime.torch.packs.file import read_pack
-from warptune_runtime.torch.table import TF32
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.dispatch.table import TF32
+from warptune_runtime.torch.pack.file import read_pack
 
 pytestmark = pytest.mark.filterwarnings(
     "error::warptune.torch.MissWarning", "ignore:input_activations in float4"
@@ -41,12 +41,12 @@ def test_a_quantised_models_pack_serves_its_checkpoint_and_its_program(written, 
 
 
 def test_a_pack_takes_over_torchaos_layers(tmp_path):
-    from tests.client.test_torch_torchao import ao, quantised
+    from tests.torch.weights.test_torchao import ao, quantised
 
     model, x = quantised(ao.Int8WeightOnlyConfig())
     path = save_pack(optimize(model, x, max_rows=8), tmp_path / "model.pack")
     model, x = quantised(ao.Int8WeightOnlyConfig())
-    assert_served(load_pack(model, path, strict=True), model, x)
+    assert_served(load_pack(twin_of(model), path, strict=True), model, x)
     assert type(model[0]) is torch.nn.Linear
     with pytest.raises(PackError, match="its activations too"):
         load_pack(quantised(ao.Int8DynamicActivationInt8WeightConfig())[0], path)
@@ -59,7 +59,7 @@ def test_the_command_packs_a_quantised_model_from_its_config(written, command, c
     ran = command(f"tune . --pack model.pack --max-rows {rows} {QUICKLY}")
     assert ran.status == 0 and "swapped 8 of 8" in ran.out
     model = load_checkpoint(folder, device="cpu", widen_activations=case in WITH_ACTIVATIONS)
-    error, left = profiled(error_of, load_pack(model, tmp_path / "model.pack", strict=True), folder)
+    error, left = profiled(error_of, load_pack(twin_of(model), tmp_path / "model.pack", strict=True), folder)
     assert left == 0 and error < 1e-2
 
 
@@ -76,7 +76,7 @@ def test_the_command_makes_the_pack_that_optimize_would(make, command, tmp_path)
     (tmp_path / "model/model.safetensors").unlink()
     ran = command(f"tune model --pack model.pack --max-rows 32 --json {QUICKLY}")
     assert ran.status == 0 and all(layer["swapped"] for layer in json.loads(ran.out)["layers"])
-    assert_served(load_pack(model, tmp_path / "model.pack", strict=True), model, ids(3, 7))
+    assert_served(load_pack(twin_of(model), tmp_path / "model.pack", strict=True), model, ids(3, 7))
     paths = tmp_path / "model.pack", save_pack(optimize(model, ids(1, 1)), tmp_path / "optimised.pack")
     [ours], [theirs] = (read_pack(path).index.variants for path in paths)
     assert (ours.placements, ours.entries) == (theirs.placements, theirs.entries)
@@ -98,7 +98,7 @@ def test_tensors_have_the_dtypes_that_transformers_loads_them_in(kind, command, 
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
     assert command(f"tune . --pack model.pack --max-rows 32 --architecture {kind} {QUICKLY}").status == 0
     model = getattr(transformers, kind).from_pretrained(tmp_path, dtype=torch.float16)
-    fast = load_pack(model, tmp_path / "model.pack")
+    fast = load_pack(twin_of(model), tmp_path / "model.pack")
     with warnings.catch_warnings(action="ignore", category=MissWarning):
         assert difference(fast(x), model(x)) < 1e-2
     assert coverage(fast)["missed"] == ({TF32: 1} if kind == "T5EncoderModel" else {})
@@ -109,13 +109,13 @@ def test_a_host_with_no_gpu_adds_a_gpus_kernels(command, tmp_path):
     model.config.save_pretrained(tmp_path)
     assert command("tune . --pack model.pack --max-rows 1 --arch sm_90 --trials 0").status == 0
     with pytest.raises(PackError, match=r"no kernels for cpu.* only for sm_90"):
-        load_pack(model, tmp_path / "model.pack")
+        load_pack(twin_of(model), tmp_path / "model.pack")
     assert command(f"tune . --pack model.pack --max-rows 32 {QUICKLY}").status == 0
     assert [each.device.arch for each in read_pack(tmp_path / "model.pack").index.variants] == [
         "sm_90",
         "cpu",
     ]
-    assert_served(load_pack(model, tmp_path / "model.pack"), model, ids(1, 4))
+    assert_served(load_pack(twin_of(model), tmp_path / "model.pack"), model, ids(1, 4))
 
 
 @pytest.mark.parametrize(

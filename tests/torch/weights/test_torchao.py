@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from tests.client.torching import coverage, inference, optimize, profiled  # noqa: F401
+from tests.torch.helpers import coverage, optimize, profiled
 from torch import nn
 from torchao import quantization as ao
 
 import warptune
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 ASYMMETRIC = {"granularity": ao.PerGroup(16), "mapping_type": ao.MappingType.ASYMMETRIC}
 

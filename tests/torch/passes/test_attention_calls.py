@@ -7,15 +7,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv
 
-from warptune.torch.attention_graphs import simplify_attention
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+from warptune_runtime.torch.passes.attention_calls import simplify_attention
 
 
 def simplified(function, run, dynamic=False):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers
-from tests.client.torching import OPTIONS, assert_served, coverage, inference, optimize, profiled  # noqa: F401
+from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, profiled
 
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 

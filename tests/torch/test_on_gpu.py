@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import warptune
-from warptune.torch.running import difference
+from warptune_runtime.torch.dispatch.report import difference
 
 pytestmark = pytest.mark.gpu
 

@@ -5,14 +5,13 @@ import warnings
 
 import pytest
 import torch
-from tests.client.torching import (
+from tests.torch.helpers import (
     SPELLINGS,
     Mlp,
     assert_served,
     bottleneck,
     coverage,
     epilogues,
-    inference,  # noqa: F401
     optimize,
     profiled,
     tokens,
@@ -22,9 +21,10 @@ from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
 
 import warptune
-from warptune.torch import MissError, MissWarning, choosing
-from warptune.torch.running import Call, difference
-from warptune_runtime.torch.routes import SLOWER
+from warptune.torch import MissError, MissWarning, tuner
+from warptune.torch.examples import Example
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.dispatch.route import SLOWER
 from warptune_schemas.trial import Vendor
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
@@ -87,7 +87,7 @@ def test_every_number_of_rows_is_served_however_it_is_shaped():
 
 
 def test_a_layer_too_wide_for_one_launch_takes_its_rows_in_slices(monkeypatch):
-    monkeypatch.setattr("warptune.torch.choosing._MAX_CPU_ELEMENTS", 8 * 8)
+    monkeypatch.setattr("warptune.torch.tuner._MAX_CPU_ELEMENTS", 8 * 8)
     fast = optimize(model := Mlp(), tokens(20), strict=True)
     assert [decision.workload.max_size for decision in fast.warptune_report.swapped] == [8, 8]
     for leading in ((8,), (9,), (3, 7), (32,)):
@@ -99,7 +99,7 @@ def test_a_layer_too_wide_for_one_launch_takes_its_rows_in_slices(monkeypatch):
 def test_a_miss_is_counted_and_warns_once_or_raises():
     model, x = Mlp(), tokens(33)
     fast = optimize(model, tokens())
-    with pytest.warns(MissWarning, match=r"up \(8 to 8 features.*size 33\).*max_rows") as warned:
+    with pytest.warns(MissWarning, match=r"up \(matmul 33x8x8 .*\).*max_rows") as warned:
         for _ in range(3):
             assert torch.equal(fast(x), model(x))
     assert len(warned) == 1
@@ -118,7 +118,7 @@ def test_a_bad_option_is_named(options):
 
 
 def test_only_the_bucket_where_the_vendor_is_faster_goes_to_pytorch(monkeypatch):
-    def fetch(*arguments, fetch=choosing.fetch_kernel):
+    def fetch(*arguments, fetch=tuner.fetch_kernel):
         kernel = fetch(*arguments)
         vendors = [Vendor(library="BLAS", latency_us=1, speedup=speedup) for speedup in (0.9, 1.1)]
         buckets = zip(kernel.record.buckets, vendors, strict=True)
@@ -126,7 +126,7 @@ def test_only_the_bucket_where_the_vendor_is_faster_goes_to_pytorch(monkeypatch)
         kernel.record = kernel.record.model_copy(update={"buckets": timed})
         return kernel
 
-    monkeypatch.setattr(choosing, "fetch_kernel", fetch)
+    monkeypatch.setattr(tuner, "fetch_kernel", fetch)
     model = Mlp()
     fast = optimize(model, tokens(), min_speedup=1)
     assert "1.10x the speed of BLAS at size 6; PyTorch keeps sizes 1..4" in str(fast.warptune_report)
@@ -163,7 +163,7 @@ def test_the_examples_sizes_get_the_full_search(client):
     ],
 )
 def test_a_list_holds_examples_or_arguments(forward, examples, arities):
-    calls = Call.all_of(type("Model", (nn.Module,), {"forward": forward})(), examples)
+    calls = Example.all_of(type("Model", (nn.Module,), {"forward": forward})(), examples)
     assert [len(call.args) + len(call.kwargs) for call in calls] == arities
 
 
@@ -181,10 +181,10 @@ def test_a_product_of_activations_is_no_layer_and_one_without_a_kernel_is_report
         return y @ y.T if len(y) else None
 
     model = Mlp(body)
-    fast = optimize(model, tokens(4))
+    fast = optimize(model, tokens(4), strict=True)
     assert "no kernel computes einsum" in str(fast.warptune_report)
     assert difference(fast(x := tokens(5)), model(x)) < 5e-3
-    assert coverage(fast) == {"served": 1, "missed": {}}
+    assert coverage(fast) == {"served": 1, "missed": {"no kernel computes einsum as it is called here": 1}}
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -338,8 +338,8 @@ def test_a_later_change_to_the_model_takes_effect(change):
     fast = optimize(model, x)
     before = fast(x)
     change(model), change(fast)
-    with pytest.warns(MissWarning, match="cannot be fused"):
-        assert difference(fast(x), model(x)) < 5e-3 < difference(before, model(x))
+    assert difference(before, model(x)) > 5e-3
+    assert_served(fast, model, x)
 
 
 def differentiate(model, x):
@@ -357,7 +357,8 @@ def differentiate(model, x):
         (lambda model, x: model(TwoTensor(x, -x)).b, "TwoTensor"),
         (lambda model, x: torch.jit.trace(model, x, check_trace=False)(-x), "torch.jit"),
         (lambda model, x: model.train()(x), "training mode"),
-        (lambda model, x: model.double()(x.double()), "no example called"),
+        (lambda model, x: model.double()(x.double()), "its dtype is float64"),
+        (lambda model, x: model.bfloat16()(x.bfloat16()), "no example called"),
     ],
 )
 def test_what_a_kernel_cannot_do_goes_to_pytorch_and_says_so(use, reason):
@@ -403,16 +404,19 @@ def draws_a_constant(self, x):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "steps"),
     [
-        overwrites_its_input, uses_it_twice, branches_on_data, counts_calls, adds_in_place_to_an_alias,
-        asks_for_a_tensor, draws_a_constant,
+        *[
+            (body, "bias")
+            for body in (overwrites_its_input, uses_it_twice, branches_on_data, adds_in_place_to_an_alias)
+        ],
+        *[(body, "bias+relu") for body in (counts_calls, asks_for_a_tensor, draws_a_constant)],
     ],
-)  # fmt: skip
-def test_nothing_is_fused_where_that_could_change_the_result(body):
+)
+def test_only_what_keeps_the_result_is_fused(body, steps):
     model, x = Mlp(body), tokens()
     fast = optimize(model, x)
-    assert epilogues(fast) == {"up": "bias"}
+    assert epilogues(fast) == {"up": steps}
     for given in (x, -x):
         assert_served(fast, model, given)
 
@@ -470,8 +474,8 @@ def test_a_layer_is_kept_if_it_is_slower_or_would_lose_precision(request):
 
 
 def test_an_untraceable_child_stops_no_fusion_beside_it():
-    model = nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), Mlp(branches_on_data)).half().eval()
+    model = nn.Sequential(Mlp(), Mlp(branches_on_data))
     fast = optimize(model, tokens())
-    assert epilogues(fast) == {"0": "bias+gelu_tanh", "2.up": "bias"}
-    assert "kept    2.down: no example calls it" in str(fast.warptune_report)
+    assert epilogues(fast) == {"0.up": "bias+gelu_tanh", "0.down": "bias+residual", "1.up": "bias"}
+    assert "kept    1.down: no example calls it" in str(fast.warptune_report)
     assert_served(fast, model, tokens())

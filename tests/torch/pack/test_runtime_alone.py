@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.client.torching import inference, optimize, tokens  # noqa: F401
+from tests.torch.helpers import optimize, tokens
 from torch import nn
 
 from warptune.torch import save_pack
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PYTORCH = (
     "torch", "torchgen", "functorch", "filelock", "fsspec", "jinja2", "markupsafe", "mpmath", "networkx",
     "setuptools", "sympy",
@@ -43,7 +43,7 @@ except ValueError as error:
     assert "load_kernels" in str(error)
 else:
     raise AssertionError("a program ran without its pack")
-fast = runtime.load_pack(model, "model.pack")
+fast = runtime.load_pack(twin_of(model), "model.pack")
 check(fast, fast.warptune_report)
 assert torch.equal(program.module()(x), expected)
 fast = runtime.load_pack(program, "model.pack")

@@ -6,20 +6,16 @@ from contextlib import nullcontext
 import pytest
 import torch
 from benchmarks import architectures
-from tests.client.torching import OPTIONS, assert_served, inference, profiled  # noqa: F401
+from tests.torch.helpers import OPTIONS, assert_served, profiled
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
-from warptune.torch import MissWarning, compiled_report, compiling
-from warptune.torch.running import difference
+from warptune.torch import MissWarning, compiled_report
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.frontends import backend
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
 
 
 def by_backend(model, dynamic=None, **options):
@@ -144,7 +140,7 @@ def test_joined_layers_take_any_size_and_pytorch_takes_what_is_too_large(model):
 def test_the_report_names_each_joined_layer_once_and_says_what_runs(
     body, rows, trained, expected, monkeypatch
 ):
-    monkeypatch.setattr(compiling, "_decisions", {})
+    monkeypatch.setattr(backend, "_decisions", {})
     model, x = Three(body).requires_grad_(False), torch.randn(2, rows, 16, dtype=torch.float16)
     if trained:
         model.get_submodule(trained).requires_grad_()
@@ -160,12 +156,12 @@ def test_the_report_names_each_joined_layer_once_and_says_what_runs(
 
 
 def test_a_product_with_rotary_frequencies_is_no_layer(monkeypatch):
-    monkeypatch.setattr(compiling, "_decisions", {})
+    monkeypatch.setattr(backend, "_decisions", {})
     model = Three(lambda self, x: self.a.weight @ x.mT)
     model.register_buffer("frequencies", torch.rand(4).half())
     by_backend(model)(x := torch.randn(2, 3, 16, dtype=torch.float16))
     assert "no kernel computes matmul" in str(compiled_report())
-    compiling._decisions.clear()
+    backend._decisions.clear()
     model.body = lambda self, x: self.frequencies[None, :, None] @ x[:, :1]
     by_backend(model)(x)
     assert not compiled_report().decisions
@@ -201,7 +197,7 @@ def test_a_quantised_model_is_joined_at_any_length():
 
 
 def test_batch_invariance_reaches_quantised_layers_that_were_loaded_without_it(monkeypatch):
-    monkeypatch.setattr(compiling, "_decisions", {})
+    monkeypatch.setattr(backend, "_decisions", {})
     case = architectures.decode(architectures.LLAMA_3_8B, 2, architectures.Scale(1, toy=True), four_bit=True)
     layer = case.quantised.model.layers[0].self_attn.o_proj
     x = torch.randn(3, layer.in_features, dtype=layer.dtype)

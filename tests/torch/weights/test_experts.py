@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tests.client.torching import OPTIONS, coverage, inference, moe_model, profiled, routed  # noqa: F401
+from tests.torch.helpers import OPTIONS, moe_model, profiled, routed
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-from warptune.torch.running import difference
 
 import warptune
 from warptune.torch import CheckpointError
 from warptune_runtime.torch import load_checkpoint, load_pack
+from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.weights.checkpoints import joining
 from warptune_runtime.torch.weights.experts import Projection
 from warptune_runtime.torch.weights.linear import quantised_layers
@@ -88,8 +88,8 @@ def assert_listed(model, folder):
     listed = {name: entry.workload for entry in warptune.workloads(folder) for name in entry.names}
     ran = {name: entry.workload for entry in warptune.workloads(model, IDS) for name in entry.names}
     for name, layer in quantised_layers(model).items():
-        assert listed[name] == layer.workload(8192)
-        assert str(ran[name]).startswith(str(layer.workload(8)).replace("[1..8]", "7"))
+        assert listed[name] == layer.key().workload.with_span(1, 8192)
+        assert str(ran[name]).startswith(str(layer.key().workload.with_span(1, 8)).replace("[1..8]", "7"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,9 @@ def test_a_block_fp8_checkpoint_multiplies_in_fp8(tmp_path, kind, settings, inte
     plain, model = block_fp8(tmp_path, kind, settings, intermediate), load(tmp_path)
     out, left = profiled(model, IDS)
     assert left == (kind == "deepseek_v3") and difference(out.logits, plain(IDS).logits) < 0.12
-    assert all(layer.workload(8).block_scale == 128 for layer in quantised_layers(model).values())
+    assert all(
+        layer.key().workload.with_span(1, 8).block_scale == 128 for layer in quantised_layers(model).values()
+    )
     assert_listed(model, tmp_path)
 
 
@@ -127,7 +129,7 @@ def test_block_fp8_layers_round_only_their_activations(tmp_path):
 def test_block_fp8_may_keep_its_activations_in_16_bits(tmp_path):
     plain, model = block_fp8(tmp_path), load(tmp_path, widen_activations=True, dtype="float16")
     assert difference(model(IDS).logits, plain(IDS).logits) < 5e-3
-    assert model.get_submodule(EXPERTS).workload(8).weight_dtype == "float8_e4m3fn"
+    assert model.get_submodule(EXPERTS).key().workload.with_span(1, 8).weight_dtype == "float8_e4m3fn"
 
 
 def test_what_transformers_quantises_to_fp8_is_read(tmp_path):
@@ -148,7 +150,7 @@ def test_gpt_oss_runs_on_its_mxfp4_weights(tmp_path):
     model, widened = load(mxfp4(tmp_path), strict=True), transformers.Mxfp4Config(dequantize=True)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=widened).float()
     ours, given = model.get_submodule(EXPERTS), routed(19, gain=4, dtype=torch.bfloat16)
-    assert str(ours.workload(8)) == (
+    assert str(ours.key().workload.with_span(1, 8)) == (
         "moe [1..8]x32x64 bfloat16 experts=4 top_k=2 weights=mxfp4 gate_up=bias+clamped_swiglu down=bias"
     )
     expected = plain.get_submodule(EXPERTS)(given[0].float(), given[1], given[2].float())
