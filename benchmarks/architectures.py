@@ -13,7 +13,7 @@ from benchmarks.timing import DEVICE
 from safetensors.torch import save_file
 from torch import nn
 
-import warptune.torch
+from warptune_runtime.torch import load_checkpoint
 
 CACHED_TOKENS = 1024
 GROUP = 128
@@ -44,7 +44,7 @@ class Case(NamedTuple):
     run: Callable[[Callable], torch.Tensor]
     """Calls the model, or a compiled form of it, and returns the output. Every call does the same work."""
     quantised: nn.Module | None = None
-    """What we run in its place."""
+    """What we run in its place. It has no kernels, so only the backend can run it."""
 
 
 def _language_model(sizes: dict, scale: Scale) -> nn.Module:
@@ -54,7 +54,7 @@ def _language_model(sizes: dict, scale: Scale) -> nn.Module:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def _quantise(model: nn.Module, rows: int) -> nn.Module:
+def _quantise(model: nn.Module) -> nn.Module:
     """Gives the model random 4-bit weights, and loads the same from a GPTQ checkpoint."""
     tensors = model.state_dict()
     for name, layer in model.model.named_modules(prefix="model"):
@@ -72,10 +72,7 @@ def _quantise(model: nn.Module, rows: int) -> nn.Module:
         save_file(
             {name: each.contiguous() for name, each in tensors.items()}, Path(folder, "model.safetensors")
         )
-        # The backend tunes the kernels that are run.
-        return warptune.torch.from_pretrained(
-            folder, 0, sizes=[rows], max_rows=rows, min_speedup=0, quiet=True
-        )
+        return load_checkpoint(folder)
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:
@@ -98,7 +95,7 @@ def decode(sizes: dict, batch: int, scale: Scale, four_bit: bool = False) -> Cas
         torch._foreach_copy_(lengths, last)
         return function(input_ids=ids, past_key_values=cache, use_cache=True).logits
 
-    return Case(model, run, _quantise(model, batch) if four_bit else None)
+    return Case(model, run, _quantise(model) if four_bit else None)
 
 
 def prefill(scale: Scale) -> Case:

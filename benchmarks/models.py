@@ -1,9 +1,11 @@
 """Whole models: eager, under `torch.compile` with freezing, and under our backend, each as one CUDA graph.
 
     python -m benchmarks.models [NAME ...] [--trials N] [--max-autotune] [--together] [--toy]
+    python -m benchmarks.models [NAME ...] --packs FOLDER [--serve]
 
 "same attention" is `torch.compile` after the changes that our backend makes to calls of attention, and so is
 "max-autotune". Its search can choose worse under --together, where it shares the host.
+--packs saves each model's pack. With --serve it runs those packs instead, which needs only the runtime.
 A difference is the largest one from the eager output, over that output's largest value. Its median is
 over the batch: with random weights, rounding sends some tokens to other experts.
 """
@@ -23,7 +25,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from benchmarks import eager
 from benchmarks.architectures import CASES, Case, Scale
 from benchmarks.timing import DEVICE, medians, replayer, synchronize
 from torch._inductor import config as inductor_config
@@ -32,7 +33,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from warptune.torch import compiled_report
+from warptune_runtime.torch import compiled_report, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.frontends.backend import compile_graph
 from warptune_runtime.torch.passes.attention_calls import simplify_attention
@@ -61,6 +62,8 @@ def _simplified(graph: Any, inputs: Any, **settings: Any) -> Any:
 
 
 def contenders_for(name: str, options: argparse.Namespace) -> dict[str, Contender]:
+    if options.serve:
+        return {OURS: _ours({"pack": options.packs / f"{name}.pack", "quiet": not options.verbose})}
     found = {"compile": Contender(compile_fx)}
     if not name.startswith(("resnet", "unet")):
         found["same attention"] = Contender(_simplified)
@@ -68,7 +71,11 @@ def contenders_for(name: str, options: argparse.Namespace) -> dict[str, Contende
         patches = list_mode_options("max-autotune-no-cudagraphs")
         found["max-autotune"] = Contender(partial(_simplified, config_patches=patches))
     ours = {"trials": options.trials, "min_speedup": options.min_speedup, "quiet": not options.verbose}
-    return found | {OURS: Contender(partial(compile_graph, options=ours), freezes=False, is_ours=True)}
+    return found | {OURS: _ours(ours)}
+
+
+def _ours(options: dict[str, Any]) -> Contender:
+    return Contender(partial(compile_graph, options=options), freezes=False, is_ours=True)
 
 
 class _CompiledError(Exception):
@@ -184,6 +191,8 @@ def run(name: str, options: argparse.Namespace, turns: Turns) -> None:
     with turns.gpu:
         result = {"name": name, "compile_seconds": seconds, **measure(calls)}
         print(row(result), flush=True)
+        if options.packs and not options.serve:
+            save_pack(case.quantised or case.model, options.packs / f"{name}.pack")
         if options.out:
             with options.out.open("a") as file:
                 print(json.dumps(result), file=file)
@@ -192,7 +201,10 @@ def run(name: str, options: argparse.Namespace, turns: Turns) -> None:
 def row(result: dict[str, Any]) -> str:
     ms, differences = result["ms"], result["difference"]
     cells = [f"{name} {time:.3f} ms, {time / ms[OURS]:.2f}x" for name, time in ms.items()]
-    cells.append(f"difference {differences[OURS]:.2g}, compile's {differences['compile']:.2g}")
+    cells.append(
+        "difference "
+        + ", ".join(f"{name} {differences[name]:.2g}" for name in ("compile", OURS) if name in ms)
+    )
     if kernels := result.get("kernels", {}).get(OURS):
         others = sum(time for name, time in kernels.items() if not name.startswith(OURS))
         cells.append(f"{others / sum(kernels.values()):.0%} outside our kernels")
@@ -210,20 +222,11 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="append each model's times and profiles to this JSONL file")
     parser.add_argument("--verbose", action="store_true", help="print what became of each layer")
     parser.add_argument("--toy", action="store_true", help="tiny models, to try this script on a CPU")
-    section = parser.add_argument_group("`optimize` against eager PyTorch, in place of the above")
-    section.add_argument("--only", metavar="PART,...", help=f"default: {','.join(eager.PARTS)}")
-    section.add_argument("--batch", type=int, help="ResNet's images; default: 32")
-    section.add_argument("--tokens", help="a Llama block's lengths, such as 16,512; default: 16")
+    parser.add_argument("--packs", type=Path, metavar="FOLDER", help="save each model's pack here")
+    parser.add_argument("--serve", action="store_true", help="time the packs of --packs, beside eager only")
     options = parser.parse_args(words)
-    parts = options.only.split(",") if options.only else list(eager.PARTS)
-    if unknown := [part for part in parts if part not in eager.PARTS]:
-        parser.error(f"--only takes {', '.join(eager.PARTS)}, not {', '.join(unknown)}")
-    is_eager = options.only or options.batch or options.tokens
-    if is_eager and options.names:
-        parser.error("--only, --batch and --tokens do not apply to a model that is named")
-    for flag in ("layers", "max_autotune", "together", "out", "verbose"):
-        if is_eager and getattr(options, flag) != parser.get_default(flag):
-            parser.error(f"--{flag.replace('_', '-')} does not go with --only, --batch or --tokens")
+    if options.serve and not options.packs:
+        parser.error("--serve needs --packs")
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no model {', '.join(unknown)}; there are {', '.join(CASES)}")
     names, context = options.names or list(CASES), multiprocessing.get_context("spawn")
@@ -231,9 +234,6 @@ def main(words: Sequence[str] | None = None) -> None:
         f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, PyTorch {torch.__version__}",
         flush=True,
     )
-    if is_eager:
-        eager.run(parts, options)
-        return
     failed = []
     for group in [names] if options.together else [[name] for name in names]:
         turns = Turns(context.Barrier(len(group)), context.RLock())

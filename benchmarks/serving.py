@@ -1,20 +1,25 @@
-"""Wall time of transformers' models with no CUDA graph, before and after, with random weights in bfloat16.
+"""Wall time of models with no CUDA graph, beside plain PyTorch in the same mode, with random weights.
 
-    python -m benchmarks.serving llama|bert|vit|encoder [--parts PART ...] [--pack FILE]
+    python -m benchmarks.serving [NAME ...] [--parts PART ...] [--packs FOLDER [--serve]]
 
-`compiled` is `torch.compile` of the optimised model, and `backend` that of the original with our backend.
-A figure is the median of interleaved rounds. Run it twice for `optimize` on an empty database and a full one.
+`compiled` is `torch.compile` of the optimised model, and `backend` that of the plain one with our backend.
+The models are prepared side by side, so set WARPTUNE_SERVER, and are then timed one at a time.
+A figure is the median of interleaved rounds.
 """
 
 import argparse
+import copy
+import multiprocessing
 import time
 import warnings
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from benchmarks import networks
 from benchmarks.timing import DEVICE, race, synchronize
 from torch import nn
 
@@ -23,6 +28,7 @@ from warptune_runtime.torch.dispatch.report import difference
 
 TOY = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 NEW_TOKENS = 16
+_PATIENCE_S = 1800
 Inputs = dict[str, torch.Tensor]
 """By description. The first is the example."""
 
@@ -59,13 +65,25 @@ def encoder(toy: bool) -> tuple[nn.Module, Inputs]:
     return nn.TransformerEncoder(layer, depth), inputs
 
 
-MAKERS = {make.__name__: make for make in (llama, bert, vit, encoder)}
+def gpt2(toy: bool) -> tuple[nn.Module, Inputs]:
+    config = transformers.GPT2Config(**TOY if toy else {}, use_cache=False)
+    return transformers.GPT2Model(config), ids((8, 128), (1, 19))
+
+
+def resnet(toy: bool) -> tuple[nn.Module, Inputs]:
+    """ResNet-50 in the default layout."""
+    model, side = (networks.resnet((1,), 8), 16) if toy else (networks.resnet(), 224)
+    model(torch.randn(4, 3, side, side))
+    return model, {f"batch {batch}": torch.randn(batch, 3, side, side).bfloat16() for batch in (8, 1)}
+
+
+MAKERS = {make.__name__: make for make in (llama, bert, vit, gpt2, encoder, resnet)}
 PARTS = ("eager", "generate", "compiled", "backend")
 
 
 def compare(title: str, models: dict[str, Callable], x: torch.Tensor) -> None:
     first, *others = [model(x)[0] for model in models.values()]
-    race(title, {name: partial(model, x) for name, model in models.items()}, repeats=1)
+    race(title, {name: partial(model, x) for name, model in models.items()}, rounds=41, repeats=1)
     print("  results differ by", ", ".join(f"{difference(other, first):.2g}" for other in others))
 
 
@@ -86,69 +104,97 @@ def generate(model: nn.Module, fast: nn.Module) -> None:
         print(f"  served {served} of {served + missed - sum(before['missed'].values())} layer calls")
 
 
-def timed(title: str, function: Callable[[], nn.Module]) -> nn.Module:
+def optimised(name: str, model: nn.Module, inputs: Inputs, options: argparse.Namespace) -> nn.Module:
+    """A copy that shares the model's weights, so that the model itself stays the baseline."""
+    fast = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
     synchronize()
     start = time.monotonic()
-    result = function()
-    print(f"{title} took {time.monotonic() - start:.2f} s")
-    return result
-
-
-def parse(words: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", choices=MAKERS)
-    parser.add_argument(
-        "--parts", nargs="*", choices=PARTS, default=["eager", "generate"], help="what to time"
+    if options.serve:
+        warptune.torch.load_pack(fast, options.packs / f"{name}.pack")
+    else:
+        settings = {
+            "trials": options.trials,
+            "min_speedup": options.min_speedup,
+            "quiet": not options.verbose,
+        }
+        warptune.torch.optimize(fast, list(inputs.values()), **settings)
+    print(
+        f"{name}: {'load_pack' if options.serve else 'optimize'} took {time.monotonic() - start:.2f} s",
+        flush=True,
     )
-    parser.add_argument("--trials", type=int, help="for each workload")
-    parser.add_argument("--min-speedup", type=float, default=1.0, help="0 swaps every layer")
-    parser.add_argument("--pack", help="take the kernels from this pack, and do not optimise")
-    parser.add_argument("--save-pack", help="write the optimised model's pack")
-    parser.add_argument("--save-config", help="only write the model's config, for `warptune tune --pack`")
-    parser.add_argument("--toy", action="store_true", help="a tiny model, to try this script on a CPU")
-    return parser.parse_args(words)
+    return fast
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    arguments = parse(words)
-    options, parts = {"trials": arguments.trials, "min_speedup": arguments.min_speedup}, arguments.parts
+def run(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> None:
     warnings.simplefilter("ignore", warptune.torch.MissWarning)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    with torch.device("meta" if arguments.save_config else DEVICE):
-        model, inputs = MAKERS[arguments.model](arguments.toy)
-    if arguments.save_config:
-        model.config.update({"architectures": [type(model).__name__], "dtype": "bfloat16"})
-        model.config.to_json_file(arguments.save_config)
-        return
-    model, (title, example) = model.bfloat16().eval(), next(iter(inputs.items()))
-    print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, PyTorch {torch.__version__}")
-    model(example)
-    if arguments.pack:
-        fast = timed("load_pack", partial(warptune.torch.load_pack, model, arguments.pack))
-    else:
-        fast = timed("optimize", partial(warptune.torch.optimize, model, example, **options))
-    if arguments.save_pack:
-        warptune.torch.save_pack(fast, arguments.save_pack)
-    bits = fast(example)[0].float().cpu().numpy().tobytes()
-    print(f"the result on {title} has checksum {zlib.crc32(bits):08x}")
-    compiled = {"Inductor": torch.compile(model)} if {"compiled", "backend"} & set(parts) else {}
-    if "compiled" in parts:
-        compiled["warptune"] = torch.compile(fast)
-    if "backend" in parts:
-        compiled["backend"] = torch.compile(model, backend="warptune", options=options)
-    for each in compiled.values():
-        each(example)
-    for name, x in inputs.items() if "eager" in parts else ():
-        compare(f"eager, {name}", {"PyTorch": model, "warptune": fast}, x)
-    if compiled:
-        compare(f"compiled, {title}", compiled, example)
-    if "generate" in parts and arguments.model == "llama":
-        generate(model, fast)
-    print("coverage:", fast.warptune_report.coverage())
-    if "backend" in parts:
-        print("the backend's coverage:", warptune.torch.compiled_report().coverage())
+    try:
+        with torch.device(DEVICE):
+            model, inputs = MAKERS[name](options.toy)
+        model, (title, example) = model.bfloat16().eval(), next(iter(inputs.items()))
+        fast, pack = optimised(name, model, inputs, options), options.packs and options.packs / f"{name}.pack"
+        ours = (
+            {"pack": pack}
+            if options.serve
+            else {"trials": options.trials, "min_speedup": options.min_speedup}
+        )
+        contenders = {
+            "compiled": partial(torch.compile, fast),
+            "backend": partial(torch.compile, model, backend="warptune", options=ours | {"quiet": True}),
+        }
+        compiled = {part: make() for part, make in contenders.items() if part in options.parts}
+        compiled = {"Inductor": torch.compile(model), **compiled} if compiled else {}
+        for each in compiled.values():
+            each(example)
+        for each in (fast, model) if pack and not options.serve else ():
+            if each is fast or "backend" in compiled:
+                warptune.torch.save_pack(each, pack)
+    finally:
+        ready.wait(_PATIENCE_S)
+    with turn:
+        for size, x in inputs.items() if "eager" in options.parts else ():
+            compare(f"{name}, eager, {size}", {"PyTorch": model, "warptune": fast}, x)
+        if compiled:
+            compare(f"{name}, compiled, {title}", compiled, example)
+        if "generate" in options.parts and name == "llama":
+            generate(model, fast)
+        print(f"{name}: coverage {fast.warptune_report.coverage()}", flush=True)
+        if "backend" in compiled:
+            print(f"{name}: the backend's coverage {warptune.torch.compiled_report().coverage()}", flush=True)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(MAKERS)}")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="what to time")
+    parser.add_argument("--trials", type=int, help="for each workload")
+    parser.add_argument("--min-speedup", type=float, default=1.0, help="0 swaps every layer")
+    parser.add_argument("--packs", type=Path, metavar="FOLDER", help="save each model's pack here")
+    parser.add_argument(
+        "--serve", action="store_true", help="take the kernels from --packs, and tune nothing"
+    )
+    parser.add_argument("--verbose", action="store_true", help="print what became of each layer")
+    parser.add_argument("--toy", action="store_true", help="tiny models, to try this script on a CPU")
+    options = parser.parse_args(words)
+    if options.serve and not options.packs:
+        parser.error("--serve needs --packs")
+    if unknown := [name for name in options.names if name not in MAKERS]:
+        parser.error(f"there is no model {', '.join(unknown)}; there are {', '.join(MAKERS)}")
+    print(
+        f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, PyTorch {torch.__version__}",
+        flush=True,
+    )
+    names, context = options.names or list(MAKERS), multiprocessing.get_context("spawn")
+    turns = context.Barrier(len(names)), context.Lock()
+    processes = [context.Process(target=run, name=name, args=(name, options, *turns)) for name in names]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if failed := [process.name for process in processes if process.exitcode]:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -172,6 +173,7 @@ def tracing_with_all_guards(limit: int) -> Iterator[None]:
     settings = {
         "skip_nnmodule_hook_guards": False, "skip_tensor_guards_with_matching_dict_tags": False,
         "specialize_float": True, "recompile_limit": limit, "suppress_errors": False,
+        "record_runtime_overhead": False,
     }  # fmt: skip
     with config.patch(settings), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         yield
@@ -193,11 +195,6 @@ def is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def is_traced() -> bool:
-    """Whether Dynamo or `torch.export` is tracing the caller, also under `tracing_as_eager`."""
-    return is_compiler_at_work() or torch.compiler.is_exporting()
-
-
 @contextlib.contextmanager
 def tracing_as_eager() -> Iterator[None]:
     """Have Dynamo answer no where code asks whether it is being compiled, as some then computes differently."""
@@ -216,6 +213,12 @@ def without_attention_fast_path(function: Callable[..., Result], *args: Any) -> 
         return function(*args)
     finally:
         torch.backends.mha._is_fastpath_enabled = was_enabled
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph's generated function. Dynamo's modules otherwise wrap it in three more calls."""
+    _LazyGraphModule.force_recompile(module)  # type: ignore[no-untyped-call]
+    return module.forward
 
 
 def source_of(node: fx.Node) -> str | None:

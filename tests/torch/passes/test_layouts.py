@@ -144,7 +144,9 @@ def test_the_shuffled_convolution_is_the_transposed_one_for_every_small_geometry
             layer = ConvTranspose(x, weight, bias, *geometry).transposition()
         except NoPlanError:
             continue
-        pixels = functional.conv2d(x, layer.filter(weight), None, 1, layer.fields()["padding"], 1, layer.groups)
+        pixels = functional.conv2d(
+            x, layer.filter(weight), None, 1, layer.fields()["padding"], 1, layer.groups
+        )
         for is_planar in (False, True):
             expected = functional.conv_transpose2d(x, weight, bias, *geometry)
             assert torch.equal(layer.shuffled(pixels, bias, is_planar), expected)

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.obstacles import PLAIN, are_dense, obstacle
 from warptune_runtime.torch.dispatch.table import KernelTable
-from warptune_runtime.torch.frontends.interception import running
+from warptune_runtime.torch.frontends.interception import is_tracing_block, running
 from warptune_runtime.torch.ops.base import Call
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
@@ -47,7 +47,7 @@ def block_key(module: nn.Module) -> object | None:
 
 
 def _entry(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not private.is_compiler_at_work():
+    if not (is_tracing_block() and private.is_compiler_at_work()):
         return UNTRACED
     return type(module).forward(module, *args, **kwargs)
 
@@ -114,7 +114,7 @@ def _trace(
         if not _fuse(graph, table):
             raise _StopError
         fused.append(graph)
-        return _stopping_while_tracing(graph.forward)
+        return _stopping_while_tracing(private.forward_of(graph))
 
     # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
     dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True

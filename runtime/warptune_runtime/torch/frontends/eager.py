@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.blocks import Block, block_key
+from warptune_runtime.torch.frontends.interception import is_tracing_block
 from warptune_runtime.torch.frontends.patches import (
     AttentionPatch,
     EncoderPatch,
@@ -34,7 +36,7 @@ LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if private.is_traced():
+    if is_dynamo_compiling() or is_exporting() or is_tracing_block():
         return module._warptune_patch.trace(module, args, kwargs)
     return module._warptune_patch.run(module, args, kwargs)
 
@@ -95,7 +97,10 @@ def install(
     fusable, blocks = set(filter(may_fuse, owners)), dict[object, Block]()
     for name, part in parts.items():
         # A patch is left only where something has wrapped our `forward`.
-        inside, custom = set(part.modules()), left.custom if (left := patch_of(part)) else vars(part).get("forward")
+        inside, custom = (
+            set(part.modules()),
+            left.custom if (left := patch_of(part)) else vars(part).get("forward"),
+        )
         if isinstance(part, QuantisedLayer):
             part.attach(table, name)
         elif part is model or (not owners.isdisjoint(inside) and private.uncompiled(part) is part):
@@ -120,10 +125,14 @@ def _bind(module: nn.Module) -> None:
     # torch.export and Dynamo take a partial, and no other callable object.
     forward = functools.partial(__getattr__(_FORWARD_OF + type(module).__name__), module)
     # Callers such as transformers' `generate` read the signature.
-    vars(forward)["__wrapped__"] = vars(module)[_PATCH].custom or types.MethodType(type(module).forward, module)
+    vars(forward)["__wrapped__"] = vars(module)[_PATCH].custom or types.MethodType(
+        type(module).forward, module
+    )
     # A shallow copy would else run the original's `forward`.
     copiers = {private.REPLICATE: _replicate, "__reduce_ex__": _reduce}
-    vars(module).update({name: functools.partial(each, module) for name, each in copiers.items()}, forward=forward)
+    vars(module).update(
+        {name: functools.partial(each, module) for name, each in copiers.items()}, forward=forward
+    )
 
 
 def _has_our_forward(module: nn.Module) -> bool:
