@@ -100,11 +100,14 @@ class Moe(Quantisable):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.dtype not in ("float16", "bfloat16") and not (self.block_scale and "e4m3" in self.dtype):
+        is_scaled = self.quantise_from or (self.block_scale and "e4m3" in self.dtype)
+        if self.dtype not in ("float16", "bfloat16") and not is_scaled:
             raise ValueError(
-                "dtype of a moe must be float16, bfloat16, or float8_e4m3fn with a block_scale, "
-                f"not {self.dtype}"
+                "dtype of a moe must be float16, bfloat16, float8_e4m3fn with a block_scale, "
+                f"or float8_e4m3fn or int8 with a quantise_from, not {self.dtype}"
             )
+        if self.dtype == "int8" and self.intermediate * 128**2 >= 2**31:
+            raise ValueError(f"intermediate = {self.intermediate} could overflow the int32 accumulator")
         if self.result_dtype not in ("float16", "bfloat16", "float32"):
             raise ValueError(f"out_dtype of a moe must be float16, bfloat16 or float32, not {self.out_dtype}")
         if self.top_k > self.experts:
@@ -195,7 +198,7 @@ class Moe(Quantisable):
 
 @lru_cache(maxsize=256)
 def _products(layer: Moe, rows: int) -> tuple[GroupedMatmul, GroupedMatmul]:
-    shared = layer.model_dump(include={"dtype", "weight_dtype", "group_size", "block_scale", "quantise_from"})
+    shared = layer.model_dump(include=Quantisable.model_fields.keys() - {"op"})
     shared |= {"m": rows, "groups": layer.experts, "out_dtype": layer.hidden_dtype}
     first = {"n": 2 * layer.intermediate, "k": layer.hidden, "epilogue": layer.gate_up_epilogue}
     second = {"n": layer.hidden, "k": layer.intermediate, "epilogue": layer.down_epilogue}

@@ -111,6 +111,11 @@ class Operation(BaseModel):
         """The inputs that `prepare` gives, by their places. With experts, each has a leading axis."""
         return {1: self.weights} if self.weights else {}
 
+    @property
+    def quantises_rows(self) -> bool:
+        """Whether the call rounds each row of 16-bit activations to `dtype`, and scales its sums back."""
+        return False
+
     def dequantised(self) -> Self:
         """The same with plain weights."""
         return self
@@ -220,9 +225,11 @@ class Operation(BaseModel):
 
     @model_validator(mode="after")
     def _consistent_types(self) -> Self:
+        must_name = dtypes.is_integer(self.dtype) and (self.steps or self.quantises_rows)
+        if must_name and self.out_dtype is None:
+            cause = "an epilogue" if self.steps else "a quantise_from"
+            raise ValueError(f"out_dtype must be named when {self.dtype} inputs have {cause}")
         if dtypes.is_integer(self.dtype):
-            if self.steps and self.out_dtype is None:
-                raise ValueError(f"out_dtype must be named when {self.dtype} inputs have an epilogue")
             longest = (2**31 - 1) // max(abs(end) for end in dtypes.INTEGER_RANGE[self.dtype]) ** 2
             if self.extents[3] > longest:
                 raise ValueError(
@@ -231,7 +238,6 @@ class Operation(BaseModel):
                 )
         elif self.out_dtype == "int32":
             raise ValueError(f"out_dtype int32 needs integer inputs, not {self.dtype}")
-        must_name = dtypes.is_integer(self.dtype) and self.steps
         if self.out_dtype == dtypes.default_result(self.dtype) and not must_name:
             object.__setattr__(self, "out_dtype", None)
         return self

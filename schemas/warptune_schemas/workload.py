@@ -65,6 +65,8 @@ class Matmul(Quantisable):
         for field in ("weight_dtype", "block_scale"):
             if getattr(self, field) and (self.a_layout, self.b_layout, self.batch) != ("mk", "nk", 1):
                 raise ValueError(f"with {field}, a_layout must be mk, b_layout nk and batch 1")
+        if self.quantise_from and (self.a_layout, self.batch) != ("mk", 1):
+            raise ValueError("with quantise_from, a_layout must be mk and batch 1")
         return self
 
     @model_validator(mode="after")
@@ -102,7 +104,8 @@ class Matmul(Quantisable):
     def input_places(self) -> tuple[range, ...]:
         if not self.parts:
             return super().input_places
-        counts = (len(self.parts) if split else 1 for split in (False, True, *self._in_parts))
+        splits = (False, True, *[False] * self.fixed_scale, *self._in_parts)
+        counts = (len(self.parts) if split else 1 for split in splits)
         return tuple(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0))))
 
     @property
@@ -147,6 +150,7 @@ class Matmul(Quantisable):
             factors = (
                 factors[0],
                 *(each.model_copy(update={"name": f"b{at}"}) for at, each in enumerate(weights)),
+                *factors[2:],
             )
         return (*factors, *(argument for argument, _ in self.step_arguments))
 

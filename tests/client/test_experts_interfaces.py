@@ -73,6 +73,20 @@ def test_flags_tune_a_kernel_that_queries_and_searches_find(tune, url, op, field
         assert hits == found and api.get(f"/ui/kernels/{kernel}").status_code == 200
 
 
+def test_a_fixed_scale_is_a_flag_a_query_field_and_a_column(tune, url, tmp_path):
+    fields = {"m": 5, "n": 8, "k": 24, "dtype": "e4m3", "quantise_from": "bf16"}
+    kernel = tune("matmul --fixed-scale", fields)
+    with httpx.Client(base_url=url, trust_env=False) as api:
+        query = {"op": "matmul", "arch": "cpu"} | fields
+        assert api.get("/v1/best", params=query | {"fixed_scale": "true"}).json()["id"] == kernel
+        assert api.get("/v1/best", params=query).status_code == 404
+        assert kernel in api.get("/v1/kernels", params={"q": "fixed_scale quantise_from=bf16"}).text
+        assert "input_scale" in api.get(f"/ui/kernels/{kernel}").text
+    (tmp_path / "shapes").write_text("m,n,k,dtype,quantise_from,fixed_scale\n1,2,3,e4m3,bf16,TRUE")
+    [entry] = warptune.workloads(tmp_path / "shapes")
+    assert str(entry.workload) == "matmul 1x2x3 float8_e4m3fn quantise_from=bfloat16 fixed_scale"
+
+
 def test_an_exported_moe_prepares_both_of_its_weights(tune, command, tmp_path):
     tune("moe", MOE)
     assert command("standalone b --out build").status == 0

@@ -119,6 +119,8 @@ def chain(m, k, widths, dtype, activation, out=None):
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 FROM_16_BITS = {"block_scale": 128, "quantise_from": "bfloat16"}
+BY_ROWS, FIXED = {"quantise_from": "bfloat16"}, {"quantise_from": "float16", "fixed_scale": True}
+BY_CHANNEL = {"gate_up_epilogue": ("scale", "swiglu"), "down_epilogue": ("scale",)}
 GPT_OSS = {"gate_up_epilogue": ("bias", "clamped_swiglu"), "down_epilogue": ("bias",)}
 
 # fmt: off
@@ -401,6 +403,35 @@ DIRECTED = {
     "moe-wgmma-scaled": layer_case(moe(20, 4, 2, 272, 144, E4M3, block_scale=128), "wgmma"),
     "moe-mma": layer_case(moe(21, 5, 2, 76, 44, "float16", out_dtype="float32"), "mma", "sm_80"),
     "moe-mma-scaled": layer_case(moe(2, 5, 2, 144, 48, E4M3, **FROM_16_BITS), "mma", "sm_89", by_pair=True),
+    "w8a8-wgmma": case(
+        matmul(150, 72, 400, E4M3, steps="scale bias residual", **BY_ROWS), "wgmma",
+        prefetch_mb=6, stage_residual=True, store="tma"),
+    "w8a8-wgmma-swap-split": case(
+        matmul(5, 100, 2320, "int8", "float16", "tensor_scale", **FIXED), "wgmma",
+        swap=True, tile_q=8, split_k=2, prefetch_mb=12),
+    "w8a8-wgmma-parts-gate": case(
+        matmul(21, 128, 272, E4M3, steps="scale bias swiglu", parts=(64, 64), **FIXED), "wgmma",
+        swap=True, tile_p=128, tile_q=24, prefetch_mb=6),
+    "w8a8-wgmma-repacked": case(
+        matmul(33, 40, 151, "int8", "int32", b_layout="kn", **BY_ROWS), "wgmma", prefetch_mb=6),
+    "w8a8-invariant": bucketed(
+        matmul({"min": 1, "max": 70}, 48, 1040, E4M3, steps="scale", parts=(32, 16), batch_invariant=True,
+               **BY_ROWS),
+        (8, "wgmma", {"swap": True, "tile_q": 8, "prefetch_mb": 6}),
+        (70, "wgmma", {"tile_k_bytes": 256})),
+    "w8a8-mma-split": case(
+        matmul(37, 60, 300, E4M3, "float16", "geglu", quantise_from="float16"), "mma", "sm_89", split_k=2),
+    "w8a8-direct": case(matmul(9, 40, 203, "int8", "float32", **BY_ROWS), "mma_direct", "sm_80"),
+    "w8a8-turing": case(matmul(20, 24, 1100, "int8", "float16", "scale", **FIXED), "mma", "sm_75"),
+    "w8a8-grouped": case(grouped(50, 37, 40, 1056, E4M3, "scale", **FIXED), "wgmma"),
+    "w8a8-moe-wgmma": layer_case(
+        moe({"min": 1, "max": 20}, 4, 2, 272, 144, E4M3, **BY_ROWS, **BY_CHANNEL), "wgmma"),
+    "w8a8-moe-wgmma-by-pair": layer_case(
+        moe(3, 9, 2, 144, 64, E4M3, **FIXED, **BY_CHANNEL), "wgmma", by_pair=True, swap=True, tile_q=8),
+    "w8a8-moe-mma": layer_case(
+        moe(21, 5, 2, 76, 44, "int8", out_dtype="float16", **FIXED, **BY_CHANNEL), "mma", "sm_80"),
+    "w8a8-moe-unscaled": layer_case(
+        moe(6, 3, 2, 80, 48, "int8", out_dtype="float32", quantise_from="float16"), "mma"),
     "turing-float16": case(
         matmul(70, 45, 200, steps="bias relu residual", b_layout="kn"), "mma", "sm_75", split_k=2),
     "turing-transposed": case(

@@ -63,6 +63,8 @@ def test_an_honest_kernel_is_timed_and_passes_every_check(bench, sabotaged):
         "wgmma-fp8-quantised", "mma-conv-nchw", "direct-xor-complemented", "chain-int8", "gate-wgmma-swap",
         "gate-wgmma-nchw", "batch-norm", "dynamic-images", "scaled-wgmma-swap", "scaled-mma",
         "grouped-wgmma-swap", "grouped-wgmma-scaled", "moe-mma", "moe-mma-scaled", "parts-gate",
+        "w8a8-wgmma", "w8a8-wgmma-parts-gate", "w8a8-wgmma-repacked", "w8a8-direct", "w8a8-grouped",
+        "w8a8-moe-wgmma", "w8a8-moe-mma",
     ],
 )  # fmt: skip
 def test_the_reference_on_the_device_agrees_with_numpy(gpu, name):
@@ -103,7 +105,9 @@ def test_neither_reference_takes_an_unknown_step_for_another(emulated):
         "gate-wgmma-swap", "dynamic-batched-km", "dynamic-images-nchw", "dynamic-invariant",
         "weights-uint8-skewed-gate", "weights-mma-nvfp4", "scaled-mma", "grouped-wgmma-weights",
         "moe-wgmma-weights", "moe-mma-scaled", "parts-wgmma", "parts-gate-swap", "parts-weights",
-        "parts-weights-gate", "parts-dynamic",
+        "parts-weights-gate", "parts-dynamic", "w8a8-wgmma-swap-split", "w8a8-wgmma-parts-gate",
+        "w8a8-invariant", "w8a8-mma-split", "w8a8-direct", "w8a8-moe-wgmma", "w8a8-moe-wgmma-by-pair",
+        "w8a8-moe-unscaled",
     ],
 )  # fmt: skip
 def test_a_sound_kernel_passes_the_full_check_on_slices_too(gpu, built_for, monkeypatch, name):
@@ -114,7 +118,7 @@ def test_a_sound_kernel_passes_the_full_check_on_slices_too(gpu, built_for, monk
     chosen = DIRECTED[name]
     check = verification.verify(gpu, chosen.workload, built_for(chosen, name), chosen.sizes)
     assert check.error_to_bound <= 1
-    assert ("batch_invariant" in check.passed) == (name == "dynamic-invariant")
+    assert ("batch_invariant" in check.passed) == name.endswith("-invariant")
 
 
 @pytest.mark.usefixtures("bench")

@@ -276,3 +276,31 @@ def test_the_standalone_source_compiles_with_nvcc(built, tmp_path):
         "nvcc", *flags.split(), f"-I{ffi}/include", f"-L{ffi}/lib", built.folder / "kernel.cu", "-o", library
     )
     assert "__tvm_ffi_run" in output_of("readelf", "--dyn-syms", "--wide", library)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "m", "k", "fixed"),
+    [
+        ("sm_90", "float8_e4m3fn", 16, 14336, False),
+        ("sm_90", "float8_e4m3fn", 4608, 3072, True),
+        ("sm_90", "int8", 512, 32768, False),
+        ("sm_75", "int8", 64, 4096, False),
+        *((arch, "int8", 64, 4096, True) for arch in ARCHS[:2]),
+        *((arch, "float8_e4m3fn", 64, 4096, False) for arch in ARCHS[2:]),
+    ],
+)
+def test_w8a8_reads_each_row_once_in_whole_vectors(compiled, arch, dtype, m, k, fixed):
+    workload = matmul(m, 4096, k, dtype, "float16", "scale", quantise_from="float16", fixed_scale=fixed)
+    device, template = reference_device(arch), "wgmma" if arch == "sm_90" else "mma"
+    kernels, log = compiled([plan_of(workload, first_legal(template, workload, device), device)], arch)
+    quantiser, product = (
+        next(code for code in kernels if code.startswith(f"warptune_{name}"))
+        for name in ("quantise", "multiply")
+    )
+    assert len(re.findall(r"LDG\.\S*128", quantiser)) == 4 and quantiser.count("LDG") == 4 + fixed
+    assert set(re.findall(r"(\d+) bytes stack", log)) == {"0"} and "serialized" not in log, log
+    assert_no_spills(log)
+    if arch == "sm_90":
+        # The product is released before the quantiser waits, and prefetches before it waits in turn.
+        assert quantiser.index("PREEXIT") < quantiser.index("ACQBULK") < quantiser.index("LDG")
+        assert product.index("UTMAPF") < product.index("UTMALDG")

@@ -21,7 +21,7 @@ WATCHED = (
     "direct-warps-k", "direct-streaming", "stencil-depthwise", "stencil-nchw",
     "chain-float16", "chain-int4", "weights-uint4", "weights-nvfp4", "weights-mma-uint8",
     "scaled-wgmma", "grouped-wgmma-swap", "moe-wgmma", "moe-mma",
-    "turing-float16", "turing-and", "turing-chain",
+    "turing-float16", "turing-and", "turing-chain", "w8a8-wgmma", "w8a8-moe-mma",
 )  # fmt: skip
 
 

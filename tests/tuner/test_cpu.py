@@ -45,6 +45,22 @@ def experts():
     yield layer | fp8 | given | {"intermediate": 132}
 
 
+def quantised_rows():
+    fp8 = {"dtype": "float8_e4m3fn", "quantise_from": "bfloat16"}
+    int8 = {"dtype": "int8", "quantise_from": "float16", "out_dtype": "float16"}
+    product = {"op": "matmul", "m": 21, "n": 80, "k": 150}
+    yield product | int8 | {"out_dtype": "int32", "b_layout": "kn"}
+    yield product | fp8 | {"m": {"min": 1, "max": 40}, "batch_invariant": True, "epilogue": ["scale", "bias"]}
+    gated = {"parts": [40, 40], "epilogue": ["tensor_scale", "bias", "swiglu", "residual"]}
+    layer = {"op": "moe", "m": 19, "experts": 6, "top_k": 3, "hidden": 140, "intermediate": 44}
+    by_channel = {"gate_up_epilogue": ["scale", "swiglu"], "down_epilogue": ["scale"]}
+    for each in (fp8, int8 | {"fixed_scale": True}):
+        yield product | each | gated
+        yield layer | each | by_channel
+    yield product | fp8 | {"op": "grouped_matmul", "groups": 5, "fixed_scale": True, "epilogue": ["scale"]}
+    yield layer | int8
+
+
 def parts():
     three = {"op": "matmul", "m": 21, "n": 96, "k": 150, "dtype": "bfloat16", "parts": [56, 8, 32]}
     gated = three | {"n": 80, "parts": [40, 40], "epilogue": ["bias", "scale", "swiglu", "bias", "residual"]}
@@ -92,6 +108,7 @@ def contract():
             | {"dtype": ("float16", "bfloat16")[number % 2], "epilogue": ["swiglu"] * (number > 11)}
         )
     yield from experts()
+    yield from quantised_rows()
     yield from parts()
     images = {"op": "conv2d", "batch": {"min": 1, "max": 6}, "height": 5, "width": 4, "kernel": 3}
     images |= {"in_channels": 6, "out_channels": 10, "dtype": "float16"}

@@ -109,7 +109,7 @@ def test_prepare_tells_a_layers_weights_apart_and_names_a_bad_expert():
         ({"dtype": "int8"}, "dtype of a moe"),
         ({"block_scale": 128}, "needs an fp8 dtype"),
         ({"dtype": "float8_e4m3fn", "block_scale": 64}, "must be 128"),
-        ({"quantise_from": "bfloat16"}, "needs a block_scale"),
+        ({"quantise_from": "bfloat16"}, "quantise_from needs dtype float8_e4m3fn or int8"),
         ({"gate_up_epilogue": ["bias"]}, "one gate"),
         ({"down_epilogue": ["relu"]}, "only scale and bias"),
         ({"experts": 2000}, "1024"),

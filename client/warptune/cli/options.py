@@ -134,7 +134,10 @@ class Selection:
     group_size: Annotated[str | None, _field("Quantised weights that share a scale.")] = None
     block_scale: Annotated[str | None, _field("For fp8 with a scale for each block.", "128")] = None
     quantise_from: Annotated[
-        str | None, _field("With block scales: of inputs that come without.", "TYPE")
+        str | None, _field("For fp8 and int8: of 16-bit inputs that the call quantises.", "TYPE")
+    ] = None
+    fixed_scale: Annotated[
+        bool | None, typer.Option("--fixed-scale", help="Quantise by a given scale, not by each row's own.")
     ] = None
     experts: Annotated[str | None, _field("moe.")] = None
     top_k: Annotated[str | None, _field("moe: experts that a token visits.")] = None

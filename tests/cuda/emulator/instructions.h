@@ -284,12 +284,12 @@ inline Action Compile(const std::string& name) {
   if (is("shfl")) {
     return [flip = has("bfly")](O o) { Exchange(o, 1, 1, [&](auto s) { o.Set(0, s[(flip ? Lane() ^ o[2] : o[2]) % 32][0]); }); };
   }
-  if (is("redux.sync.add")) {
-    return [](O o) {
+  if (is("redux.sync.(add|max).u32")) {
+    return [adds = m[1] == "add"](O o) {
       Exchange(o, 1, 1, [&](auto slots) {
-        uint32_t sum = 0;
-        for (int lane = 0; lane < 32; ++lane) sum += slots[lane][0];
-        o.Set(0, sum);
+        uint32_t all = 0;
+        for (int lane = 0; lane < 32; ++lane) all = adds ? all + slots[lane][0] : std::max<uint32_t>(all, slots[lane][0]);
+        o.Set(0, all);
       });
     };
   }
@@ -317,6 +317,8 @@ inline Action Compile(const std::string& name) {
   if (is("add.s64")) return [](O o) { o.Set(0, o[1] + o[2]); };
   if (is("max.NaN")) return [](O o) { o.SetFloat(0, o.Float(1) < o.Float(2) ? o.Float(2) : o.Float(1)); };
   if (is("min.NaN")) return [](O o) { o.SetFloat(0, o.Float(1) > o.Float(2) ? o.Float(2) : o.Float(1)); };
+  if (is("fma.rn.f32")) return [](O o) { o.SetFloat(0, std::fmaf(o.Float(1), o.Float(2), o.Float(3))); };
+  if (is("div.rn.f32")) return [](O o) { o.SetFloat(0, o.Float(1) / o.Float(2)); };
   if (is("ex2")) return [](O o) { o.SetFloat(0, std::exp2(o.Float(1))); };
   if (is("rcp")) return [](O o) { o.SetFloat(0, 1 / o.Float(1)); };
   if (is("mov.u64")) return [now = 0ull](O o) mutable { o.Set(0, now += 50000); };

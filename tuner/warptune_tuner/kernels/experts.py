@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from warptune_schemas.experts import GroupedMatmul, Moe
-from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups
+from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, RowQuantisation
 from warptune_tuner.kernels.views import Address, Matrix, round_up
 
 
@@ -70,6 +70,8 @@ def placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
         gemm.scales.a and gathered(gemm.scales.a),
         replace(gemm.scales.b, address=moved(gemm.scales.b.address)),
     )
+    if (by_rows := gemm.row_quantisation) and by_rows.fixed_scale:
+        by_rows = RowQuantisation(moved(by_rows.fixed_scale))
     return replace(
         gemm,
         a=gathered(gemm.a) if first else replace(gemm.a, address=memory.hidden),
@@ -78,5 +80,6 @@ def placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
         step_operands=tuple(replace(each, address=moved(each.address)) for each in gemm.step_operands),
         groups=Groups(layer.experts, memory.ids if product.by_pair else memory.offsets, product.by_pair),
         scales=scales,
+        row_quantisation=by_rows,
         workspace=memory.free,
     )

@@ -65,6 +65,14 @@ class BlockScales:
 
 
 @dataclass(frozen=True)
+class RowQuantisation:
+    """`a` has 16 bits. Each row is divided by a scale and rounded, and its sums are multiplied back."""
+
+    fixed_scale: Address | None
+    """A float32 for each group. Without it, a row's scale follows from its largest magnitude."""
+
+
+@dataclass(frozen=True)
 class Gemm:
     workload: Workload
     batch: int
@@ -79,6 +87,7 @@ class Gemm:
     """The same products with a batch for each of the output's planes, if `a` is then a plain matrix."""
     groups: Groups | None = None
     scales: BlockScales | None = None
+    row_quantisation: RowQuantisation | None = None
     workspace: Address | None = None
     """Where its own part starts, if it is one product of several."""
 

@@ -11,7 +11,7 @@ from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
 from warptune_tuner.kernels.experts import ExpertProduct, expert_product, placed_in_layer
-from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, StepOperand
+from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, RowQuantisation, StepOperand
 from warptune_tuner.kernels.views import (
     GATE_RUN,
     Address,
@@ -104,6 +104,10 @@ def _gemm(
 
 
 def _with_scales(gemm: Gemm, workload: Matmul | GroupedMatmul) -> Gemm:
+    if workload.quantises_rows:
+        names = [each.name for each in workload.inputs]
+        fixed = Address(names.index("input_scale")) if workload.fixed_scale else None
+        return replace(gemm, row_quantisation=RowQuantisation(fixed))
     if not workload.block_scale:
         return gemm
     blocks, given = scale_blocks(gemm.k), not workload.quantise_from

@@ -11,6 +11,7 @@ from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.experts import Moe
 from warptune_schemas.preparing import split_prepared
+from warptune_schemas.quantisable import LARGEST_CODE
 from warptune_schemas.workload import Matmul, MatmulChain, Workload
 from warptune_tuner.measure.routing import Routing, draw_routing
 from warptune_tuner.measure.weights import drawn_weights
@@ -21,6 +22,14 @@ POSITIVE = ("variance", "epsilon")
 _TERMS_PER_SMALL_SUM = 64
 _OUTPUT_SPREAD = {"int8": 40.0, "int32": 1000.0}
 _NARROW_LIMIT = {"float16": 65504, "float8_e4m3fn": 448, "int8": 127}
+
+
+def needs_small_rows(workload: Workload) -> bool:
+    """Whether the activations must be drawn small, because no scale comes between 8-bit weights and a gate.
+
+    The gate's output would otherwise overflow float16, in which an expert layer may hand it on.
+    """
+    return workload.quantises_rows and workload.gated and "scale" not in workload.steps[0]
 
 
 def pack(values: Array, dtype: str) -> Array:
@@ -115,7 +124,9 @@ class _Draw:
         first, second, *operands = workload.inputs
         a = self.factor(first, k)
         b = given["b"] if "b" in given else self.factor(second, k, weights=True)
-        spread = _spread(a, b, k)
+        spread, reach = _spread(a, b, k), 1.0
+        if needs_small_rows(workload) and not self.small:
+            a, reach, spread = a / spread, 1 / spread, 1.0
         if isinstance(workload, Matmul) and workload.dtype == "int1":
             spread = k / 2
         arrays = [self.store(first, a), self.store(second, b)]
@@ -123,6 +134,9 @@ class _Draw:
         for operand in operands:
             if operand.name in given:
                 values = given[operand.name]
+            elif operand.name == "input_scale":
+                # Some values saturate.
+                values = self.scale(operand, 1.5 * reach / LARGEST_CODE[workload.dtype])
             elif operand.name == "a_scales" or operand.name.startswith("residual_scale"):
                 values = self.scale(operand, 1.0)
             elif operand.name.startswith(POSITIVE):
@@ -164,6 +178,9 @@ class _Draw:
             # A chain's sums feed further sums, so each has few terms.
             terms = 4 if self.workload.op == "matmul_chain" else _TERMS_PER_SMALL_SUM
             return values * (self.rng.random(shape, np.float32) < terms / k) if weights else values
+        if self.workload.quantises_rows and not weights:
+            # Rows differ in size, so a scale that goes to the wrong row shows.
+            return self.rng.uniform(-2, 2, shape) * self.rng.uniform(0.25, 1, (shape[0], 1))
         if dtypes.is_integer(dtype):
             reach = self.integer_reach(k, signed=low < 0)
             return self.rng.integers(max(low, -reach), min(high, reach) + 1, shape, dtype=np.int16)

@@ -15,7 +15,7 @@ from warptune_runtime.dtypes import numpy_dtype
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.experts import GroupedMatmul, Moe
-from warptune_schemas.quantisable import SCALE_BLOCK
+from warptune_schemas.quantisable import GREATEST_FIXED_SCALE, LARGEST_CODE, LEAST_ROW_SCALE, SCALE_BLOCK
 from warptune_schemas.steps import GATES
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
 from warptune_tuner.measure.inputs import Array, unpack
@@ -67,7 +67,7 @@ def expected(
         values, errors = _layer(workload, inputs, arithmetic)
     elif isinstance(workload, GroupedMatmul):
         values, errors = _grouped(workload, _named(workload, inputs), arithmetic)
-    elif isinstance(workload, Matmul) and workload.block_scale:
+    elif isinstance(workload, Matmul) and (workload.block_scale or workload.quantise_from):
         values, errors = _one_group(workload, _named(workload, inputs), arithmetic)
     else:
         values, errors = _product(workload, inputs[0], inputs[1], arithmetic)
@@ -136,16 +136,47 @@ def _through_fp8(values: Array, errors: Array) -> tuple[Array, Array]:
     return middle, bounds + (least != most) * most * 2.0**-9
 
 
+def _row_codes(values: Array, errors: Array, dtype: str, fixed: Array | None) -> tuple[Array, Array, Array]:
+    """Return the codes, their bounds, and each row's scale.
+
+    Both divisions are in float32, which settles ties. An error may move the scale as well as the code,
+    so the bound covers both, in units of the returned scale.
+    """
+
+    def scale_for(sizes: Array) -> Array:
+        if fixed is not None:
+            is_sound = LEAST_ROW_SCALE <= abs(fixed.item()) <= GREATEST_FIXED_SCALE
+            return np.full((len(sizes), 1), fixed.item() if is_sound else np.nan)
+        return np.maximum(divided(sizes.max(1, keepdims=True), LARGEST_CODE[dtype]), LEAST_ROW_SCALE)
+
+    def divided(x: Array, by: Array | int) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return (x.astype(np.float32) / np.asarray(by, np.float32)).astype(np.float64)
+
+    sizes = np.abs(values)
+    scales = np.where(np.isfinite(sizes).all(1, keepdims=True), scale_for(sizes), np.nan)
+    codes, bounds = _round(divided(values, scales), dtype), np.zeros_like(values)
+    ends = (scale_for(sizes - errors), scale_for(sizes + errors)) if errors.any() else ()
+    for x, divisor, factor in itertools.product((values - errors, values + errors), ends, ends):
+        bounds = np.maximum(bounds, np.abs(_round(divided(x, divisor), dtype) * (factor / scales) - codes))
+    return codes, bounds, scales
+
+
 def _one_group(
     workload: Matmul | GroupedMatmul,
     named: dict[str, Array],
     arithmetic: Arithmetic,
     carried: Array | None = None,
 ) -> tuple[Array, Array]:
-    """One matrix of weights, with any block scales. `carried` bounds the error that `a` already has."""
+    """One matrix of weights, with any scales. `carried` bounds the error that `a` already has."""
     a, b, k = named["a"].astype(np.float64), named["b"].astype(np.float64), workload.k
     carried = np.zeros_like(a) if carried is None else carried
-    if workload.quantise_from:
+    if isinstance(workload, Matmul) and workload.b_layout == "kn":
+        b = b.T
+    row_scales = None
+    if workload.quantises_rows:
+        a, carried, row_scales = _row_codes(a, carried, workload.dtype, named.get("input_scale"))
+    elif workload.quantise_from:
         a, carried = _through_fp8(a, carried)
     elif workload.block_scale:
         a = a * named["a_scales"].repeat(SCALE_BLOCK, 1)[:, :k]
@@ -157,15 +188,19 @@ def _one_group(
         relative = arithmetic.sum_error(workload.dtype, k)
         exact = not (workload.quantise_from or carried.any())
         errors += _sum_errors(a, b, sizes, relative) if exact else sizes * relative
+    values = a @ b.T
+    if row_scales is not None:
+        values, errors = values * row_scales, _in_float32(values, errors) * np.abs(row_scales)
+        errors = _in_float32(values, errors)
     operands = [named[argument.name] for argument, _ in workload.step_arguments]
-    return _epilogue(workload, a @ b.T, errors, operands, arithmetic)
+    return _epilogue(workload, values, errors, operands, arithmetic)
 
 
 def _share(
     product: GroupedMatmul, named: dict[str, Array], group: int, rows: Array | slice
 ) -> dict[str, Array]:
     """What one group reads of each input."""
-    reaches = {"a": "row", "a_scales": "row", "b": "column", "b_scales": "column"}
+    reaches = {"a": "row", "a_scales": "row", "b": "column", "b_scales": "column", "input_scale": "column"}
     reaches |= {argument.name: reach for argument, reach in product.step_arguments}
     parts = {"row": rows, "element": rows, "column": group, "tensor": slice(None)}
     return {name: array[parts[reaches[name]]] for name, array in named.items() if name in reaches}

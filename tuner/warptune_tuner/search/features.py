@@ -56,6 +56,8 @@ def traits(workload: Workload) -> dict[str, float]:
     batch, m, n, k = workload.extents
     bits = dtypes.BITS[workload.dtype]
     line = workload.in_channels // workload.groups if isinstance(workload, Conv2d) else k
+    # Once its rows are quantised, a product is one of codes with a `row_scale`, and should learn from those.
+    steps = ("row_scale",) * workload.quantises_rows + workload.steps
     found = {
         "log_batch": math.log2(batch),
         "log_m": math.log2(m),
@@ -69,7 +71,7 @@ def traits(workload: Workload) -> dict[str, float]:
         "fp8": 1.0 * dtypes.is_fp8(workload.dtype),
         "ragged_k": 3.0 * bool(line * bits % 128),
         "ragged_n": 2.0 * bool(n % 8),
-        "log_epilogue": math.log2(1 + sum(STEPS[step].cost for step in workload.steps)) / 3,
+        "log_epilogue": math.log2(1 + sum(STEPS[step].cost for step in steps)) / 3,
     }
     if isinstance(workload, Matmul):
         found |= {"a_km": 2.0 * (workload.a_layout == "km"), "b_kn": 2.0 * (workload.b_layout == "kn")}

@@ -48,7 +48,7 @@ class Blocking:
 
     @property
     def scratch_words(self) -> dict[str, int]:
-        """A thread's copy of the strides, then its panels. A chain alternates between the last two."""
+        """A thread's copy of the strides, then its panels. A chain alternates between two more."""
         between = self.tile_m * max((n for n, _ in layers(self.workload)[:-1]), default=0)
         sizes = {
             "strides": 4 * (len(self.workload.inputs) + 1) * bool(self.workload.strided),
@@ -61,6 +61,7 @@ class Blocking:
             sizes |= {name: self.tile_m * width for name, width in widths.items()}
         else:
             sizes |= {"even": between, "odd": between}
+        sizes["row_scales"] = self.tile_m * self.workload.quantises_rows
         return {name: round_up(words, LINE_WORDS) for name, words in sizes.items()}
 
     @property

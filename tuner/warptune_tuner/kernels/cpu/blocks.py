@@ -13,6 +13,7 @@ from warptune_tuner.kernels.cpu.blocking import Blocking, layers
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index
 from warptune_tuner.kernels.cpu.numbers import Functions, decode, encode, memory_dtype
 from warptune_tuner.kernels.cpu.operands import Call, Loader, Span
+from warptune_tuner.kernels.cpu.row_quantiser import codes_of, store_row_scales
 from warptune_tuner.kernels.gemm import Gemm, StepOperand
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.steps import apply_steps
@@ -101,13 +102,22 @@ class Blocks:
             self.body.store(self.out, call.position(gemm.output, batch, row, column), self.convert(total))
 
         columns = span(self.body, strip, self.plan.tile_n, gemm.n)
-        self.multiply(
-            gemm, *operands.loaders(call, gemm, batch), rows, columns, layers(gemm.workload)[0][1], sink
-        )
+        a, b = operands.loaders(call, gemm, batch)
+        a = self.quantised_rows(gemm, call, batch, a, rows)
+        self.multiply(gemm, a, b, rows, columns, layers(gemm.workload)[0][1], sink)
+
+    def quantised_rows(self, gemm: Gemm, call: Call, group: Expr, a: Loader, rows: Span) -> Loader:
+        """If the product quantises its rows, store the scales of these and return a loader of their codes."""
+        if not gemm.row_quantisation:
+            return a
+        address, scales = gemm.row_quantisation.fixed_scale, self.scratch["row_scales"]
+        fixed = self.body.let(call.buffers[address.tensor][group], "fixed") if address else None
+        store_row_scales(self.body, gemm, a, rows, fixed, scales)
+        return codes_of(a, scales, gemm.dtype)
 
     def convert(self, total: Expr) -> Expr:
         workload = self.plan.workload
-        if workload.result_dtype == "int32" and not workload.steps:
+        if workload.result_dtype == "int32" and not (workload.steps or workload.quantises_rows):
             return total
         return encode(self.body, total.astype("float32"), workload.result_dtype)
 
@@ -132,7 +142,10 @@ class Blocks:
             count = body.let(tirx.min(tirx.truncdiv(count, parts), gemm.output.columns - first))
         with body.loop("row", rows.count) as row, body.loop("column", count) as column:
             at = row * plan.tile_n + column + tirx.truncdiv(column, GATE_RUN) * (GATE_RUN * (parts - 1))
-            sink(rows.start + row, first + column, [sums[at + GATE_RUN * part] for part in range(parts)])
+            totals = [sums[at + GATE_RUN * part] for part in range(parts)]
+            if gemm.row_quantisation:
+                totals = [total.astype("float32") * self.scratch["row_scales"][row] for total in totals]
+            sink(rows.start + row, first + column, totals)
 
     def pack(self, side: str, loader: Loader, lines: Span, padded: Expr, depth: Span) -> None:
         """A as [row, k]; B as [column tile, k, column]. Zeros pad them, as stale subnormals would be slow."""

@@ -58,7 +58,8 @@ def _product(
     call = replace(kernel.call, buffers=own)
     if number:
         gemm = replace(gemm, a=dense_matrix(0, "float32", Linear(plan.tile_m), product.k))
-    a, b = operands.loaders(call, gemm, expert)
+    (a, b), listed = operands.loaders(call, gemm, expert), Span(index(0), rows.count)
+    a = kernel.quantised_rows(gemm, call, expert, a if number else _gathered(a, token), listed)
 
     def finish(row: Expr, column: Expr, sums: list[Expr]) -> None:
         value = kernel.finished(gemm, call, expert, row, column, sums)
@@ -66,15 +67,7 @@ def _product(
 
     with body.loop("strip", -(-gemm.n // plan.tile_n)) as strip:
         columns = span(body, strip, plan.tile_n, gemm.n)
-        kernel.multiply(
-            gemm,
-            a if number else _gathered(a, token),
-            b,
-            Span(index(0), rows.count),
-            columns,
-            product.k,
-            finish,
-        )
+        kernel.multiply(gemm, a, b, listed, columns, product.k, finish)
 
 
 def expert_layer(kernel: Blocks, layer: Moe, tokens: Span) -> None:

@@ -179,24 +179,28 @@ def _scaled(codes: Loader, scales: Loader) -> Loader:
     return _by_block(load_block)
 
 
+def largest_magnitude(body: Body, values: Loader, line: Expr, depth: Span) -> Expr:
+    """The bits of a float32. They are compared as integers, so that a NaN is the largest."""
+    largest = body.variable("largest", u32(0))
+
+    def note(_: Expr, __: Expr, value: Expr) -> None:
+        body.store(largest, 0, tirx.max(largest[0], tirx.reinterpret("uint32", value) & u32(0x7FFFFFFF)))
+
+    values(body, Span(line, index(1)), depth, note)
+    return largest[0]
+
+
 def _through_fp8(values: Loader, k: int) -> Loader:
     """Each block is scaled by the least power of two that brings it within e4m3, and rounded to that."""
 
     def load_block(
         body: Body, line: Expr, block: Expr, part: Span, put: Callable[[Expr, Expr], None]
     ) -> None:
-        row, largest = Span(line, index(1)), body.variable("largest", u32(0))
-
-        def note(_: Expr, __: Expr, value: Expr) -> None:
-            # As integers, so that a NaN is the largest.
-            body.store(largest, 0, tirx.max(largest[0], tirx.reinterpret("uint32", value) & u32(0x7FFFFFFF)))
-
-        values(
-            body, row, Span(block * SCALE_BLOCK, tirx.min(index(SCALE_BLOCK), k - block * SCALE_BLOCK)), note
-        )
+        whole = Span(block * SCALE_BLOCK, tirx.min(index(SCALE_BLOCK), k - block * SCALE_BLOCK))
+        row, largest = Span(line, index(1)), largest_magnitude(body, values, line, whole)
         # The largest code is 1.75 * 2^8, so a mantissa above 1.75 carries.
-        exponent = tirx.max((largest[0] + u32(0x1FFFFF)) >> u32(23), u32(9)) - u32(8)
-        bits = tirx.Select(largest[0] < u32(0x7F800000), exponent << u32(23), u32(0x7FC00000))
+        exponent = tirx.max((largest + u32(0x1FFFFF)) >> u32(23), u32(9)) - u32(8)
+        bits = tirx.Select(largest < u32(0x7F800000), exponent << u32(23), u32(0x7FC00000))
         scale, fp8 = body.let(tirx.reinterpret("float32", bits), "scale"), "float8_e4m3fn"
         values(
             body,

@@ -42,6 +42,13 @@ def floor_features(problem: Problem, device: Device, estimate_us: float) -> dict
     }
 
 
+def _row_quantiser_us(problem: Problem, device: Device) -> float:
+    """It reads two bytes of each value and writes one, whatever the schedule."""
+    if not problem.quantise_rows:
+        return 0.0
+    return LAUNCH_US + 3 * problem.max_m * problem.k / rates(device).dram_bytes_per_us
+
+
 @dataclass(frozen=True)
 class Cost:
     family: str
@@ -78,7 +85,7 @@ class Cost:
         rounds = ceil_div(waves, together)
 
         elements = min(tiling.tile_rows, problem.usual_m) * min(tiling.tile_columns, problem.n)
-        per_element = 2 + sum(STEPS[step].cost for step in problem.workload.steps)
+        per_element = 2 + sum(STEPS[step].cost for step in problem.steps)
         per_element -= STEPS["residual"].cost * self.store.stages_residual
         narrow = 16 / self.store.vector_bytes if self.store.kind == "direct" else 1
         store_cycles = elements * problem.output.item_bytes / 52 * narrow**0.35
@@ -100,7 +107,7 @@ class Cost:
             "reduction_us": waves * received / _CLUSTER_BYTES_PER_CYCLE / peak.clock_mhz,
             "restart_us": restarts * LATENCY_US,
             "extra_us": self.extra_launches * 1.5 * LAUNCH_US
-            + 2 * problem.workspace_bytes / peak.dram_bytes_per_us,
+            + 2 * problem.copy_bytes / peak.dram_bytes_per_us,
             "waves": tiles / sms,
             "wave_fill": tiles / (waves * self.device.cores),
             "occupancy": fits,
@@ -193,4 +200,5 @@ class Costed:
 
     @property
     def estimate_us(self) -> float:
-        return self.cost.estimate_us
+        # The quantiser stays out of the features, so that trials of products of ready codes carry over.
+        return self.cost.estimate_us + _row_quantiser_us(self.cost.tiling.problem, self.cost.device)

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.gemm import Gemm
+from warptune_tuner.kernels.gemm import Gemm, StepOperand
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.views import (
     Address,
@@ -75,13 +75,39 @@ class Quantise:
 
 
 @dataclass(frozen=True)
+class QuantiseRows:
+    """Write `source` as 8-bit `codes`, and each row's scale as a float32."""
+
+    source: Matrix
+    codes: Matrix
+    scales: Address
+    fixed_scale: Address | None
+    workspace_bytes: int
+
+
+@dataclass(frozen=True)
 class Problem(Gemm):
     pitch: int = 0
     """Items along k from one tap to the next. An operand's own depth may be smaller."""
     repacks: tuple[Repack, ...] = ()
     bit_counts: tuple[BitCount, ...] = ()
     quantise: Quantise | None = None
+    quantise_rows: QuantiseRows | None = None
     workspace_bytes: int = 0
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        return ("row_scale",) * bool(self.quantise_rows) + self.workload.steps
+
+    @cached_property
+    def tensor_bytes(self) -> int:
+        """Those that the product moves, which after a row quantiser are codes and scales."""
+        return self.workload.moved_bytes - self.max_m * (self.k - 4) * bool(self.quantise_rows)
+
+    @property
+    def copy_bytes(self) -> int:
+        """The workspace, without the row quantiser's part."""
+        return self.workspace_bytes - (self.quantise_rows.workspace_bytes if self.quantise_rows else 0)
 
     @property
     def k_bytes(self) -> int:
@@ -196,6 +222,26 @@ class Problem(Gemm):
             pitch=depth,
         )
 
+    def with_quantised_rows(self) -> "Problem":
+        """Turn a product of 16-bit rows into one of their codes, whose first step is a `row_scale`."""
+        if not self.row_quantisation:
+            return self
+        assert isinstance(self.a, Matrix)
+        # TMA is fastest on rows that start a 128-byte line.
+        depth, row_bytes = round_up(self.k, 16), round_up(self.k, 128)
+        problem, target = self.reserve(self.max_m * row_bytes)
+        problem, scales = problem.reserve(self.max_m * 4)
+        codes = Matrix(target, self.dtype, self.a.rows, depth, Linear(0), row_bytes, Linear(1))
+        reserved = problem.workspace_bytes - self.workspace_bytes
+        return replace(
+            problem,
+            a=codes,
+            step_operands=(StepOperand(scales, "float32", "row"),) * self.sums_per_output
+            + self.step_operands,
+            quantise_rows=QuantiseRows(self.a, codes, scales, self.row_quantisation.fixed_scale, reserved),
+            pitch=depth,
+        )
+
     def with_bit_counts(self) -> "Problem":
         """For xor from and: popc(a ^ b) = popc(a) + popc(b) - 2 popc(a & b)."""
         original = problem_of(self.workload)
@@ -211,4 +257,4 @@ def problem_of(workload: Workload) -> Problem:
     if (planes := gemm.by_plane) and planes.a.transposable and planes.b.alignment == 16:
         gemm = planes if planes.batch == 1 or planes.max_m >= _LEAST_PLANE else gemm
     inherited = {field.name: getattr(gemm, field.name) for field in fields(Gemm)}
-    return Problem(**inherited, pitch=gemm.b.depth).quantised()
+    return Problem(**inherited, pitch=gemm.b.depth).quantised().with_quantised_rows()

@@ -12,7 +12,13 @@ from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.workload import Matmul, MatmulChain, Workload
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.routed import routed_expectation
-from warptune_tuner.measure.cuda.tasks import chain_tasks, expect, product_task, through_fp8
+from warptune_tuner.measure.cuda.tasks import (
+    chain_tasks,
+    expect,
+    product_task,
+    through_fp8,
+    through_row_codes,
+)
 from warptune_tuner.measure.cuda.weights import dequantised
 
 _BAND_ROWS = 64
@@ -20,6 +26,8 @@ _KEPT_ELEMENTS = 2**28
 """A larger output is compared in parts, each worked out again for every candidate."""
 _LAYER_TOLERANCE = 2**-5
 """Of the error's norm. Bounds widen through a layer's two products, most of all in fp8."""
+_ROW_QUANTISED_TOLERANCE = 2**-4
+"""One last bit of a hidden row's largest value changes its scale, which rounds the whole row anew."""
 
 
 class _Verdict(NamedTuple):
@@ -76,8 +84,10 @@ class Oracle:
             self._tasks = chain_tasks(workload, inputs, exact)
         else:
             self._tasks = [product_task(workload, inputs, exact)]
-        if isinstance(workload, Matmul) and workload.quantise_from:
-            self._quantised = through_fp8(gpu, self._tasks[0], m, workload.quantise_from)
+        if isinstance(workload, Matmul) and workload.quantises_rows:
+            self._quantised = through_row_codes(gpu, self._tasks[0], inputs[2] if workload.fixed_scale else 0)
+        elif isinstance(workload, Matmul) and workload.quantise_from:
+            self._quantised = through_fp8(gpu, self._tasks[0], m)
         self._bands = workload.extents[0] * -(-workload.extents[1] // _BAND_ROWS)
         band_elements = _BAND_ROWS * sum(task.n for task in self._tasks)
         kept = min(_KEPT_ELEMENTS, gpu.device.memory_bytes // 128)
@@ -113,7 +123,8 @@ class Oracle:
                     f"out{at} is {verdict.got}, not {verdict.value} within {verdict.bound:.3g}"
                 )
             worst = max(worst, verdict.worst)
-        if isinstance(self._workload, Moe) and (error := self.relative_error(out, size)) > _LAYER_TOLERANCE:
+        tolerance = _ROW_QUANTISED_TOLERANCE if self._workload.quantises_rows else _LAYER_TOLERANCE
+        if isinstance(self._workload, Moe) and (error := self.relative_error(out, size)) > tolerance:
             raise WrongResultError(f"the output is off by {error:.3g} of its norm")
         return worst
 

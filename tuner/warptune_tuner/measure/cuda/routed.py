@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.workload import Matmul
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
-from warptune_tuner.measure.cuda.tasks import Task, expect, product_task, through_fp8, type_code
+from warptune_tuner.measure.cuda.tasks import (
+    Task,
+    expect,
+    product_task,
+    through_fp8,
+    through_row_codes,
+    type_code,
+)
 from warptune_tuner.measure.cuda.weights import dequantised, first_row
 from warptune_tuner.measure.reference import TENSOR_CORES
 from warptune_tuner.measure.routing import group_rows
@@ -44,9 +51,8 @@ def _products(
     for name, value in fields.items():
         setattr(task, name, value)
     held = [rows := _uploaded(gpu, sources)]
-    if product.quantise_from:
-        dtype = "expected" if "a_type" in fields else product.quantise_from
-        held.append(through_fp8(gpu, task, int(sources.max(initial=0)) + 1, dtype))
+    if product.quantise_from and product.block_scale:
+        held.append(through_fp8(gpu, task, int(sources.max(initial=0)) + 1))
     if product.weights:
         held.append(dequantised(gpu, product.weights, exact, product.groups))
         task.b = held[-1].address
@@ -67,6 +73,10 @@ def _products(
         for at, (argument, reach) in enumerate(product.step_arguments):
             skipped = {"column": group, "tensor": 0}.get(reach, own.start)
             part.operands[at] += skipped * sizes[argument.name] // argument.shape[0]
+        if product.quantises_rows:
+            held.append(
+                through_row_codes(gpu, part, named["input_scale"] + 4 * group if product.fixed_scale else 0)
+            )
         expect(gpu, part)
     gpu.synchronize()
     return expected

@@ -163,6 +163,7 @@ struct Task {
   const void *a, *b, *out, *operands[32];
   const int* a_rows;                 // If set, which row of `a` each row is.
   const float *a_scales, *b_scales;  // If set, one for each 128 of k: for a row of `a`, and for 128 rows of `b`.
+  const float* row_scales;           // If set, each row's sums are multiplied by its scale before the steps.
   Expected* expected;
   Int a_type, b_type, out_type, bias_type, is_xor, is_hidden, a_banded, sums;
   Int m, n, channels, first_band, bands;
@@ -227,7 +228,7 @@ __device__ __noinline__ int Apply(const Task& t, Int step, Bounded& value, const
 
 __device__ __noinline__ Expected Stored(const Task& t, double x, double error) {
   if (x != x) return {float(x), 0};
-  if (t.step_count || t.out_type != kI32) error = InFloat32(x, error);
+  if (t.step_count || t.row_scales || t.out_type != kI32) error = InFloat32(x, error);
   double middle = Round(x, t.out_type);
   if (error == 0 || t.out_type >= kI32 || t.is_hidden) {
     // Rounding removes an error unless it might cross a boundary, and then makes it a whole step.
@@ -244,6 +245,10 @@ __device__ __noinline__ Expected Finish(const Task& t, Bounded first, Bounded se
   const void* const* operand = t.operands;
   Int channel = group * t.columns_per_group + column;
   bool paired = t.sums > 1;
+  if (const void* scales = t.row_scales) {
+    Apply(t, kRowScale, first, &scales, row, 0, 0), Apply(t, kRowScale, second, &scales, row, 0, 0);
+    first.error = InFloat32(first.x, first.error), second.error = InFloat32(second.x, second.error);
+  }
 #pragma unroll 1
   for (int i = 0; i < t.step_count; ++i) {
     Int step = t.steps[i];
@@ -351,6 +356,44 @@ extern "C" __global__ void through_fp8(const void* data, Int type, Int rows, Int
       double below = Round((x - error(at)) / most, kE4M3) * most, above = Round((x + error(at)) / most, kE4M3) * most;
       // An error may change the unit too, which moves only the smallest values.
       out[at] = {float(value), float(fmax(fabs(value - below), fabs(above - value)) + (least != most) * most / 512)};
+    }
+  }
+}
+
+// Rows of `t.a`, which are `t.a_rows` if that is set, as codes of `t.b_type` with a scale for each row.
+// Both divisions are in float32, which settles ties. A row that cannot be quantised has a NaN for its scale.
+extern "C" __global__ void row_codes(const __grid_constant__ Task t, const float* fixed, Expected* codes, float* scales) {
+  __shared__ double found[3][256];
+  auto start = [&](Int row) { return (t.a_rows ? t.a_rows[row] : row) * t.channels; };
+  auto error = [&](Int at) -> double { return t.a_type == kExpected ? static_cast<const Expected*>(t.a)[at].bound : 0; };
+  auto code = [&](double x, float scale) { return Round(float(x) / scale, t.b_type); };
+  for (Int row = blockIdx.x; row < t.m; row += gridDim.x) {
+    // The row's largest magnitude: at least, as it stands, and at most.
+    double largest[3] = {};
+    for (Int at = start(row) + threadIdx.x; at < start(row) + t.channels; at += 256) {
+      double size = fabs(Read(t.a, at, t.a_type));
+      for (int i = 0; i < 3; ++i) largest[i] = fmax(largest[i], size == size ? size + (i - 1) * error(at) : Power(200));
+    }
+    __syncthreads();
+    for (int i = 0; i < 3; ++i) found[i][threadIdx.x] = largest[i];
+    __syncthreads();
+    float scale[3];
+    for (int i = 0; i < 3; ++i) {
+#pragma unroll 1
+      for (int other = 0; other < 256 && other < t.channels; ++other) largest[i] = fmax(largest[i], found[i][other]);
+      scale[i] = fixed ? *fixed : fmaxf(float(largest[i]) / (t.b_type == kE4M3 ? 448.f : 127.f), float(Power(-80)));
+    }
+    bool sound = largest[1] < Power(128) && (!fixed || (fabs(*fixed) >= Power(-80) && fabs(*fixed) <= Power(80)));
+    if (!threadIdx.x) scales[row] = sound ? scale[1] : __uint_as_float(0x7fc00000);
+    for (Int i = threadIdx.x; i < t.channels; i += 256) {
+      double x = Read(t.a, start(row) + i, t.a_type), slack = error(start(row) + i), middle = code(x, scale[1]), bound = 0;
+      // An error may move the scale as well as the code. The bound covers both, in units of the stored scale.
+#pragma unroll 1
+      for (int corner = 0; corner < 8 && (slack > 0 || scale[0] != scale[2]); ++corner) {
+        double other = code(corner & 1 ? x + slack : x - slack, corner & 2 ? scale[2] : scale[0]);
+        bound = fmax(bound, fabs(other * (double(corner & 4 ? scale[2] : scale[0]) / scale[1]) - middle));
+      }
+      codes[row * t.channels + i] = {float(middle), float(bound * 1.000001)};
     }
   }
 }

@@ -7,7 +7,7 @@ from typing import Any
 from warptune_schemas import dtypes
 from warptune_schemas.quantisable import scale_blocks
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
-from warptune_tuner.measure.cuda.gpu import Gpu, Memory
+from warptune_tuner.measure.cuda.gpu import THREADS, Gpu, Memory
 from warptune_tuner.measure.reference import TENSOR_CORES
 
 TYPES = (
@@ -33,9 +33,8 @@ class Task(ctypes.Structure):
     _fields_ = (
         *_integers("a b out"),
         *_integers("operands", 32),
-        *_integers(
-            "a_rows a_scales b_scales expected a_type b_type out_type bias_type is_xor is_hidden a_banded"
-        ),
+        *_integers("a_rows a_scales b_scales row_scales expected"),
+        *_integers("a_type b_type out_type bias_type is_xor is_hidden a_banded"),
         *_integers("sums m n channels first_band bands"),
         *_integers("size outputs taps stride padding dilation", 2),
         *_integers("a_strides", 5),
@@ -88,6 +87,8 @@ def product_task(workload: Matmul | Conv2d, inputs: Sequence[int], exact: bool) 
     task.a_scales, task.b_scales = named.get("a_scales", 0), named.get("b_scales", 0)
     task.operands = tuple(named[argument.name] for argument, _ in workload.step_arguments)
     task.a_type = task.b_type = type_code(workload.dtype)
+    if isinstance(workload, Matmul) and workload.quantise_from:
+        task.a_type = type_code(workload.quantise_from)
     task.out_type = type_code(workload.result_dtype)
     task.bias_type = type_code(workload.dtype if dtypes.BITS[workload.dtype] == 16 else "float32")
     task.step_count, task.steps = len(workload.steps), tuple(map(STEPS.index, workload.steps))
@@ -112,11 +113,24 @@ def chain_tasks(chain: MatmulChain, inputs: Sequence[int], exact: bool) -> list[
     return tasks
 
 
-def through_fp8(gpu: Gpu, task: Task, rows: int, dtype: str) -> Memory:
+def through_fp8(gpu: Gpu, task: Task, rows: int) -> Memory:
     """Point `task` at what its `a` stands for once quantised, which the result holds."""
     memory, blocks = Memory(8 * rows * task.channels), gpu.blocks_for(rows * scale_blocks(task.channels))
-    gpu.launch("through_fp8", blocks, task.a, type_code(dtype), rows, task.channels, memory.address)
+    gpu.launch("through_fp8", blocks, task.a, task.a_type, rows, task.channels, memory.address)
     task.a, task.a_type = memory.address, type_code("expected")
+    return memory
+
+
+def through_row_codes(gpu: Gpu, task: Task, fixed_scale: int) -> Memory:
+    """Point `task` at the codes and scales of its rows, which the result holds.
+
+    `fixed_scale` is the address of a float32, or 0 if each row has a scale of its own.
+    """
+    code_bytes = 8 * task.m * task.channels
+    memory = Memory(code_bytes + 4 * task.m)
+    codes, scales = memory.address, memory.address + code_bytes
+    gpu.launch("row_codes", gpu.blocks_for(task.m * THREADS), task, fixed_scale, codes, scales)
+    task.a, task.a_type, task.a_rows, task.row_scales = codes, type_code("expected"), 0, scales
     return memory
 
 

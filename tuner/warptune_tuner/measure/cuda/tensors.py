@@ -10,13 +10,14 @@ from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.experts import Moe
+from warptune_schemas.quantisable import LARGEST_CODE
 from warptune_schemas.workload import MatmulChain, Workload
 from warptune_tuner.kernels.views import round_up
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tasks import type_code
 from warptune_tuner.measure.cuda.weights import draw_prepared
-from warptune_tuner.measure.inputs import POSITIVE
+from warptune_tuner.measure.inputs import POSITIVE, needs_small_rows
 from warptune_tuner.measure.routing import Routing, draw_routing
 
 POISON = 0xFF
@@ -66,13 +67,22 @@ def _random(workload: Workload) -> list[_Draw]:
         scales = [_Draw("float32", factor, factor / 4) for factor in factors]
         return [_Draw(dtype, row_values=k), *(draw for draw, _ in layers), *scales]
     weights, size = _weights(dtype, k)
+    spread = 1.0
+    if workload.quantises_rows:
+        size /= _size_of(dtype)
+    if needs_small_rows(workload):
+        spread, size = 1 / size, 1.0
     draws, wanted = (
-        [_Draw(_first_dtype(workload), row_values=k), weights],
+        [_Draw(_first_dtype(workload), spread=spread, row_values=k), weights],
         {"int8": 40.0, "int32": 1000.0}.get(workload.result_dtype, 1.0),
     )
     for argument in workload.inputs[2:]:
         if "scale" not in argument.name:
             draws.append(_Draw(argument.dtype, spread=min(size, wanted)))
+        elif argument.name == "input_scale":
+            # Some values saturate.
+            typical = 2.5 * spread / LARGEST_CODE[dtype]
+            draws.append(_Draw("float32", typical, typical / 8))
         elif argument.name.startswith("residual"):
             draws.append(_Draw("float32", 1.0, 0.25))
         else:

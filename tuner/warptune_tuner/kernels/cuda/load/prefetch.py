@@ -1,4 +1,4 @@
-"""How much of its 16-bit weights a kernel asks L2 for while the kernel before it still runs.
+"""How much of its weights a kernel asks L2 for while the kernel before it still runs.
 
 In a model that kernel is often a norm or an attention, which leaves DRAM idle. Timing a kernel after
 itself shows none of this gain, so the search is told to favour it.
@@ -31,7 +31,8 @@ class Prefetch:
 
 def can_prefetch(problem: Problem) -> bool:
     plain = isinstance(problem.a, Matrix) and not isinstance(problem.b, Quantised)
-    return plain and dtypes.BITS[problem.dtype] == 16 and problem.batch == 1 and not problem.groups
+    suits = dtypes.BITS[problem.dtype] == 16 or problem.quantise_rows is not None
+    return plain and suits and problem.batch == 1 and not problem.groups
 
 
 def gains_by_prefetch(problem: Problem, device: Device) -> bool:
@@ -40,8 +41,11 @@ def gains_by_prefetch(problem: Problem, device: Device) -> bool:
     return math_us < max(_SHORT_US, problem.tensor_bytes / peak.dram_bytes_per_us)
 
 
-def prefetch_sizes(problem: Problem, device: Device) -> tuple[int, int]:
+def prefetch_sizes(problem: Problem, device: Device) -> tuple[int, ...]:
     """In megabytes over the whole grid, with the one to start from first."""
+    if problem.quantise_rows:
+        # The kernel before is the call's own quantiser, so trials show the gain and can choose the size.
+        return _MEGABYTES, 0, 2 * _MEGABYTES
     return (_MEGABYTES, 0) if gains_by_prefetch(problem, device) else (0, _MEGABYTES)
 
 

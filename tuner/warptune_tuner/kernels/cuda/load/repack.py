@@ -9,6 +9,7 @@ from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.load.reader import Reader
+from warptune_tuner.kernels.cuda.load.row_quantiser import row_quantiser
 from warptune_tuner.kernels.cuda.problem import BitCount, Problem, Quantise, Repack
 from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch
 from warptune_tuner.kernels.views import ceil_div, round_up
@@ -104,6 +105,11 @@ def _quantise(kernel: Kernel, job: Quantise, index: Expr) -> None:
 
 
 def prelude(problem: Problem, device: Device) -> tuple[Launch, ...]:
+    """The launches that come before the product."""
+    return *_preparation(problem, device), *row_quantiser(problem, device)
+
+
+def _preparation(problem: Problem, device: Device) -> tuple[Launch, ...]:
     """One launch for all of the problem's jobs, each with its own blocks; none if it has no job."""
     jobs: list[Repack | BitCount | Quantise] = [*problem.repacks, *problem.bit_counts]
     jobs += [problem.quantise] if problem.quantise else []

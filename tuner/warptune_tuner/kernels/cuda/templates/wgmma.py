@@ -391,7 +391,7 @@ class WgmmaTemplate:
                 _peak_cycles(tiling, k_blocks, device),
             ),
             hides_epilogue=roles.pingpong,
-            extra_launches=tiling.problem.workspace_bytes > 0,
+            extra_launches=tiling.problem.copy_bytes > 0,
             step_request_cycles=_request_cycles(k_blocks, (a, b)) + _window_cycles(tiling, per_sm),
         )
         of_weights = knobs.get("prefetch", 0), knobs.get("k_steps", 0)
