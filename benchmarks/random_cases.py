@@ -14,7 +14,7 @@ OUTPUTS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8")
 KINDS = ("matmul", "conv2d", "subbyte", "chain")
 CONV_KINDS = ("narrow", "planar")
 """Convolutions that a plain draw seldom gives."""
-LLM_KINDS = ("weights", "scaled", "grouped", "moe")
+LLM_KINDS = ("weights", "scaled", "grouped", "moe", "w8a8")
 
 
 def _size(rng, largest):
@@ -106,13 +106,17 @@ def _format(rng, kind):
         return {"dtype": half, "weight_dtype": name, "group_size": group}
     if kind == "scaled":
         return {"dtype": "float8_e4m3fn", "block_scale": 128, "quantise_from": rng.choice((None, half))}
+    if kind == "w8a8":
+        types = {"dtype": rng.choice(("float8_e4m3fn", "int8")), "quantise_from": half, "out_dtype": half}
+        return types | {"fixed_scale": rng.random() < 0.5}
     return {"dtype": half}
 
 
 def _language(rng, scale, kind):
     """The layers of language models: quantised, block-scaled, or of experts."""
     m = _size(rng, (40 if kind == "moe" else 150) * scale)
-    form = _format(rng, kind if kind in LLM_KINDS[:2] else rng.choice(("plain", "plain", *LLM_KINDS[:2])))
+    formats = ("weights", "scaled", "w8a8")
+    form = _format(rng, kind if kind in formats else rng.choice(("plain", "plain", *formats)))
     fields = {"m": {"min": 1, "max": m} if rng.random() < 0.25 else m} | form
     n, k, groups = _size(rng, 300 * scale), _size(rng, 400 * scale), rng.choice((1, 3, 8, 33))
     if kind == "moe":

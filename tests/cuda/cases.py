@@ -473,4 +473,4 @@ def random_case(seed, kinds=KINDS):
 
 CASES = DIRECTED | {f"random-{seed}": random_case(seed) for seed in range(8)}
 CASES |= {f"random-conv-{seed}": random_case(seed, CONV_KINDS) for seed in range(6)}
-CASES |= {f"random-llm-{seed}": random_case(seed, LLM_KINDS) for seed in range(4)}
+CASES |= {f"random-llm-{seed}": random_case(seed, LLM_KINDS) for seed in range(5)}

@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import pytest
@@ -28,15 +29,22 @@ def real_gpu():
 
 
 @pytest.fixture(scope="module")
-def real_builds(real_gpu, tmp_path_factory):
-    """Every case for this card's own arch starts building at once, on all cores."""
+def real_builds(request, real_gpu, tmp_path_factory):
+    """Builds a case by name. Those that the module's selected tests name start at once, on all cores."""
+    selected = [item for item in request.session.items if item.path == request.path]
+    names = [item.callspec.params.get("name") for item in selected if hasattr(item, "callspec")]
     with Builder(tmp_path_factory.mktemp("cache")) as builder:
         abandon = threading.Event()
-        yield {
-            name: builder.submit(case.workload, case.candidates, case.device, abandon)
-            for name, case in CASES.items()
-            if case.arch == real_gpu.device.arch
-        }
+
+        @functools.cache
+        def submit(name):
+            case = CASES[name]
+            return builder.submit(case.workload, case.candidates, case.device, abandon)
+
+        for name in names:
+            if name in CASES and CASES[name].arch == real_gpu.device.arch:
+                submit(name)
+        yield submit
         abandon.set()
 
 
@@ -54,7 +62,7 @@ def built_for(request, gpu, tmp_path_factory):
         if own < planned or (own != 90 and any("wgmma" in c.schedule["template"] for c in case.candidates)):
             pytest.skip(f"planned for {case.arch}, and this is {gpu.device.arch}")
         if name and own == planned and request.node.get_closest_marker("gpu"):
-            answer = request.getfixturevalue("real_builds")[name].result()
+            answer = request.getfixturevalue("real_builds")(name).result()
             assert isinstance(answer, Built), answer
             return answer
         return build(case.workload, case.plans, gpu.device, tmp_path_factory.mktemp("kernel"))

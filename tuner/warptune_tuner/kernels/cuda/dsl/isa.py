@@ -49,14 +49,19 @@ def from_word(word: Expr, dtype: str) -> Expr:
     return as_float(word) if dtype == "float32" else ir.cast(dtype, word)
 
 
-def load_global(address: Expr, size: int, valid: Expr = True, streaming: bool = False) -> list[Expr]:
+def load_global(
+    address: Expr, size: int, valid: Expr = True, streaming: bool = False, last_use: bool = False
+) -> list[Expr]:
     """`size` bytes as words, or zeros if not `valid`. A `streaming` load takes no room in L1.
+
+    After a `last_use` load, the caches evict its lines before any others.
 
     Never the read-only path: the compiler may hoist those loads above the wait for the previous kernel.
     """
     words = (ir.registers if valid is True else ir.zeros)(max(1, size // 4))
+    caching = ".cs" if last_use else ".L1::no_allocate.L2::128B" * streaming
     with ir.when(valid):
-        ptx(f"ld.global{'.L1::no_allocate.L2::128B' * streaming}.{_ACCESS[size]}", *words, _pointer(address))
+        ptx(f"ld.global{caching}.{_ACCESS[size]}", *words, _pointer(address))
     return words
 
 

@@ -100,11 +100,15 @@ class Reader:
         width = min(size, self.operand.vector_bytes)
         return [self.column(k, extra + start // item) for start in range(0, size, width)]
 
-    def fetch(self, row: Row, columns: Sequence[Column], size: int, streaming: bool = False) -> list[Expr]:
+    def fetch(
+        self, row: Row, columns: Sequence[Column], size: int, streaming: bool = False, last_use: bool = False
+    ) -> list[Expr]:
         """`size` bytes as words. They are merged where they are used, so the loads do not wait."""
         width = size // len(columns)
         located = [self.locate(row, column) for column in columns]
-        pieces = [word for at, valid in located for word in isa.load_global(at, width, valid, streaming)]
+        pieces = [
+            word for at, valid in located for word in isa.load_global(at, width, valid, streaming, last_use)
+        ]
         if width >= 4:
             return pieces
         words = []

@@ -95,10 +95,12 @@ class _Team:
         kernel.launch_next()
         kernel.wait_for_previous()
         source, largest = self._reader.row(self._row), ir.variable(0, "uint32")
+        # The 16-bit rows should leave L2 before their codes do, unless other experts still need them.
+        last_use = not job.source.gathered
 
         def load(first: Expr) -> list[list[Expr]]:
             columns = [self._reader.columns(k, 2 * _VECTOR) for k in self._starts(first)]
-            return [self._reader.fetch(source, each, 2 * _VECTOR, streaming=True) for each in columns]
+            return [self._reader.fetch(source, each, 2 * _VECTOR, last_use=last_use) for each in columns]
 
         fixed = self._load_fixed_scale()
         with ir.loop(0, job.codes.depth, self._teams.reach) as first:
