@@ -4,8 +4,12 @@ import sys
 import pytest
 import torch
 from benchmarks import networks
+from tests.torch.helpers import Mlp, optimize, tokens, twin_of
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations.sdpa_attention import repeat_kv
 
 import warptune
 from warptune_runtime.torch.dispatch.report import difference
@@ -84,7 +88,7 @@ def encoder():
 @torch.no_grad()
 def test_an_optimised_model_runs_compiled_and_in_cuda_graphs(remote, make):
     model, x = make()
-    fast = warptune.torch.optimize(model, x, **OPTIONS)
+    fast = warptune.torch.optimize(twin_of(model), x, **OPTIONS)
     compiled = torch.compile(fast, mode="reduce-overhead", fullgraph=True)
     backend = torch.compile(model, backend="warptune", options=OPTIONS | {"triton.cudagraphs": True})
     skips = counters["inductor"]["cudagraph_skips"]
@@ -100,10 +104,10 @@ def test_an_optimised_model_runs_compiled_and_in_cuda_graphs(remote, make):
 def test_float32_follows_autocast_and_pytorchs_setting_from_call_to_call(remote, monkeypatch):
     model, x = torch.nn.Linear(128, 256).cuda(), torch.randn(9, 128, device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
-        fast = warptune.torch.optimize(model, x, **OPTIONS)
+        fast = warptune.torch.optimize(twin_of(model), x, **OPTIONS)
         assert all(difference(fast(x), model(x)) < 1e-2 for _ in range(2))
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    fast = warptune.torch.optimize(model, x, **OPTIONS)
+    fast = warptune.torch.optimize(twin_of(model), x, **OPTIONS)
     assert all(difference(fast(x), model(x)) < 1e-2 for _ in range(2))
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     with pytest.raises(warptune.torch.MissError, match="tfloat32"):
@@ -139,3 +143,46 @@ def test_inductors_kernels_start_early_only_if_they_wait_and_give_the_same_bits(
             results.append(out.clone())
     assert all(torch.equal(each, results[0]) for each in results)
     assert difference(results[0], model(model(x))) < 3e-2
+
+
+@pytest.mark.parametrize("door", ["optimize", "backend"])
+def test_inductors_own_dependent_launch_waits_before_it_reads(door):
+    def body(self, x):
+        first = self.up(x)
+        return self.down(x).sum(-1), first.float().cumsum(0), (first * 2).softmax(-1)
+
+    model, x = Mlp(body).cuda(), tokens(4).cuda()
+    settings = {"triton.enable_pdl": True}
+    if door == "optimize":
+        compiled = torch.compile(optimize(model, x), options=settings)
+    else:
+        compiled = torch.compile(
+            model, backend="warptune", options=OPTIONS | settings | {"dependent_launch": False}
+        )
+    out, [code] = run_and_get_code(compiled, x)
+    kernels = [each for each in code.split("async_compile.triton(")[1:] if "'launch_pdl': True" in each]
+    assert all(0 <= each.find("gdc_wait()") < each.find("tl.load(") for each in kernels)
+    assert (
+        bool(kernels) == (torch.cuda.get_device_capability() >= (9, 0)) and difference(out, model(x)) < 1e-2
+    )
+
+
+def test_grouped_queries_compile_under_a_backend_that_cannot_share_heads():
+    def attend(q, k):
+        return functional.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(k, 2))
+
+    q, k = (torch.randn(2, heads, 16, 64, device="cuda", dtype=torch.float16) for heads in (4, 2))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert difference(torch.compile(attend, backend="warptune")(q, k), attend(q, k)) < 1e-2
+
+
+def test_torchaos_weights_are_prepared_once_and_followed():
+    ao = pytest.importorskip("torchao.quantization")
+    model, x = torch.nn.Linear(128, 128).cuda().half(), torch.randn(4, 128).cuda().half()
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+    fast = optimize(model, x, strict=True)
+    prepared = fast._warptune_patch.prepared._latest
+    fast(x)
+    assert fast._warptune_patch.prepared._latest is prepared
+    model.weight.qdata.data.neg_()
+    assert difference(fast(x), model(x)) < 1e-2

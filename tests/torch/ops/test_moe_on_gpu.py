@@ -48,3 +48,13 @@ def test_a_checkpoint_of_experts_agrees_with_the_cpu(tmp_path, write, sizes):
     first, second = (routed(19, **sizes, dtype=torch.bfloat16) for _ in range(2))
     out = replayed(model.get_submodule(EXPERTS), on_gpu(first), on_gpu(second))
     assert difference(out.cpu(), reference.get_submodule(EXPERTS)(*second)) < 4e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore::warptune.torch.MissWarning")
+def test_the_fallback_of_a_compiled_layer_can_be_captured(dtype):
+    block = Block("qwen3_moe").to("cuda", dtype)
+    block.experts.config._experts_implementation = "batched_mm"
+    compiled = torch.compile(block, backend="warptune", fullgraph=True, dynamic=True, options=OPTIONS)
+    first, second = (on_gpu(routed(40, dtype=dtype)) for _ in range(2))
+    assert difference(replayed(compiled, first, second), exactly(block.experts, *second)) < 2e-2

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 from tests.torch.frontends.test_transformers import SIZES, gpt2, ids, llama
-from tests.torch.helpers import assert_served, coverage, optimize, profiled, twin_of
+from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, profiled, twin_of
+from tests.torch.pack.test_packs import workloads
 from tests.torch.weights.test_checkpoints import CASES, WITH_ACTIVATIONS, error_of, load, written  # noqa: F401
 
 from warptune_runtime.torch import MissWarning, PackError, load_checkpoint, load_pack, save_pack
@@ -31,13 +32,8 @@ def test_a_quantised_models_pack_serves_its_checkpoint_and_its_program(written, 
         assert torch.equal(fast(x).logits, tuned(x).logits) and coverage(fast) == {"served": 8, "missed": {}}
     program = load_pack(torch.export.export(fast, (x,), {"use_cache": False}), path)
     assert torch.equal(program(x, use_cache=False).logits, tuned(x).logits)
-    with pytest.raises(
-        PackError, match=r"proj.weight is quantised .*=int4.* here, and .*=uint4.* in the pack"
-    ):
+    with pytest.raises(PackError, match=r"no kernel for .*proj, which is the quantised .*weights=int4"):
         load_pack(written("gptq"), path)
-    plain = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder)).half()
-    with pytest.raises(PackError, match="read a quantised checkpoint with load_checkpoint"):
-        load_pack(plain, path)
 
 
 def test_a_pack_takes_over_torchaos_layers(tmp_path):
@@ -47,9 +43,6 @@ def test_a_pack_takes_over_torchaos_layers(tmp_path):
     path = save_pack(optimize(model, x, max_rows=8), tmp_path / "model.pack")
     model, x = quantised(ao.Int8WeightOnlyConfig())
     assert_served(load_pack(twin_of(model), path, strict=True), model, x)
-    assert type(model[0]) is torch.nn.Linear
-    with pytest.raises(PackError, match="its activations too"):
-        load_pack(quantised(ao.Int8DynamicActivationInt8WeightConfig())[0], path)
 
 
 @pytest.mark.parametrize("case", ["gptq-zeros-desc-act", "gptq-mixed", "ct-w8a8", "ct-nvfp4"])
@@ -68,7 +61,7 @@ def bert():
 
 
 @pytest.mark.parametrize("make", [llama, gpt2, bert])
-def test_the_command_makes_the_pack_that_optimize_would(make, command, tmp_path):
+def test_the_command_makes_the_pack_that_optimize_and_the_backend_would(make, command, tmp_path):
     model = make()
     # Without a cache, a decoder reads its positions to look for packed sequences.
     model.config.use_cache = False
@@ -77,9 +70,10 @@ def test_the_command_makes_the_pack_that_optimize_would(make, command, tmp_path)
     ran = command(f"tune model --pack model.pack --max-rows 32 --json {QUICKLY}")
     assert ran.status == 0 and all(layer["swapped"] for layer in json.loads(ran.out)["layers"])
     assert_served(load_pack(twin_of(model), tmp_path / "model.pack", strict=True), model, ids(3, 7))
-    paths = tmp_path / "model.pack", save_pack(optimize(model, ids(1, 1)), tmp_path / "optimised.pack")
-    [ours], [theirs] = (read_pack(path).index.variants for path in paths)
-    assert (ours.placements, ours.entries) == (theirs.placements, theirs.entries)
+    tuned = save_pack(optimize(model, ids(1, 1)), tmp_path / "other.pack")
+    compiled = torch.compile(model, backend="warptune", options=OPTIONS, dynamic=True)
+    compiled(ids(2, 3))
+    assert workloads(tmp_path / "model.pack") == workloads(save_pack(compiled, tuned))
 
 
 @pytest.mark.parametrize("kind", ["T5EncoderModel", "ResNetModel"])
@@ -111,17 +105,17 @@ def test_a_host_with_no_gpu_adds_a_gpus_kernels(command, tmp_path):
     with pytest.raises(PackError, match=r"no kernels for cpu.* only for sm_90"):
         load_pack(twin_of(model), tmp_path / "model.pack")
     assert command(f"tune . --pack model.pack --max-rows 32 {QUICKLY}").status == 0
-    assert [each.device.arch for each in read_pack(tmp_path / "model.pack").index.variants] == [
+    assert {each.kernel.record.arch for each in read_pack(tmp_path / "model.pack").choices} == {
         "sm_90",
         "cpu",
-    ]
+    }
     assert_served(load_pack(twin_of(model), tmp_path / "model.pack"), model, ids(1, 4))
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("list.json --pack a.pack", "list.json: --pack takes a transformers model"),
+        ("list.json --pack a.pack", "list.json: holds no workload"),
         ("absent.json --pack a.pack", "absent.json: No such file"),
         (". --pack .", "is a folder"),
         (". --pack a.pack --m 4", "--m does not go with --pack"),

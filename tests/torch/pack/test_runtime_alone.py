@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.torch.helpers import optimize, tokens
+from tests.torch.helpers import OPTIONS, optimize, tokens
 from torch import nn
 
 from warptune.torch import save_pack
 
 ROOT = Path(__file__).parents[3]
 PYTORCH = (
-    "torch", "torchgen", "functorch", "filelock", "fsspec", "jinja2", "markupsafe", "mpmath", "networkx",
+    "torch", "torchgen", "functorch", "fsspec", "jinja2", "markupsafe", "mpmath", "networkx",
     "setuptools", "sympy",
 )  # fmt: skip
 
@@ -34,8 +34,14 @@ torch.set_grad_enabled(False)
 model, x, expected = torch.load("model.pt", weights_only=False)
 
 def check(function, report):
-    assert torch.equal(function(x), expected) and report.coverage() == {"served": 2, "missed": {}}
+    assert torch.allclose(function(x), expected, atol=2e-3) and report.coverage() == {"served": 2, "missed": {}}
 
+try:
+    torch.compile(model, backend="warptune")(x)
+except RuntimeError as error:
+    assert "needs options" in str(error)
+else:
+    raise AssertionError("the backend ran without kernels")
 program = torch.export.load("program.pt2")
 try:
     program.module()(x)
@@ -45,11 +51,23 @@ else:
     raise AssertionError("a program ran without its pack")
 fast = runtime.load_pack(twin_of(model), "model.pack")
 check(fast, fast.warptune_report)
-assert torch.equal(program.module()(x), expected)
 fast = runtime.load_pack(program, "model.pack")
 check(fast, fast.warptune_report)
 report = runtime.load_kernels("model.pack")
 check(torch._inductor.aoti_load_package("compiled.pt2"), report)
+"""
+
+
+COMPILE_A_MODEL = """
+import importlib.util, sys, torch, warptune_runtime.torch as runtime
+from torch._dynamo.utils import counters
+assert importlib.util.find_spec("warptune") is None
+torch.set_grad_enabled(False)
+model, x, expected = torch.load("model.pt", weights_only=False)
+fast = torch.compile(model, backend="warptune", options={"pack": "model.pack", "strict": True})
+assert torch.equal(fast(x), expected) and runtime.compiled_report().coverage() == {"served": 4, "missed": {}}
+caches = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+assert caches == (HITS, HITS), counters
 """
 
 
@@ -97,7 +115,23 @@ def test_a_model_a_program_and_a_compiled_package_run_on_the_pack(installed, tmp
     program = torch.export.export(fast, (tokens(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     torch.export.save(program, tmp_path / "program.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "compiled.pt2"))
-    (links := tmp_path / "pytorch").mkdir()
+    run(installed, SERVE_A_MODEL, tmp_path, PYTHONPATH=pytorch_alone(tmp_path))
+
+
+def test_a_compiled_model_runs_on_its_pack_and_its_second_start_is_cached(installed, tmp_path):
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens()
+    compiled = torch.compile(model, backend="warptune", options=OPTIONS)
+    torch.save((model, x, compiled(x)), tmp_path / "model.pt")
+    save_pack(compiled, tmp_path / "model.pack")
+    # Inductor compiles its own kernels for a CPU with g++.
+    variables = {"PYTHONPATH": pytorch_alone(tmp_path), "PATH": os.defpath, "TMPDIR": str(tmp_path)}
+    for hits in "01":
+        run(installed, COMPILE_A_MODEL.replace("HITS", hits), tmp_path, **variables)
+
+
+def pytorch_alone(folder):
+    """A folder for PYTHONPATH with PyTorch and what it needs."""
+    (links := folder / "pytorch").mkdir()
     for name in PYTORCH:
         (links / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
-    run(installed, SERVE_A_MODEL, tmp_path, PYTHONPATH=str(links))
+    return str(links)

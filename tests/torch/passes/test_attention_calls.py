@@ -104,3 +104,12 @@ def test_a_model_that_picks_the_backend_keeps_its_call():
 
     x = torch.randn(2, 3, 5, 8)
     assert simplified(attend, lambda function: function(x)) is None
+
+
+def test_a_view_of_the_result_survives_a_dropped_mask():
+    def attend(x):
+        q = x.view(2, 8, 4, 16).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, q, q, causal(8)[None]).view(8, 8, 16)
+
+    x = torch.randn(2, 8, 64)
+    assert simplified(attend, lambda function: function(x))["is_causal"]

@@ -1,8 +1,10 @@
 """Layers that torchao has quantised."""
 
+import copy
+
 import pytest
 import torch
-from tests.torch.helpers import coverage, optimize, profiled
+from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, profiled
 from torch import nn
 from torchao import quantization as ao
 
@@ -60,3 +62,49 @@ def test_a_layer_that_stays_says_why(config, dtype, options, reason):
         True
     ] * 2
     assert torch.equal(fast(x), model(x)) and sum(coverage(fast)["missed"].values()) == 2
+
+
+def load(model, other):
+    model.load_state_dict(other.state_dict())
+
+
+def assign(model, other):
+    model.load_state_dict(other.state_dict(), assign=True)
+
+
+def write_codes(model, other):
+    model[0].weight.qdata.data.copy_(other[0].weight.qdata)
+
+
+def write_scales(model, other):
+    model[2].weight.scale.numpy()[:] *= 3
+
+
+@pytest.mark.parametrize("change", [load, assign, write_codes, write_scales])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_any_change_to_torchaos_weights_takes_effect(change, mode):
+    (model, x), (other, _) = (quantised(ao.Int8WeightOnlyConfig()) for _ in range(2))
+    plain = copy.deepcopy(model)
+    with mode():
+        before = warptune.torch.optimize(model, x, **OPTIONS, strict=True)(x)
+        for each in (model, plain):
+            change(each, other)
+        assert difference(before, plain(x)) > 0.1
+        assert_served(model, plain, x)
+    assert type(model.state_dict()["0.weight"]) is type(plain[0].weight)
+
+
+def test_unchanged_weights_are_prepared_once(monkeypatch):
+    model, x = quantised(ao.Int8WeightOnlyConfig())
+    fast = optimize(model, x, strict=True)
+    monkeypatch.delattr("warptune_runtime.torch.weights.torchao.linear_operands")
+    assert difference(fast(x), fast(x)) == 0
+
+
+def test_a_compiled_model_leaves_torchaos_weights_to_torchao_and_says_so():
+    model, x = quantised(ao.Int8WeightOnlyConfig())
+    compiled = torch.compile(optimize(model, x), backend="aot_eager", fullgraph=True)
+    with pytest.warns(warptune.torch.MissWarning, match="Int8Tensor"):
+        compiled(x)
+    model[0].weight.qdata.neg_()
+    assert difference(compiled(x), model(x)) < 1e-3

@@ -1,0 +1,285 @@
+"""An optimised model computes what the plain one would compute now, and counts what PyTorch runs."""
+
+import copy
+import types
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+from tests.torch.frontends.test_transformers import ids, llama
+from tests.torch.helpers import OPTIONS, Mlp, assert_served, coverage, moe_model, profiled, tokens
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+import warptune.torch
+from warptune.torch import MissError, MissWarning
+from warptune_runtime.torch.dispatch.report import difference
+
+pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
+
+
+def pair(model, x, **options):
+    """The model, optimised in place, and a plain copy."""
+    plain = copy.deepcopy(model).eval()
+    assert warptune.torch.optimize(model, x, **OPTIONS | options) is model
+    return model, plain
+
+
+def switched(self, x):
+    y = self.up(x).relu()
+    return y if self.config.off else y + self.down(x) * self.config.gains[0]
+
+
+def patch_method(model, monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: functional.linear(x, self.weight) * 3)
+
+
+def patch_function(model, monkeypatch):
+    monkeypatch.setattr(functional, "linear", lambda x, weight, bias: x @ weight)
+
+
+def hook_every_module(model, monkeypatch):
+    monkeypatch.setitem(nn.modules.module._global_forward_hooks, -1, lambda layer, inputs, out: out + 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, _: setattr(model.config, "off", True),
+        lambda model, _: model.config.gains.insert(0, 4.0),
+        lambda model, _: setattr(model.up.weight, "data", model.up.weight.data.t()),
+        lambda model, _: setattr(model.up, "bias", None),
+        lambda model, _: setattr(model, "body", lambda self, x: self.up(x)),
+        lambda model, _: model.up.register_forward_hook(lambda layer, inputs, out: print(end="") or -out),
+        patch_method,
+        patch_function,
+        hook_every_module,
+    ],
+)
+@pytest.mark.filterwarnings("ignore::warptune.torch.MissWarning")
+def test_a_fused_block_follows_any_change(change, monkeypatch):
+    model, x = Mlp(switched), tokens()
+    model.config = types.SimpleNamespace(off=False, gains=[1.0])
+    model, plain = pair(model, x)
+    before = model(x)
+    for each in (model, plain):
+        change(each, monkeypatch)
+    assert difference(model(x), plain(x)) < 5e-3 < difference(before, plain(x))
+
+
+def test_code_that_asks_whether_it_is_compiled_is_told_no():
+    model, plain = pair(Mlp(lambda self, x: self.up(x).relu() + torch.compiler.is_compiling()), tokens())
+    assert_served(model, plain, tokens())
+
+
+def test_a_function_mode_still_sees_the_layers():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (
+                func(*args, **kwargs or {}) * 2 if func is functional.linear else func(*args, **kwargs or {})
+            )
+
+    model, plain = pair(Mlp(), x := tokens())
+    with Doubling():
+        assert difference(model(x), plain(x)) < 5e-3
+
+
+def test_a_shallow_copy_has_its_own_attributes():
+    model, plain = pair(Mlp(), x := tokens())
+    copies = copy.copy(model), copy.copy(plain)
+    for each in copies:
+        each.gain = 3.0
+    assert_served(*copies, x)
+    assert_served(model, plain, x)
+
+
+def test_an_adapter_is_counted_and_can_be_merged_and_unloaded():
+    model, plain = pair(llama(), x := ids(1, 5))
+    adapted = []
+    for each in (model, plain):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=3, target_modules=["q_proj", "gate_proj"], init_lora_weights=False)
+        adapted.append(peft.get_peft_model(each, config).eval())
+    with pytest.warns(MissWarning):
+        out, left = profiled(adapted[0], x)
+    assert difference(out.logits, adapted[1](x).logits) < 1e-2
+    assert left == 8 == sum(coverage(model)["missed"].values()) and coverage(model)["served"] == 15
+    for step in ("merge_adapter", "unload"):
+        for each in adapted:
+            getattr(each, step)()
+        assert_served(model, plain, x)
+
+
+def test_weights_that_are_assigned_are_used():
+    model, plain = pair(llama(), x := ids(1, 5), strict=True)
+    weights = llama().state_dict()
+    for each in (model, plain):
+        each.load_state_dict(weights, assign=True)
+    assert_served(model, plain, x)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [("qwen3_moe", {"act_fn": nn.Tanh()}), ("gpt_oss", {"limit": 0.5}), ("gpt_oss", {"alpha": 0.1})],
+)
+def test_a_changed_gate_of_experts_takes_effect(kind, change, is_compiled):
+    model, plain = pair(
+        moe_model(kind, torch.bfloat16).model.layers[0].mlp, x := 4 * torch.randn(1, 5, 32).bfloat16()
+    )
+    run = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True) if is_compiled else model
+    run(x)
+    assert coverage(model) == {"served": 2, "missed": {}}
+    for each in (model, plain):
+        for name, value in change.items():
+            setattr(each.experts, name, value)
+    with pytest.warns(MissWarning, match="the gate of its experts"):
+        assert difference(run(x), plain(x)) < 2e-2
+
+
+def test_a_forward_that_was_set_on_a_module_runs_on_that_module():
+    block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5))
+    block.forward = lambda x, inner=block.forward: inner(x)
+    model = warptune.torch.optimize(nn.Sequential(block).half(), x := tokens(), **OPTIONS)
+    assert torch.equal(model(x), block[0](x)) and coverage(model) == {"served": 2, "missed": {}}
+
+
+def test_a_model_is_optimised_again_after_its_forward_was_wrapped():
+    model, plain = pair(Mlp(), x := tokens())
+    for each in (model, plain):
+        each.up.forward = lambda x, inner=each.up.forward: 2 * inner(x)
+    warptune.torch.optimize(model, x, **OPTIONS, strict=True)
+    assert_served(model, plain, x)
+    assert coverage(model) == {"served": 4, "missed": {}}
+
+
+def test_a_failure_leaves_the_model_as_it_was():
+    model, plain = pair(Mlp(), x := tokens())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        warptune.torch.optimize(model, torch.randn(2, 5).half(), **OPTIONS)
+    assert_served(model, plain, x)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        warptune.torch.optimize(plain.train(), torch.randn(2, 5).half(), **OPTIONS)
+    assert plain.training and "forward" not in vars(plain) and coverage(model)["served"] == 4
+
+
+def compile_forward(model):
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    return model
+
+
+def compile_in_place(model):
+    model.compile(backend="aot_eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    "compile_", [compile_forward, compile_in_place, lambda model: torch.compile(model, backend="aot_eager")]
+)
+def test_a_model_that_is_compiled_already_gets_the_kernels(compile_):
+    plain, x = Mlp(), tokens()
+    model = compile_(copy.deepcopy(plain))
+    model(x)
+    warptune.torch.optimize(model, x, **OPTIONS, strict=True)(x)
+    assert_served(model, plain, x)
+    assert coverage(model) == {"served": 6, "missed": {}}
+
+
+def test_decoding_that_was_compiled_beforehand_gets_the_kernels():
+    settings = transformers.CompileConfig(backend="eager", mode=None)
+    settings._compile_all_devices = True  # As transformers does by itself on a GPU.
+    options = {
+        "max_new_tokens": 4,
+        "min_new_tokens": 4,
+        "cache_implementation": "static",
+        "compile_config": settings,
+    }
+    expected = (model := llama()).generate(x := ids(1, 5), **options)
+    warptune.torch.optimize(model, x, **OPTIONS, strict=True)
+    assert torch.equal(model.generate(x, **options), expected) and coverage(model) == {
+        "served": 60,
+        "missed": {},
+    }
+
+
+def test_a_model_with_graph_breaks_is_served_when_compiled():
+    def body(self, x):
+        y = x @ self.up.weight.T
+        torch._dynamo.graph_break()
+        return self.down(y)
+
+    model, plain = pair(nn.Sequential(Mlp(body), Mlp()), x := tokens(), strict=True)
+    compiled = torch.compile(model, backend="aot_eager")
+    compiled(x)
+    assert_served(compiled, plain, x)
+    assert coverage(model) == {"served": 12, "missed": {}}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes", "name"),
+    [
+        (nn.Conv3d(2, 2, 1), [(1, 2, 2, 2, 2)], "conv3d"),
+        (nn.LSTM(8, 8), [(3, 1, 8)], "lstm"),
+        (nn.GRUCell(8, 8), [(3, 8)], "gru_cell"),
+        (nn.Bilinear(8, 8, 8), [(3, 8), (3, 8)], "bilinear"),
+    ],
+)
+@pytest.mark.parametrize("door", ["eager", "backend"])
+def test_a_kind_of_layer_that_has_no_kernel_is_a_miss(layer, shapes, name, door):
+    inputs, reason = tuple(map(torch.randn, shapes)), f"no kernel computes {name} as it is called here"
+    if door == "eager":
+        model, _ = pair(copy.deepcopy(layer), inputs)
+        report = model.warptune_report
+    else:
+        model, report = (
+            torch.compile(layer, backend="warptune", options=OPTIONS),
+            warptune.torch.compiled_report(),
+        )
+    before = report.coverage()["missed"].get(reason, 0)
+    with torch._dynamo.config.patch(allow_rnn=True), warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            assert difference(model(*inputs), layer(*inputs)) < 1e-5
+    assert report.coverage()["missed"][reason] == before + 3
+
+
+def test_a_layer_that_is_added_later_is_served_or_is_a_miss():
+    model, plain = pair(Mlp(), x := tokens(), strict=True)
+    model.down = plain.down = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).half().eval()
+    assert_served(model, plain, x)
+    model.down = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8)).half().eval()
+    with pytest.raises(MissError, match="6x24x8"):
+        model(x)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+class Watching(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+
+
+@pytest.mark.parametrize("kind", [Tagged, Watching])
+def test_a_subclass_of_parameter_is_served(kind):
+    plain, model = Mlp(), Mlp()
+    for name in ("up", "down"):
+        layer = model.get_submodule(name)
+        layer.weight, layer.bias = (kind(each.data) for each in plain.get_submodule(name).parameters())
+    assert_served(warptune.torch.optimize(model, x := tokens(), **OPTIONS, strict=True), plain, x)
+    if kind is Tagged:
+        compiled = torch.compile(model, backend="warptune", options=OPTIONS | {"strict": True})
+        compiled(x)
+        assert_served(compiled, plain, x)
+
+
+@pytest.mark.parametrize("width", [8, 5])
+def test_batch_invariance_holds_beyond_max_rows(width):
+    model = nn.Sequential(nn.Linear(200, width), nn.ReLU()).half()
+    x = torch.randn(101, 200).half()
+    warptune.torch.optimize(model, x[:4], **OPTIONS | {"max_rows": 9}, batch_invariant=True, strict=True)
+    assert torch.equal(model(x), torch.cat([model(row[None]) for row in x]))
