@@ -5,7 +5,6 @@ import socket
 import threading
 
 import uvicorn
-from playwright.sync_api import expect
 
 from warptune_service.api.app import create_app
 
@@ -40,6 +39,8 @@ def launch_chromium(playwright, path):
 @contextlib.contextmanager
 def watched(browser, url, **options):
     """A page that fails the test if a script throws, breaks the content policy, or asks another host."""
+    from playwright.sync_api import expect
+
     faults = []
     expect.set_options(timeout=60_000)
     with browser.new_context(base_url=url, **options) as context:

@@ -181,8 +181,8 @@ def test_torchaos_weights_are_prepared_once_and_followed():
     model, x = torch.nn.Linear(128, 128).cuda().half(), torch.randn(4, 128).cuda().half()
     ao.quantize_(model, ao.Int8WeightOnlyConfig())
     fast = optimize(model, x, strict=True)
-    prepared = fast._warptune_patch.prepared._latest
+    prepared = fast._warptune_patch._prepared._latest
     fast(x)
-    assert fast._warptune_patch.prepared._latest is prepared
+    assert fast._warptune_patch._prepared._latest is prepared
     model.weight.qdata.data.neg_()
     assert difference(fast(x), model(x)) < 1e-2

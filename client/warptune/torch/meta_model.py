@@ -22,7 +22,8 @@ from warptune.torch.optimizer import equip, token_ids
 from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.report import Decision
-from warptune_runtime.torch.dispatch.table import KernelTable, Survey
+from warptune_runtime.torch.dispatch.survey import Survey
+from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import survey_layers
 from warptune_runtime.torch.passes.layers import unmark

@@ -14,7 +14,8 @@ from warptune.torch.examples import Example
 from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch.dispatch.report import Decision, Report, difference
 from warptune_runtime.torch.dispatch.source import Request
-from warptune_runtime.torch.dispatch.table import KernelTable, Need, Survey
+from warptune_runtime.torch.dispatch.survey import Need, Survey
+from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.ops.base import MAX_ROWS
 from warptune_runtime.torch.options import Options

@@ -5,6 +5,7 @@ Dynamo takes seconds to import, so the functions that need it import it. `privat
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
@@ -49,6 +50,19 @@ def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_undisturbed(*tensors: Tensor | None) -> bool:
+    """Whether nothing of PyTorch's would change or record an op on these tensors now."""
+    return not (
+        autocast_enabled()
+        or function_mode_enabled()
+        or dispatch_mode_count()
+        or transforms_active()
+        or jit_tracing()
+        or forward_ad._current_level >= 0
+        or (torch.is_grad_enabled() and any_requires_grad(*tensors))
+    )
+
+
 # Tensors and modules.
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
@@ -88,9 +102,8 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in HOOKS)
 
 
-def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
-    """The module's own, by name. Reading an attribute takes ten times as long."""
-    return module._parameters
+parameters_of: Callable[[nn.Module], Mapping[str, Tensor | None]] = operator.attrgetter("_parameters")
+"""A module's own, by name. Reading one as an attribute takes ten times as long."""
 
 
 def buffers_of(module: nn.Module) -> Mapping[str, Any]:

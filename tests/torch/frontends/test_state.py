@@ -59,7 +59,6 @@ def hook_every_module(model, monkeypatch):
         hook_every_module,
     ],
 )
-@pytest.mark.filterwarnings("ignore::warptune.torch.MissWarning")
 def test_a_fused_block_follows_any_change(change, monkeypatch):
     model, x = Mlp(switched), tokens()
     model.config = types.SimpleNamespace(off=False, gains=[1.0])
@@ -67,7 +66,8 @@ def test_a_fused_block_follows_any_change(change, monkeypatch):
     before = model(x)
     for each in (model, plain):
         change(each, monkeypatch)
-    assert difference(model(x), plain(x)) < 5e-3 < difference(before, plain(x))
+    with warnings.catch_warnings(action="ignore", category=MissWarning):
+        assert difference(model(x), plain(x)) < 5e-3 < difference(before, plain(x))
 
 
 def test_code_that_asks_whether_it_is_compiled_is_told_no():

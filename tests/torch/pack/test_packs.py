@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import multiprocessing
@@ -118,12 +119,12 @@ def with_added_tokens(model):
 @pytest.mark.parametrize(
     ("change", "misses"), [(with_adapter, 28), (with_hooks, 0), (nn.Sequential, 0), (with_added_tokens, 1)]
 )
-@pytest.mark.filterwarnings("ignore::warptune.torch.MissWarning")
 def test_a_pack_serves_every_layer_that_has_its_workloads(change, misses, tmp_path):
     path, x = save_pack(optimize(llama(), ids(1, 5)), tmp_path / "model.pack"), ids(2, 3)
     model = change(llama()).half().eval()
     fast = load_pack(twin_of(model), path)
-    out, left = profiled(fast, x)
+    with pytest.warns(MissWarning) if misses else contextlib.nullcontext():
+        out, left = profiled(fast, x)
     assert left == misses == sum(coverage(fast)["missed"].values())
     assert (
         coverage(fast)["served"] == 15 - (change is with_added_tokens)
@@ -247,9 +248,8 @@ def test_a_compiled_models_pack_runs_the_same_kernels_without_the_tuner(dynamic,
     expected = tuned(x, use_cache=False).logits
     torch.compile(nn.Linear(8, 5).half(), backend="warptune", options=OPTIONS)(tokens())
     path = save_pack(tuned, tmp_path / "model.pack")
-    assert sum("parts=" in each for each in workloads(path)) == 2 and not any(
-        "x5x8" in each for each in workloads(path)
-    )
+    saved = " ".join(workloads(path))
+    assert "parts=8+8+8" in saved and "parts=8+8 swiglu" in saved and "x5x8" not in saved
     monkeypatch.setenv("WARPTUNE_SERVER", "http://127.0.0.1:1")
     monkeypatch.setenv("WARPTUNE_PACK", str(path))
     torch.compiler.reset()

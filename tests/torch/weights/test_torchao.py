@@ -87,8 +87,9 @@ def test_any_change_to_torchaos_weights_takes_effect(change, mode):
     plain = copy.deepcopy(model)
     with mode():
         before = warptune.torch.optimize(model, x, **OPTIONS, strict=True)(x)
-        for each in (model, plain):
-            change(each, other)
+    for each in (model, plain):
+        change(each, other)
+    with mode():
         assert difference(before, plain(x)) > 0.1
         assert_served(model, plain, x)
     assert type(model.state_dict()["0.weight"]) is type(plain[0].weight)

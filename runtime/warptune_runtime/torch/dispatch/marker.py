@@ -67,14 +67,15 @@ def serve(
         if call is not None and obstacle:
             raise NoPlanError(obstacle)
     except NoPlanError as error:
-        call = table.refuse(layer, miss_for(error))
+        call = None
+        table.refuse(layer, miss_for(error))
     out = None if call is None else table.run(call, layer)
-    return function(*args, **kwargs) if out is None else out
+    return out if isinstance(out, Tensor) else function(*args, **kwargs)
 
 
 def _linear(table: KernelTable, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = table.run(call := Linear(x, (weight,), (bias,)), layer)
-    return call.on_pytorch() if out is None else out
+    return out if isinstance(out, Tensor) else call.on_pytorch()
 
 
 def _is_weight(table: KernelTable, value: object) -> bool:

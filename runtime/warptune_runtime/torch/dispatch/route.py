@@ -119,16 +119,25 @@ class EagerRunner:
         return tensor if tensor.is_contiguous() else self._launcher.rows(tensor)
 
     def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        route, launcher = self._route, self._launcher
-        out = inputs[0].new_empty(shape)
-        workspace = launcher.kept_workspace(out) if launcher.needs_workspace else None
-        arranged = route.key.kernel_inputs(inputs, route.constants) if route.arranges else inputs
-        try:
-            launcher.run_folded(*arranged, out, workspace)
-        except ValueError:
-            # Nothing was launched: the rows are too many for one launch, or a tensor needs a copy.
+        route = self._route
+        out = self.launch(
+            route.key.kernel_inputs(inputs, route.constants) if route.arranges else inputs, shape
+        )
+        if out is None:
+            # The rows are too many for one launch, or a tensor needs a copy.
+            out = inputs[0].new_empty(shape)
             flat = out.view(route.output.shape_at(self._size))
-            route.launch(route.key.flatten(inputs), flat, workspace)
-        else:
-            route.coverage.served += route.layers
+            route.launch(route.key.flatten(inputs), flat, self._launcher.kept_workspace(out))
+        return out
+
+    def launch(self, arguments: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
+        """Launch the kernel once on its own arguments. None, with nothing launched, if it refuses them."""
+        launcher, out = self._launcher, arguments[0].new_empty(shape)
+        try:
+            launcher.run_folded(
+                *arguments, out, launcher.kept_workspace(out) if launcher.needs_workspace else None
+            )
+        except (ValueError, BufferError):
+            return None
+        self._route.coverage.served += self._route.layers
         return out

@@ -4,8 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,64 +12,24 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from warptune_runtime.errors import MissError
 from warptune_runtime.torch import private
-from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, describe, names_of
+from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, describe
 from warptune_runtime.torch.dispatch.custom_op import OpRunner, name_of
 from warptune_runtime.torch.dispatch.obstacles import NOT_DENSE, TRACED, are_dense, obstacle
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import Absence, EagerRunner, Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
-from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan
+from warptune_runtime.torch.dispatch.survey import Need, Survey
+from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan, example_of, static_size
 from warptune_runtime.torch.ops.functions import BareProductError
 
 TF32 = "float32 would be rounded to tfloat32; use a 16-bit dtype, or allow_tf32=True"
 QUANTISED = "its weights are quantised, so the kernel serves every size"
 _MAX_CACHED_CALLS = 4096
+_UNCOUNTED = Miss("the call is empty, or is part of a survey")
 
 tables: "weakref.WeakValueDictionary[str, KernelTable]" = weakref.WeakValueDictionary()
 """By name. A graph can hold only constants, so it refers to a table that way."""
 _serials = itertools.count()
-
-
-class Need(NamedTuple):
-    """One layer's use of a kernel."""
-
-    layer: str
-    key: LayerKey
-    device: torch.device
-    size: int
-
-
-@dataclass
-class Survey:
-    """What the layers ask for while a model runs, in order of calling."""
-
-    requests: dict[tuple[LayerKey, torch.device], Request] = field(default_factory=dict)
-    layers: dict[Need | Decision, None] = field(default_factory=dict)
-    """A `Decision` is for a layer that no kernel can serve."""
-
-    def request(self, call: Call, plan: Plan, is_exact: bool = False) -> None:
-        device = call.x.device
-        request = self.requests.setdefault((plan.key, device), Request(plan.key, device, set(), is_exact))
-        request.sizes.add(example_of(plan.size))
-        request.rival = request.rival or plan.rival(call)
-
-    def include(self, other: "Survey") -> None:
-        """Take on another survey's requests, and none of its layers."""
-        for place, request in other.requests.items():
-            self.requests.setdefault(place, request).sizes.update(request.sizes)
-
-    def refuse(self, layer: Place, reason: str) -> None:
-        self.layers |= dict.fromkeys(Decision(name, None, False, reason) for name in names_of(layer))
-
-
-def example_of(size: int | torch.SymInt) -> int:
-    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
-
-
-def static_size(plan: Plan) -> int | None:
-    """None if it is symbolic. The op then chooses at each call, so no bucket's edge becomes a guard."""
-    size: int | torch.SymInt = plan.size
-    return size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size
 
 
 def miss_for(error: NoPlanError) -> Miss:
@@ -103,65 +62,74 @@ class KernelTable:
         vars(self).update(state)
         self._start()
 
-    def run(self, call: Call, layer: Place) -> Tensor | None:
-        """The call's result, or None, with the miss counted, if PyTorch has to run it."""
+    @private.never_compiled
+    def run(self, call: Call, layer: Place) -> Tensor | Miss:
+        """The call's result, or if PyTorch has to run it, the miss, which has been counted."""
         if (reason := obstacle(call.tensors())) and not call.is_required:
             return self.refuse(layer, Miss(reason))
         if private.autocast_enabled():
             call = call.autocast()
-        if reason or private.dispatch_mode_count() or type(call.x) in TRACED:
-            return self._plan_and_run(call, layer, None)
+        if reason or private.dispatch_mode_count() or type(x := call.x) in TRACED:
+            return self._plan_and_run(call, layer, None, is_traced=True)
         try:
-            signature = call.signature()
-            if call.x.dtype is torch.float32:
-                signature = signature, _tf32_settings()
+            signature = (call.signature(), _tf32_settings()) if x.dtype is torch.float32 else call.signature()
             known = self._calls.get(signature)
             if type(known) is tuple:
                 return known[0].run(call, known[1])
         except (BufferError, RuntimeError, TypeError, ValueError):
             # Nothing was launched. Planning again either finds another way or names the cause.
-            return self._plan_and_run(call, layer, None, is_eager=True)
+            return self._plan_and_run(call, layer, None)
         if isinstance(known, Miss):
             self.coverage.miss(layer, known)
-            return None
-        return self._plan_and_run(call, layer, signature, is_eager=True)
+            return known
+        return self._plan_and_run(call, layer, signature)
 
     def _plan_and_run(
-        self, call: Call, layer: Place, signature: Hashable, is_eager: bool = False
-    ) -> Tensor | None:
+        self, call: Call, layer: Place, signature: Hashable, is_traced: bool = False
+    ) -> Tensor | Miss:
+        """With a signature, the outcome is kept for later calls."""
         try:
             plan, route = self.resolve(call)
         except NoPlanError as error:
             if call.is_required:
                 raise MissError(describe(layer, miss_for(error))) from None
             return self.refuse(layer, miss_for(error))
-        if (size := static_size(plan)) == 0:
-            return call.x.new_empty(plan.shape) if call.is_required else None
-        if self.survey is not None:
-            self._note(self.survey, call, plan, layer)
-            if not (call.is_required and route.choice_at(size) and not call.x.is_meta):
-                return call.x.new_zeros(plan.shape) if call.is_required else None
-        found = None if size is None else route.pick(size)
-        if not is_eager and (call.is_required or (route.choices and not isinstance(found, Miss))):
+        size = static_size(plan)
+        if self.survey is not None and size != 0:
+            self.survey.note(call, plan, layer)
+        can_run = call.is_required and route.choice_at(size) and not call.x.is_meta
+        if size == 0 or (self.survey is not None and not can_run):
+            return call.x.new_zeros(plan.shape) if call.is_required else _UNCOUNTED
+        found = route.pick(size or example_of(plan.size))
+        if is_traced and (
+            call.is_required or not isinstance(found, Miss) or (size is None and route.choices)
+        ):
             return plan.run(call, OpRunner(plan.key, name_of(route, self.name)))
-        found = found or route.pick(example_of(plan.size))
-        known = found if isinstance(found, Miss) else (plan, EagerRunner(route, found, plan.size))
-        if signature is not None and self.survey is None and not (call.is_required and known is found):
+        if isinstance(found, Miss):
+            if _is_counted():
+                route.count(layer, found)
+            self._remember(signature, found)
+            return found
+        self._remember(signature, (plan, runner := EagerRunner(route, found, plan.size)))
+        return plan.run(call, runner)
+
+    def outcome_of(self, call: Call) -> tuple[Plan, EagerRunner] | Miss | None:
+        """What is kept of an earlier eager call like this one."""
+        return self._calls.get(call.signature()) if are_dense(call.tensors()) else None
+
+    def _remember(self, signature: Hashable, outcome: tuple[Plan, EagerRunner] | Miss) -> None:
+        if signature is not None and self.survey is None:
             if len(self._calls) >= _MAX_CACHED_CALLS:
                 self._calls.clear()
-            self._calls[signature] = known
-        if not isinstance(known, Miss):
-            return plan.run(call, known[1])
-        if _is_counted():
-            route.count(layer, known)
-        return None
+            self._calls[signature] = outcome
 
-    def refuse(self, layer: Place, miss: Miss) -> None:
+    def refuse(self, layer: Place, miss: Miss) -> Miss:
         """Count a call that no kernel can serve."""
         if self.survey is not None:
             self.survey.refuse(layer, miss.reason)
         elif _is_counted():
             self.coverage.miss(layer, miss)
+        return miss
 
     def resolve(self, call: Call, any_size: bool = False) -> tuple[Plan, Route]:
         """The best of the call's plans that has a kernel, or could get one. Raises `NoPlanError`."""
@@ -176,6 +144,13 @@ class KernelTable:
     @property
     def can_tune(self) -> bool:
         return any(source.can_tune for source in self.sources)
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether that was asked for, or a pack has such kernels."""
+        return self.batch_invariant or any(
+            each.is_batch_invariant for source in self.sources for each in source.choices
+        )
 
     def offers(self, plan: Plan, route: Route, any_size: bool = False) -> bool:
         """Whether the plan has a kernel, or will have one after the survey."""
@@ -216,14 +191,6 @@ class KernelTable:
             yield self.survey
         finally:
             self.survey = outer
-
-    def _note(self, survey: Survey, call: Call, plan: Plan, layer: Place) -> None:
-        """A fused call also asks for its products alone, which serve once a hook or an adapter is added."""
-        for name in names_of(layer):
-            survey.layers[Need(name, plan.key, call.x.device, example_of(plan.size))] = None
-        survey.request(call, plan)
-        for part in call.unfused():
-            survey.request(part, part.plans()[0])
 
     def fetch(self, survey: Survey) -> list[Decision]:
         """Get kernels for what was surveyed, and say what became of each layer."""

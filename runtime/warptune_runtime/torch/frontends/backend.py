@@ -21,8 +21,9 @@ from warptune_runtime.torch.dispatch.custom_op import OpRunner, callee_named, co
 from warptune_runtime.torch.dispatch.report import Decision, Report
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
-from warptune_runtime.torch.dispatch.table import KernelTable, Need, Survey, example_of, miss_for, static_size
-from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.dispatch.survey import Need, Survey
+from warptune_runtime.torch.dispatch.table import KernelTable, miss_for
+from warptune_runtime.torch.ops.base import Call, NoPlanError, example_of, static_size
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.ops.epilogue import Epilogue
@@ -102,7 +103,7 @@ def _table_for(options: BackendOptions, owners: Sequence[KernelTable]) -> Kernel
     key = options, written and (written.st_ino, written.st_mtime_ns), *(owner.name for owner in owners)
     if key not in _tables:
         inherited = [source for owner in owners for source in owner.sources]
-        if any(owner.batch_invariant for owner in owners):
+        if any(owner.is_batch_invariant for owner in owners):
             options = options.model_copy(update={"batch_invariant": True})
         settings = (options.allow_tf32, *(owner.allow_tf32 for owner in owners))
         allow_tf32 = next((each for each in settings if each is not None), None)

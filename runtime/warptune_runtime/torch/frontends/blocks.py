@@ -5,6 +5,7 @@ Whenever Dynamo's guards fail or it cannot trace the module, the module's own Py
 
 import contextlib
 import inspect
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.obstacles import PLAIN, are_dense, obstacle
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.interception import is_tracing_block, running
-from warptune_runtime.torch.ops.base import Call
-from warptune_runtime.torch.ops.conv import Conv
-from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
+from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.base import Call, example_of
+from warptune_runtime.torch.ops.linear import Linear
+from warptune_runtime.torch.passes.graph import name_of_call, value_of
 from warptune_runtime.torch.passes.layers import find_layers
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
@@ -28,6 +30,9 @@ UNTRACED = object()
 
 _MAX_MATRICES = 8
 """A larger module takes long to trace, and its repeated children share one trace."""
+_MIN_SAVED_ELEMENTS = 2**23
+_MANY_STEPS = 8
+"""Dynamo's guards cost the host about as much as this many small launches, or a pass over so many elements."""
 _MAX_TRACES = 12
 _MAX_FAILURES = 2
 _ARGUMENTS = (bool, int, float, str, *PLAIN)
@@ -38,8 +43,8 @@ def block_key(module: nn.Module) -> object | None:
     parameters = inspect.signature(type(module).forward).parameters.values()
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
         return None
-    if any(private.is_experts(type(part)) for part in module.modules()):
-        return None  # They have a patch of their own.
+    if isinstance(module, nn.Embedding) or any(private.is_experts(type(part)) for part in module.modules()):
+        return None  # Expert layers have a patch of their own.
     shapes = tuple(tuple(each.shape) for each in (*module.parameters(), *module.buffers()) if each.dim() > 1)
     # Activations can stay channels-last only within one graph, so a convolutional network is traced whole.
     is_convolutional = sum(len(shape) == 4 for shape in shapes) > len(shapes) / 2
@@ -64,6 +69,8 @@ class Block:
         self._entries: dict[tuple[object, ...], Callable[..., Any]] = {}
         """A copy of `_entry` for each way of passing the arguments. Dynamo fails on some mixtures of them."""
         self._traces = 0
+        self._min_elements = 0
+        """Of the first argument. For a smaller one, the graph costs the host more time than it saves the GPU."""
         self._failures: set[object] = set()
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
@@ -71,6 +78,14 @@ class Block:
         return Block, (self._name,)
 
     def run(self, table: KernelTable, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (
+            self._min_elements
+            and args
+            and type(args[0]) is Tensor
+            and args[0].numel() < self._min_elements
+            and table.survey is None
+        ):
+            return UNTRACED
         form = len(args), *kwargs
         result = _replay(entry, module, args, kwargs) if (entry := self._entries.get(form)) else UNTRACED
         if result is not UNTRACED or len(self._failures) >= _MAX_FAILURES:
@@ -84,11 +99,18 @@ class Block:
             return UNTRACED
         entry = entry or types.FunctionType(private.renamed(_entry.__code__, self._name), globals())
         is_plain = bool(tensors) and all(type(each) in _ARGUMENTS for each in given)
-        if not (is_plain and self._traces < _MAX_TRACES and _trace(entry, table, module, args, kwargs)):
+        can_try = is_plain and self._traces < _MAX_TRACES
+        if not can_try or (saved := _trace(entry, table, module, args, kwargs)) is None:
             self._failures.add(shapes)
             return UNTRACED
         self._entries[form], self._traces = entry, self._traces + 1
-        return _replay(entry, module, args, kwargs)
+        if tensors[0].is_cuda and args and args[0] is tensors[0] and saved < math.inf:
+            self._min_elements = math.ceil(tensors[0].numel() * _MIN_SAVED_ELEMENTS / max(saved, 1))
+        return (
+            self.run(table, module, args, kwargs)
+            if self._min_elements
+            else _replay(entry, module, args, kwargs)
+        )
 
 
 def _replay(entry: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -106,22 +128,33 @@ def _trace(
     module: nn.Module,
     args: Sequence[Any],
     kwargs: dict[str, Any],
-) -> bool:
-    """Whether Dynamo now has a graph for this call that is worth running."""
-    fused = []
+) -> float | None:
+    """What `_fuse` returns, or None if Dynamo cannot trace the call."""
+    savings: list[float] = []
 
-    def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
-        if not _fuse(graph, table):
+    def backend(graph: fx.GraphModule, _: object, **__: object) -> Callable[..., Any]:
+        if (saved := _fuse(graph, table)) is None:
             raise _StopError
-        fused.append(graph)
+        savings.append(saved)
         return _stopping_while_tracing(private.forward_of(graph))
 
     # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
     dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True
     # The user's code runs on fake tensors, and may fail in any way. Its own Python then says how.
     with contextlib.suppress(Exception), _tracing():
-        torch.compile(entry, backend=backend, fullgraph=True, dynamic=dynamic)(module, args, kwargs)
-    return bool(fused)
+        options = {"guard_filter_fn": _needed_guards}
+        torch.compile(entry, backend=backend, fullgraph=True, dynamic=dynamic, options=options)(
+            module, args, kwargs
+        )
+    return next(iter(savings), None)
+
+
+def _needed_guards(guards: Sequence[Any]) -> list[bool]:
+    """Leave out the guards on our own functions, which never change."""
+    return [
+        not guard.name.startswith(("G['__import_warptune_runtime", "G['private']", "G['is_tracing_block']"))
+        for guard in guards
+    ]
 
 
 def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
@@ -161,34 +194,68 @@ def _stopping_while_tracing(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _fuse(module: fx.GraphModule, table: KernelTable) -> bool:
-    """Rewrite the graph. Returns whether it then does less than the module's Python."""
-    graph, resolver = module.graph, Resolver(table, any_size=True)
-    layers = find_layers(graph, resolver, is_eager=True)
+def _fuse(module: fx.GraphModule, table: KernelTable) -> float | None:
+    """Rewrite the graph. Returns the elements that it saves a pass over, or None if it is no gain.
+
+    That is infinite if the graph is the better way at any size.
+    """
+    graph, resolver = module.graph, _EagerResolver(table)
+    has_attention = any(name_of_call(node) in COMPOSITES for node in graph.nodes)
     # What is left in the graph is intercepted as it runs.
-    matches = [match for match in layers.matches if resolver.can_plan(match)]
+    matches = list(filter(resolver.can_plan, find_layers(graph, resolver, is_eager=True).matches))
     set_layouts(graph, matches, is_eager=True)
-    keeps_layout = any(
-        isinstance(match.call, Conv | ConvTranspose)
-        and match.call.prefers_channels_last
-        and resolver.offers(match)
+    # PyTorch's profiler would take an `mm` or an `addmm` that the dispatcher passes to us for its own.
+    gains = [
+        match
         for match in matches
+        if len(match.nodes) > 1
+        or (getattr(match.call, "prefers_channels_last", False) and resolver.offers(match))
+        or (name_of_call(match.nodes[0]) in ("mm", "addmm") and match.layers == [""])
+    ]
+    if not gains:
+        return None
+    is_always_better = (
+        has_attention
+        or sum(len(match.nodes) - 1 for match in gains) >= _MANY_STEPS
+        or any(
+            resolver.is_only_way(match) or getattr(match.call, "prefers_channels_last", False)
+            for match in gains
+        )
     )
-
-    def emit(match: Match, call: fx.Node) -> fx.Node:
-        return graph.call_function(_run_layer, (call, tuple(match.layers), match.order))
-
-    replace(graph, matches, emit)
+    saved = sum(example_of(value_of(match.nodes[-1]).numel()) for match in gains)
+    replace(
+        graph,
+        matches,
+        lambda match, call: graph.call_function(_run_layer, (call, tuple(match.layers), match.order)),
+    )
+    # Dynamo would fetch each symbolic size for every call, whether or not the graph reads it.
+    for node in graph.find_nodes(op="placeholder"):
+        if not node.users and isinstance(value_of(node), torch.SymInt):
+            graph.erase_node(node)
     module.recompile()
-    # A bare product has no patch of its own, and so takes the slower way through the dispatcher.
-    gains = (len(match.nodes) > 1 or getattr(match.call, "is_kn", False) for match in matches)
-    return keeps_layout or any(gains)
+    return math.inf if is_always_better else saved
+
+
+class _EagerResolver(Resolver):
+    """Dynamo's guards say nothing of our kernels, so a fused one must serve every size."""
+
+    any_size = True
+
+    def offers(self, match: Match) -> bool:
+        # A block may fall back to its Python, and a fused kernel rounds differently from its parts.
+        could_vary = self.table.is_batch_invariant and isinstance(match.call, Linear) and len(match.nodes) > 1
+        return super().offers(match) and (not could_vary or self.is_only_way(match))
+
+    def is_only_way(self, match: Match) -> bool:
+        """Whether one of its products has no kernel of its own, as in a pack of format 1."""
+        call, _, _ = self.resolve(match)
+        return not all(self.table.offers(*self.table.resolve(part, True), True) for part in call.unfused())
 
 
 def _run_layer(call: Call, paths: Sequence[str], order: AxisOrder) -> Tensor:
     scope = running.scope
     assert scope is not None
     out = scope.table.run(call, (scope.name, paths))
-    if out is None:
+    if not isinstance(out, Tensor):
         out = private.without_interception(call.on_pytorch)
     return out if order is None else restrided(out, order)

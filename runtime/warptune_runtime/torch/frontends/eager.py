@@ -2,54 +2,47 @@
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.blocks import Block, block_key
-from warptune_runtime.torch.frontends.interception import is_tracing_block
+from warptune_runtime.torch.frontends.interception import is_traced_otherwise
+from warptune_runtime.torch.frontends.layer_patch import LayerPatch
 from warptune_runtime.torch.frontends.patches import (
     AttentionPatch,
     EncoderPatch,
     ExpertsPatch,
     IdlePatch,
-    LinearPatch,
     Patch,
 )
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 
 _PATCH = "_warptune_patch"
-_PATCHES = {
-    nn.Linear: LinearPatch,
-    nn.MultiheadAttention: AttentionPatch,
-    nn.TransformerEncoderLayer: EncoderPatch,
-}
 _BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__")
-_FORWARD_OF = "forward_of_"
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or is_exporting() or is_tracing_block():
+    if is_dynamo_compiling() or is_traced_otherwise():
         return module._warptune_patch.trace(module, args, kwargs)
     return module._warptune_patch.run(module, args, kwargs)
 
 
 @functools.cache
-def __getattr__(name: str) -> Callable[..., Any]:
-    """A copy of `_forward` for each class of module, under a name by which pickle finds it.
+def _code_for(name: str) -> types.CodeType:
+    """A copy of `_forward` for each class of module.
 
-    After a graph break, Dynamo compiles each module's `forward` on its own, and allows a function 8 graphs.
+    After a graph break, Dynamo compiles each module's `forward` on its own, and allows one function 8 graphs.
     """
-    if not name.startswith(_FORWARD_OF):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return types.FunctionType(private.renamed(_forward.__code__, name), globals())
+    return private.renamed(_forward.__code__, f"forward_of_{name}")
 
 
 def plain_module(model: object) -> nn.Module:
@@ -82,7 +75,7 @@ def patch_of(module: nn.Module) -> Patch | None:
 def install(
     model: nn.Module, table: KernelTable, may_fuse: Callable[[nn.Module], bool] = lambda _: True
 ) -> None:
-    """Patch the model and each module in it that holds weights. A module without any is left as it is.
+    """Patch the model, each module that holds weights, and the modules through which those are called.
 
     `may_fuse` says whether the table could have a fused kernel for a module's own weights.
     """
@@ -95,49 +88,59 @@ def install(
         tuple(sorted(each.shape)) for part in owners for each in matrices_of(part)
     )
     fusable, blocks = set(filter(may_fuse, owners)), dict[object, Block]()
+    stacks = (part for part in parts.values() if isinstance(part, nn.ModuleList | nn.Sequential))
+    repeated = {inner for stack in stacks for child in stack.children() for inner in child.modules()}
     for name, part in parts.items():
-        # A patch is left only where something has wrapped our `forward`.
-        inside, custom = (
-            set(part.modules()),
-            left.custom if (left := patch_of(part)) else vars(part).get("forward"),
-        )
         if isinstance(part, QuantisedLayer):
             part.attach(table, name)
-        elif part is model or (not owners.isdisjoint(inside) and private.uncompiled(part) is part):
-            vars(part)[_PATCH] = patch = _patch_class(part, custom)(table, name, custom)
+            continue
+        # A patch is left only where something has wrapped our `forward`.
+        custom = left.custom if (left := patch_of(part)) else vars(part).get("forward")
+        patch, inside = _patch_class(part, custom)(table, name, custom), set(part.modules())
+        is_whole = type(patch) in (Patch, EncoderPatch) and custom is None and not isinstance(part, LAYERS)
+        if is_whole and not fusable.isdisjoint(inside) and (key := block_key(part)) is not None:
+            patch.block = blocks.get(key) or blocks.setdefault(key, Block(type(part).__name__))
+        # The patches around a repeated module intercept its products too, and each patch costs host time.
+        is_entry = part not in repeated and not owners.isdisjoint(inside) and private.uncompiled(part) is part
+        if part is model or part in owners or is_entry or left or patch.block or type(patch) is not Patch:
+            vars(part)[_PATCH] = patch
             if not left:
                 _bind(part)
-            is_whole = type(patch) in (Patch, EncoderPatch) and not isinstance(part, LAYERS)
-            if is_whole and not fusable.isdisjoint(inside) and (key := block_key(part)) is not None:
-                patch.block = blocks.get(key) or blocks.setdefault(key, Block(type(part).__name__))
 
 
 def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
-    if custom is None and private.is_experts(type(module)):
+    if custom is not None:
+        return Patch
+    if LayerPatch.takes(module):
+        return LayerPatch
+    if private.is_experts(type(module)):
         return ExpertsPatch
-    return next(
-        (patch for kind, patch in _PATCHES.items() if custom is None and isinstance(module, kind)), Patch
-    )
+    if isinstance(module, nn.MultiheadAttention):
+        return AttentionPatch
+    return EncoderPatch if isinstance(module, nn.TransformerEncoderLayer) else Patch
 
 
 def _bind(module: nn.Module) -> None:
-    """Set the functions that stand in for the module's methods."""
-    # torch.export and Dynamo take a partial, and no other callable object.
-    forward = functools.partial(__getattr__(_FORWARD_OF + type(module).__name__), module)
+    """Set the methods that stand in for the module's own."""
+    forward = types.FunctionType(_code_for(type(module).__name__), globals(), "forward")
     # Callers such as transformers' `generate` read the signature.
-    vars(forward)["__wrapped__"] = vars(module)[_PATCH].custom or types.MethodType(
-        type(module).forward, module
-    )
-    # A shallow copy would else run the original's `forward`.
-    copiers = {private.REPLICATE: _replicate, "__reduce_ex__": _reduce}
-    vars(module).update(
-        {name: functools.partial(each, module) for name, each in copiers.items()}, forward=forward
-    )
+    custom = vars(module)[_PATCH].custom
+    vars(forward)["__signature__"] = _with_self(custom) if custom else inspect.signature(type(module).forward)
+    # A copy of the module would else run the original's `forward`.
+    methods = {"forward": forward, private.REPLICATE: _replicate, "__reduce_ex__": _reduce}
+    vars(module).update({name: types.MethodType(function, module) for name, function in methods.items()})
+
+
+def _with_self(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return None  # It is a built-in function.
+    return inspect.Signature([inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY), *parameters])
 
 
 def _has_our_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, functools.partial) and getattr(forward.func, "__module__", "") == __name__
+    return getattr(vars(module).get("forward"), "__globals__", None) is globals()
 
 
 def remove_patches(model: nn.Module) -> None:
@@ -181,27 +184,26 @@ def tables_of(model: nn.Module) -> list[KernelTable]:
 def _replicate(module: nn.Module) -> nn.Module:
     """Makes a replica for `DataParallel`."""
     replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
-    _rebind(replica)
+    if _has_our_forward(replica):
+        _bind(replica)
     return replica
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    """What `copy` and `pickle` make a copy from."""
+    """What `copy` and `pickle` make a copy from. The copy gets methods of its own."""
     parts = type(module).__reduce_ex__(module, protocol)
-    is_usual = len(parts) > 2 and isinstance(parts[2], dict)
-    return (_blank, parts[:2], *parts[2:]) if is_usual else parts
+    if len(parts) < 3 or not isinstance(parts[2], dict):
+        return parts
+    own = {private.REPLICATE, "__reduce_ex__", *["forward"] * _has_our_forward(module)}
+    return _blank, parts[:2], {name: value for name, value in parts[2].items() if name not in own}, *parts[3:]
 
 
 def _blank(make: Callable[..., nn.Module], arguments: tuple[object, ...]) -> nn.Module:
     def set_state(state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)  # type: ignore[no-untyped-call]
-        _rebind(module)
+        if "forward" not in state:
+            _bind(module)
 
     vars(module := make(*arguments))["__setstate__"] = set_state
     return module
-
-
-def _rebind(copy: nn.Module) -> None:
-    if _has_our_forward(copy) and vars(copy)["forward"].args[0] is not copy:
-        _bind(copy)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -94,6 +95,12 @@ def _name_of(function: object) -> str | None:
 @private.run_while_tracing
 def is_tracing_block() -> bool:
     return running.is_tracing_block
+
+
+@private.run_while_tracing
+def is_traced_otherwise() -> bool:
+    """Whether a tracer is at work for which `is_dynamo_compiling` is false."""
+    return running.is_tracing_block or torch.compiler.is_exporting()
 
 
 @private.run_while_tracing

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
-from torch.nn import functional
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.coverage import Miss
 from warptune_runtime.torch.dispatch.marker import marked
-from warptune_runtime.torch.dispatch.obstacles import GRADIENT, PLAIN, TRAINING
+from warptune_runtime.torch.dispatch.obstacles import GRADIENT, TRAINING
 from warptune_runtime.torch.dispatch.route import COMPILED
-from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
+from warptune_runtime.torch.dispatch.table import KernelTable, tables
 from warptune_runtime.torch.frontends.blocks import UNTRACED, Block
 from warptune_runtime.torch.frontends.interception import (
     WholeAttention,
@@ -22,12 +21,9 @@ from warptune_runtime.torch.frontends.interception import (
     refuse_while_tracing,
     running,
 )
-from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.expert_layers import Arrangement, arrangement_of, routing_names, routing_of
-from warptune_runtime.torch.ops.linear import Linear
-from warptune_runtime.torch.weights import torchao
 
-_STOCK_FORWARD, _STOCK_LINEAR = nn.Linear.forward, functional.linear
 _NOT_ROUTED = "the experts are called with other arguments than tokens, ids and weights"
 
 
@@ -79,45 +75,6 @@ class IdlePatch(Patch):
     run = trace = Patch.own_forward
 
 
-class LinearPatch(Patch):
-    """Goes straight to the table, as the way through the dispatcher takes a third of a launch's host time."""
-
-    def __init__(self, table: KernelTable, name: str, custom: Callable[..., Any] | None) -> None:
-        super().__init__(table, name, custom)
-        self.prepared = torchao.PreparedWeight()
-
-    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        own = private.parameters_of(module)
-        weight, bias = own.get("weight"), own.get("bias", UNTRACED)
-        is_stock = type(module).forward is _STOCK_FORWARD and functional.linear is _STOCK_LINEAR
-        if (
-            is_stock
-            and len(args) == 1
-            and type(args[0]) in PLAIN
-            and type(bias) in PLAIN
-            and not module.training
-        ):
-            if type(weight) in PLAIN and weight is not None and not private.function_mode_enabled():
-                return _run(self, Linear(args[0], (weight,), (bias,)))  # type: ignore[arg-type]
-            if torchao.is_torchao(weight):
-                return self._run_torchao(args[0], weight, bias)  # type: ignore[arg-type]
-        return super().run(module, args, kwargs)
-
-    @private.never_compiled
-    def _run_torchao(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        try:
-            return _run(self, self.prepared.call(x, weight, bias))
-        except NoPlanError as error:
-            self.table.refuse(self.name, miss_for(error))
-            return private.without_interception(functional.linear, x, weight, bias)
-
-
-@private.never_compiled
-def _run(patch: Patch, call: Call) -> Tensor:
-    out = patch.table.run(call, patch.name)
-    return private.without_interception(call.on_pytorch) if out is None else out
-
-
 class EncoderPatch(Patch):
     """For PyTorch's transformer layers, whose fused ops Dynamo would not show to a function mode."""
 
@@ -146,7 +103,7 @@ class ExpertsPatch(Patch):
         if isinstance(how, str) or module.training or routing is None:
             reason = how if isinstance(how, str) else TRAINING if module.training else _NOT_ROUTED
             self.table.refuse(self.name, Miss(reason))
-        elif (out := self.table.run(how.call(*routing, *_tensors(module, how)), self.name)) is not None:
+        elif isinstance(out := self.table.run(how.call(*routing, *_tensors(module, how)), self.name), Tensor):
             return out
         return private.without_interception(self.own_forward, module, args, kwargs)
 

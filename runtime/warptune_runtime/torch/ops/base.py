@@ -195,3 +195,13 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def autocast_bias(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else autocast(bias)
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
+def static_size(plan: Plan) -> int | None:
+    """None if it is symbolic. The op then chooses at each call, so no bucket's edge becomes a guard."""
+    size: int | torch.SymInt = plan.size
+    return size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size

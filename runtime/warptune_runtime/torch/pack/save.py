@@ -76,11 +76,11 @@ def _use(choice: Choice) -> tuple[object, ...]:
 
 
 def _is_same(new: Choice, old: Choice) -> bool:
-    has_sizes = (new.spans, new.limit) == (old.spans, old.limit)
-    return (
-        has_sizes
-        and new.kernel.manifest.checksums == old.kernel.manifest.checksums
-        and _use(new) == _use(old)
+    return (new.kernel.manifest, new.spans, new.limit, _use(new)) == (
+        old.kernel.manifest,
+        old.spans,
+        old.limit,
+        _use(old),
     )
 
 

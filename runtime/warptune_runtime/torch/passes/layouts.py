@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from warptune_runtime.torch import private
-from warptune_runtime.torch.dispatch.table import example_of
+from warptune_runtime.torch.ops.base import example_of
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.passes.graph import is_call, name_of_call, value_of

@@ -43,13 +43,14 @@ class Match:
         return "+".join([first, *(name.removeprefix(parent) for name in others)]) or "model"
 
 
-@dataclass(frozen=True)
 class Resolver:
     """Plans a match on Dynamo's fake tensors, and says whether the table can serve it."""
 
-    table: KernelTable
-    any_size: bool = False
+    any_size = False
     """Whether a kernel must serve every size, even where the graph has only one."""
+
+    def __init__(self, table: KernelTable) -> None:
+        self.table = table
 
     def resolve(self, match: Match) -> tuple[Call, Plan, Route]:
         """Raises `NoPlanError` if no kernel can compute it."""

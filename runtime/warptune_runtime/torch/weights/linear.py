@@ -67,10 +67,10 @@ class QuantisedLayer(nn.Module):
     def _run(self, function: str, *args: Any) -> Tensor:
         """`function` is one of `OWN_LAYERS`."""
         if private.is_compiler_at_work() or self.table is None:
-            out: Tensor | None = marked(self._table_name, function, *args)
+            out: object = marked(self._table_name, function, *args)
         else:
-            out = _run_now(self.table, self._name, function, args)
-        assert out is not None
+            out = self.table.run(OWN_LAYERS[function](*args), self._name)
+        assert isinstance(out, Tensor)
         return out
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -81,11 +81,6 @@ class QuantisedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.fields.items() if value and name != "op")
-
-
-@private.never_compiled
-def _run_now(table: KernelTable, layer: str, function: str, args: tuple[Any, ...]) -> Tensor | None:
-    return table.run(OWN_LAYERS[function](*args), layer)
 
 
 def linear_operands(

@@ -1,0 +1,51 @@
+"""What a model's layers ask of a table's sources."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from warptune_runtime.torch.dispatch.coverage import Place, names_of
+from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.source import Request
+from warptune_runtime.torch.ops.base import Call, LayerKey, Plan, example_of
+
+
+class Need(NamedTuple):
+    """One layer's use of a kernel."""
+
+    layer: str
+    key: LayerKey
+    device: torch.device
+    size: int
+
+
+@dataclass
+class Survey:
+    """What the layers ask for while a model runs, in order of calling."""
+
+    requests: dict[tuple[LayerKey, torch.device], Request] = field(default_factory=dict)
+    layers: dict[Need | Decision, None] = field(default_factory=dict)
+    """A `Decision` is for a layer that no kernel can serve."""
+
+    def request(self, call: Call, plan: Plan, is_exact: bool = False) -> None:
+        device = call.x.device
+        request = self.requests.setdefault((plan.key, device), Request(plan.key, device, set(), is_exact))
+        request.sizes.add(example_of(plan.size))
+        request.rival = request.rival or plan.rival(call)
+
+    def note(self, call: Call, plan: Plan, layer: Place) -> None:
+        """A fused call also asks for its products alone, which serve once a hook or an adapter is added."""
+        for name in names_of(layer):
+            self.layers[Need(name, plan.key, call.x.device, example_of(plan.size))] = None
+        self.request(call, plan)
+        for part in call.unfused():
+            self.request(part, part.plans()[0])
+
+    def include(self, other: "Survey") -> None:
+        """Take on another survey's requests, and none of its layers."""
+        for place, request in other.requests.items():
+            self.requests.setdefault(place, request).sizes.update(request.sizes)
+
+    def refuse(self, layer: Place, reason: str) -> None:
+        self.layers |= dict.fromkeys(Decision(name, None, False, reason) for name in names_of(layer))

@@ -1,0 +1,135 @@
+"""The patch of the commonest layers. An eager model waits for the host, so a repeated call does little."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from warptune_runtime.torch import private
+from warptune_runtime.torch.dispatch.coverage import Miss
+from warptune_runtime.torch.dispatch.obstacles import PLAIN
+from warptune_runtime.torch.dispatch.route import SLOWER, EagerRunner
+from warptune_runtime.torch.dispatch.table import KernelTable, miss_for
+from warptune_runtime.torch.frontends.patches import Patch
+from warptune_runtime.torch.ops.base import Call, NoPlanError
+from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.linear import Linear, LinearPlan
+from warptune_runtime.torch.weights import torchao
+
+_LINEAR, _CONV2D = functional.linear, functional.conv2d
+_ABSENT = object()
+
+
+def _read_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
+    return Linear(x, (weight,), (bias,)) if functional.linear is _LINEAR else None
+
+
+def _read_transposed_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
+    return Linear(x, (weight,), (bias,), True)
+
+
+def _read_conv2d(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
+    if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros" or functional.conv2d is not _CONV2D:
+        return None
+    return Conv(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
+_READERS = {
+    "torch.nn.modules.linear.Linear.forward": _read_linear,
+    "transformers.pytorch_utils.Conv1D.forward": _read_transposed_linear,
+    "torch.nn.modules.conv.Conv2d.forward": _read_conv2d,
+}
+"""By the name of a class's `forward`, what makes its call from a layer, its input, its weight and its bias."""
+
+
+@functools.cache
+def _reader_of(forward: Any) -> Callable[..., Call | None] | None:
+    """The function's code tells, as a wrapper copies its name."""
+    is_function = isinstance(forward, types.FunctionType)
+    return (
+        _READERS.get(f"{forward.__globals__['__name__']}.{forward.__code__.co_qualname}")
+        if is_function
+        else None
+    )
+
+
+class _Last(NamedTuple):
+    """What became of a linear layer's last call."""
+
+    kind: tuple[object, ...]
+    runner: EagerRunner | None
+    shape: tuple[int, ...]
+    miss: Miss | None
+
+
+class LayerPatch(Patch):
+    """Goes straight to the table, as the way through the dispatcher would double a call's host time."""
+
+    def __init__(self, table: KernelTable, name: str, custom: Callable[..., Any] | None) -> None:
+        super().__init__(table, name, custom)
+        self._prepared = torchao.PreparedWeight()
+        self._last: _Last | None = None
+
+    @staticmethod
+    def takes(module: nn.Module) -> bool:
+        return _reader_of(type(module).forward) is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if len(args) != 1 or type(x := args[0]) is not Tensor or x.is_nested or module.training:
+            return super().run(module, args, kwargs)
+        own, forward = private.parameters_of(module), type(module).forward
+        weight: Any = own.get("weight")
+        bias: Any = own.get("bias", _ABSENT)
+        kind = x.shape, x.dtype, type(weight), type(bias), forward, functional.linear
+        if self._last is not None and self._last[0] == kind and private.is_undisturbed(x, weight, bias):
+            _, runner, shape, miss = self._last
+            if miss:
+                self.table.coverage.miss(self.name, miss)
+                return private.without_interception(forward, module, x)
+            if (
+                runner
+                and (out := runner.launch((x, weight) if bias is None else (x, weight, bias), shape))
+                is not None
+            ):
+                return out
+        read = _reader_of(forward)
+        if read is None or type(bias) not in PLAIN or private.function_mode_enabled():
+            return super().run(module, args, kwargs)
+        if read is _read_linear and torchao.is_torchao(weight):
+            out = self._run_torchao(x, weight, bias)
+        elif weight is not None and type(weight) in PLAIN and (call := read(module, x, weight, bias)):
+            out = self._run(call, kind)
+        else:
+            return super().run(module, args, kwargs)
+        return private.without_interception(forward, module, x) if out is None else out
+
+    @private.never_compiled
+    def _run(self, call: Call, kind: tuple[object, ...]) -> Tensor | None:
+        out, self._last = self.table.run(call, self.name), None
+        # Whether float32 may be rounded can change between calls.
+        if (
+            isinstance(call, Linear)
+            and call.x.dtype != torch.float32
+            and private.is_undisturbed(*call.tensors())
+        ):
+            match self.table.outcome_of(call):
+                case Miss(reason) as miss if reason == SLOWER:
+                    self._last = _Last(kind, None, (), miss)
+                case (LinearPlan(transposes_weight=False) as plan, runner):
+                    self._last = _Last(kind, runner, plan.shape, None)
+        return out if isinstance(out, Tensor) else None
+
+    @private.never_compiled
+    def _run_torchao(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        try:
+            out = self.table.run(self._prepared.call(x, weight, bias), self.name)
+        except NoPlanError as error:
+            out = self.table.refuse(self.name, miss_for(error))
+        return out if isinstance(out, Tensor) else None
