@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 
 import warptune
+from warptune_runtime.torch.weights.checkpoints import makers
+from warptune_runtime.torch.weights.checkpoints.formats import Activations
 
 FIXTURES = Path(__file__).parent / "fixtures" / "inputs"
 LLAMA = json.loads((FIXTURES / "config.json").read_text())
@@ -229,6 +232,90 @@ def test_quantised_layers(read, settings, workload, difference):
     assert layer(listing, "o_proj") == layer(listing, "lm_head") == ("bfloat16", "")
 
 
+MODELOPT = {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["*.o_proj"]}}
+
+
+def test_settings_may_stand_beside_the_config(read, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
+    listing = read(LLAMA)
+    assert layer(listing, "up_proj")[0] == "bfloat16 weights=nvfp4 tensor_scale"
+    assert layer(listing, "o_proj")[0] == "bfloat16" and "float4 stay in 16 bits" in str(listing)
+    (tmp_path / "hf_quant_config.json").write_text("[")
+    with pytest.raises(warptune.InputFileError, match=r"hf_quant_config\.json is no JSON object"):
+        read(LLAMA)
+
+
+def test_modelopt_may_give_each_layer_its_algorithm(read):
+    layers = {"model.layers.0.mlp.up_proj": "NVFP4", "model.layers.0.self_attn.q_proj": "FP8"}
+    by_layer = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
+    listing = read(
+        LLAMA | {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": by_layer}}
+    )
+    assert [layer(listing, name)[0] for name in (*layers, "1.mlp.up_proj")] == [
+        "bfloat16 weights=nvfp4 tensor_scale", "float8_e4m3fn tensor_scale", "bfloat16",
+    ]  # fmt: skip
+
+
+def test_deepseek_v4_has_experts_in_fp4(read):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    config = {"model_type": "deepseek_v4", "num_hidden_layers": 1, "expert_dtype": "fp4"}
+    listing = read(config | {"quantization_config": settings})
+    assert ["weights=mxfp4" in each for each in experts(listing)] == [True, True]
+    assert (
+        layer(listing, "shared_experts.up_proj")[0] == "float8_e4m3fn block_scale=128 quantise_from=bfloat16"
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_quantised_model_has_the_dtype_that_it_would_be_loaded_in(read, dtype):
+    listing = read(GPT2 | {"dtype": dtype, "quantization_config": {"quant_method": "gptq", "group_size": 32}})
+    assert layer(listing, "c_fc") == ("float16 weights=int4 group=32 bias", "")
+    assert "its activations are float16" in str(listing)
+
+
+def test_what_the_loader_would_refuse_is_said(read):
+    listing = read(LLAMA | {"quantization_config": {"quant_method": "gptq", "rotation": "hadamard"}})
+    assert "from_pretrained would refuse it: the setting rotation" in str(listing)
+
+
+def test_gptq_leaves_a_vision_tower_plain(read):
+    config = {"model_type": "mistral3", "text_config": LLAMA, "vision_config": {"num_hidden_layers": 1}}
+    listing = read(config | {"quantization_config": {"quant_method": "gptq"}})
+    quantised = {name for entry in listing for name in entry.names if entry.workload.weights}
+    assert len(quantised) == 21 and all("language_model" in name for name in quantised)
+
+
+@pytest.mark.parametrize(
+    ("architectures", "notice"), [(["Qwen3_VLForConditionalGeneration"], False), (["Mine"], True)]
+)
+def test_an_architecture_that_is_spelt_another_way_keeps_its_head(read, architectures, notice):
+    towers = {"text_config": {"num_hidden_layers": 1, "vocab_size": 77}, "vision_config": {"depth": 1}}
+    listing = read({"model_type": "qwen3_vl", "architectures": architectures, **towers})
+    assert (77, 4096) in sizes(listing) and ("no known architecture" in str(listing)) == notice
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "per", "scale"),
+    [
+        (
+            compressed({"num_bits": 8}, {"num_bits": 8, "strategy": "token", "dynamic": True}),
+            "int8",
+            "token",
+            None,
+        ),
+        (compressed({"num_bits": 8}, {"num_bits": 8, "symmetric": False}), "uint8", "tensor", "input_scale"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "float8_e4m3fn", "tensor", "input_scale"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "float8_e4m3fn", "tensor", None),
+        ({"quant_algo": "FP8"}, "float8_e4m3fn", "tensor", "input_scale"),
+        ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "float8_e4m3fn", "token", None),
+    ],
+)
+def test_the_parser_describes_a_layers_activations(settings, dtype, per, scale):
+    form = makers.parse(settings).format_of(["model.layers.0.mlp.up_proj"])
+    assert form.activations == Activations(dtype, per, scale=scale)
+    assert ("input_scale" in form.tensors(8, 32)) == bool(scale)
+
+
 def test_layers_are_matched_by_their_names_in_the_checkpoint(read):
     settings = compressed({"num_bits": 4})
     settings["ignore"] = ["language_model.lm_head", r"re:.*experts\.\d+\.down_proj"]
@@ -250,6 +337,10 @@ def test_layers_are_matched_by_their_names_in_the_checkpoint(read):
         ),
         (LLAMA | {"hidden_size": "wide"}, 1, "cannot build this model: .*hidden_size"),
         (LLAMA | {"quantization_config": {"config_groups": 3}}, 1, "quantization_config is malformed"),
+        (LLAMA | {"num_hidden_layers": 10**7}, 1, "num_hidden_layers is 10000000, and the limit is 4096"),
+        ({"model_type": "qwen3_vl", "vision_config": {"depth": 10**7}}, 1, "depth is 10000000"),
+        ({"model_type": "resnet", "depths": [1, 10**7]}, 1, "depths is 10000000"),
+        (LLAMA | {"quantization_config": "gptq"}, 1, "quantization_config is malformed"),
         (LLAMA, 3, "3 ranks do not divide its 8 attention heads"),
         ({"model_type": "swin"}, 2, "no tensor-parallel plan for Swin"),
         (LLAMA, 0, "must be 1 or more"),
@@ -262,9 +353,20 @@ def test_a_bad_config_names_the_cause(read, config, ranks, message):
         read(config, tensor_parallel=ranks)
 
 
-def test_a_name_is_looked_up_on_the_hub(monkeypatch):
-    hub = {("someone/model-1.5B", "config.json"): FIXTURES / "config.json"}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: hub[key])
+def test_a_name_is_looked_up_on_the_hub(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
+    hub, fetched = {"someone/model-1.5B": FIXTURES, "someone/NVFP4": tmp_path}, []
+
+    def download(name, file):
+        if not (hub[name] / file).exists():
+            raise EntryNotFoundError(file)
+        fetched.append(file)
+        return hub[name] / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "weights=nvfp4" in str(warptune.workloads("someone/NVFP4"))
+    assert fetched == ["config.json", "hf_quant_config.json"]
     assert warptune.workloads("someone/model-1.5B") == warptune.workloads(FIXTURES)
     with pytest.raises(warptune.InputFileError, match="no such file, and the model hub"):
         warptune.workloads("someone/else")

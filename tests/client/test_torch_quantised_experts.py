@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,16 +11,19 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tests.client.torching import OPTIONS, coverage, inference, moe_model, profiled, routed  # noqa: F401
 from torch.nn import functional
-from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import warptune
 from warptune.torch import CheckpointError
+from warptune.torch.choosing import Options
+from warptune.torch.quantised import equip
 from warptune.torch.running import difference
 from warptune_runtime.torch import load_checkpoint, load_pack
-from warptune_runtime.torch.weights.checkpoints import joining
-from warptune_runtime.torch.weights.experts import Projection
-from warptune_runtime.torch.weights.linear import quantised_layers
+from warptune_runtime.torch.coverage import Tally
+from warptune_runtime.torch.weights.checkpoints.experts import Common
+from warptune_runtime.torch.weights.checkpoints.formats import Format
+from warptune_runtime.torch.weights.linear import QuantisedLinear, quantised_layers
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tfloat32:warptune.torch.MissWarning")
@@ -44,11 +49,11 @@ def rewrite(folder, change, settings=None):
     return folder
 
 
-def block_fp8(folder, kind="qwen3_moe", settings=FP8, intermediate=128):
+def block_fp8(folder, kind="qwen3_moe", settings=FP8, intermediate=128, **own):
     """Returns the model that has the checkpoint's weights. Blocks differ in scale by up to four times."""
     # Every expert is chosen, so that rounding cannot change the routing.
     sizes = {"hidden_size": 160, "intermediate_size": intermediate, "moe_intermediate_size": intermediate}
-    moe_model(kind, **sizes, num_experts_per_tok=4, dtype=torch.bfloat16).save_pretrained(folder)
+    moe_model(kind, **sizes | {"num_experts_per_tok": 4} | own, dtype=torch.bfloat16).save_pretrained(folder)
     suffix, values = "_scale_inv" if settings is FP8 else "_scale", {}
 
     def quantise(tensors):
@@ -203,10 +208,203 @@ def test_experts_of_unlike_groups_and_zero_points_keep_their_values():
         return QuantisedWeights(kind, size, (codes - 8).char(), torch.rand(shape))
 
     given = [weights("int4", 32), weights("uint4", None), weights("int4", 16), weights("uint4", 32)]
-    for old, (new, _) in zip(given, joining.alike([Projection(each, None) for each in given]), strict=True):
+    common = Common.of(
+        [(Format(weight_dtype=each.weight_dtype, group_size=each.group_size), 64) for each in given]
+    )
+    for old in given:
+        new = common.restate(old)
         assert new[:2] == ("uint4", 16) and torch.equal(dense(new), dense(old))
     with pytest.raises(ValueError, match="mix int4 and int8"):
-        joining.alike([Projection(weights(kind, 32), None) for kind in ("int4", "int8")])
+        Common.of([(Format(weight_dtype=kind), 64) for kind in ("int4", "int8")])
+
+
+def renamed(old, new):
+    return lambda tensors: tensors.update(
+        {name.replace(old, new): tensors.pop(name) for name in list(tensors)}
+    )
+
+
+def dividing(tensors):
+    tensors.update({name: 1 / each for name, each in tensors.items() if name.endswith("scale_inv")})
+
+
+@pytest.mark.parametrize(
+    ("change", "settings"),
+    [
+        (len, {"fmt": "float8_e4m3fn"}),
+        (renamed("weight_scale_inv", "scale"), {}),
+        (dividing, {"weight_scale_method": "block", "weight_scale_semantics": "inverse"}),
+    ],
+)
+def test_other_spellings_of_block_fp8_give_the_same_weights(tmp_path, change, settings):
+    block_fp8(tmp_path)
+    usual = load_checkpoint(tmp_path, device="cpu")
+    other = load_checkpoint(rewrite(tmp_path, change, FP8 | settings), device="cpu")
+    for ours, theirs in zip(usual.buffers(), other.buffers(), strict=True):
+        assert torch.allclose(ours.float(), theirs.float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "router"), [("qwen3_moe", "gate"), ("deepseek_v3", "gate"), ("gpt_oss", "router")]
+)
+def test_a_quantised_router_gets_its_weights_back(tmp_path, kind, router):
+    model, name = moe_model(kind), f"model.layers.0.mlp.{router}"
+    for tensor in model.get_submodule(name).state_dict().values():
+        tensor.copy_(torch.randint(-8, 8, tensor.shape) / 4)
+    model.save_pretrained(tmp_path)
+
+    def quantise(tensors):
+        tensors[f"{name}.weight"] = (tensors[f"{name}.weight"] * 4).to(torch.float8_e4m3fn)
+        tensors[f"{name}.weight_scale_inv"] = torch.full((1, 1), 0.25)
+
+    loaded = load_checkpoint(rewrite(tmp_path, quantise, FP8), device="cpu")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("kind", ["int4", "uint8", "mxfp4", "nvfp4", "float8_e4m3fn"])
+def test_dequantised_weights_are_those_that_a_kernel_multiplies_by(kind):
+    size = 32 if kind == "mxfp4" else 16
+    codes, scales = torch.randint(16, (8, 64)).byte(), 2.0 ** torch.randint(-2, 2, (8, 64 // size))
+    weights = {
+        "int4": QuantisedWeights(kind, size, codes.char() - 8, scales, order=torch.randperm(64).int()),
+        "uint8": QuantisedWeights(kind, size, codes, scales, torch.randint(16, scales.shape).byte()),
+        "mxfp4": QuantisedWeights(kind, size, codes, (scales.log2() + 127).byte()),
+        "nvfp4": QuantisedWeights(
+            kind, size, codes, scales.to(torch.float8_e4m3fn), tensor_scale=torch.tensor(2.0)
+        ),
+    }.get(kind) or QuantisedWeights(kind, size, codes.to(torch.float8_e4m3fn), scales)
+    layer, eye = QuantisedLinear(weights, None, torch.float16), torch.eye(64).half()
+    equip({layer: [1]}, Options(**OPTIONS), Tally())
+    assert torch.equal(layer(eye).T.float(), weights.dequantised())
+
+
+def test_a_list_gives_each_layer_its_top_k(tmp_path):
+    own = {"num_hidden_layers": 2, "num_experts_per_tok": [4, 1], "head_dim": 16}
+    plain = block_fp8(tmp_path, "hunyuan_v1_moe", **own)
+    model = load(tmp_path, widen_activations=True, dtype="float16")
+    assert [layer.mlp.experts.top_k for layer in model.model.layers] == [4, 1]
+    assert difference(model(IDS).logits, plain(IDS).logits) < 1e-2
+    listed = {name: entry.workload for entry in warptune.workloads(tmp_path) for name in entry.names}
+    assert [listed[f"model.layers.{at}.mlp.experts"].top_k for at in range(2)] == [4, 1]
+
+
+def test_experts_with_no_gate_multiply_in_fp8_blocks(tmp_path):
+    own = {
+        "layers_block_type": ["attention", "moe"],
+        "num_hidden_layers": 2,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 32,
+    }
+    plain, model = block_fp8(tmp_path, "nemotron_h", intermediate=48, **own), load(tmp_path)
+    name, (x, ids, weights) = (
+        "model.layers.1.mixer.experts",
+        routed(11, hidden=160, top_k=4, dtype=torch.bfloat16),
+    )
+    theirs = plain.get_submodule(name)
+    inner = theirs.act_fn(torch.einsum("tk,tenk->ten", in_fp8(x), theirs.up_proj[ids]))
+    terms = torch.einsum("tek,tenk->ten", in_fp8(inner.bfloat16()), theirs.down_proj[ids])
+    assert difference(model.get_submodule(name)(x, ids, weights), (terms * weights[..., None]).sum(1)) < 2e-2
+    listed = {name: entry.workload for entry in warptune.workloads(tmp_path) for name in entry.names}
+    assert listed[name] == model.get_submodule(name).workload(8192)
+
+
+def stacking(is_transposed):
+    def change(tensors):
+        for suffix in ("", "_scale_inv"):
+            for stack, parts in (("gate_up", ("gate", "up")), ("down", ("down",))):
+                experts = [
+                    torch.cat([tensors.pop(f"{EXPERTS}.{at}.{part}_proj.weight{suffix}") for part in parts])
+                    for at in range(4)
+                ]
+                whole = torch.stack(experts)
+                tensors[f"{EXPERTS}.{stack}_proj{suffix}"] = whole.mT.contiguous() if is_transposed else whole
+
+    return change
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacks_of_experts_may_be_transposed(tmp_path, is_transposed):
+    """Qwen3-VL's are."""
+    block_fp8(tmp_path)
+    apart = load_checkpoint(tmp_path, device="cpu")
+    stacked = load_checkpoint(rewrite(tmp_path, stacking(is_transposed)), device="cpu")
+    for ours, theirs in zip(apart.buffers(), stacked.buffers(), strict=True):
+        assert torch.equal(ours.float(), theirs.float())
+
+
+def test_a_square_stack_that_may_be_transposed_is_refused(tmp_path):
+    block_fp8(tmp_path, hidden_size=128)
+    with pytest.raises(CheckpointError, match="its down is square"):
+        load_checkpoint(rewrite(tmp_path, stacking(True)), device="cpu")
+
+
+def test_fp4_experts_beside_fp8_layers_are_those_that_transformers_dequantises(tmp_path):
+    block_fp8(tmp_path)
+    stored = {}
+
+    def to_fp4(tensors):
+        for name in [name for name in tensors if ".experts." in name and name.endswith(".weight")]:
+            n, k = tensors[name].shape
+            del tensors[f"{name}_scale_inv"]
+            scales = torch.randint(120, 124, (n, k // 32)).byte().view(torch.float8_e8m0fnu)
+            stored[name] = torch.randint(-128, 128, (n, k // 2)).char(), scales
+            tensors[name], tensors[name.replace(".weight", ".scale")] = stored[name]
+
+    rewrite(tmp_path, to_fp4, FP8 | {"expert_dtype": "fp4", "scale_fmt": "ue8m0"})
+    experts = load(tmp_path, widen_activations=True).get_submodule(EXPERTS)
+    reader = Fp8Dequantize(FineGrainedFP8HfQuantizer(transformers.FineGrainedFP8Config()))
+    gate, up, down = (
+        reader._dequantize_one(*stored[f"{EXPERTS}.2.{part}_proj.weight"]).float()
+        for part in ("gate", "up", "down")
+    )
+    x = torch.randn(3, 160).bfloat16()
+    ours = experts(x, torch.full((3, 4), 2), torch.full((3, 4), 0.25))
+    assert difference(ours, (functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T) < 1e-2
+
+
+MEASURE = """
+import re, sys
+from pathlib import Path
+from warptune_runtime.torch import load_checkpoint
+
+def memory(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+load_checkpoint(sys.argv[1], device="cpu")  # This imports everything.
+Path("/proc/self/clear_refs").write_text("5")
+before = memory("VmRSS")
+model = load_checkpoint(sys.argv[2], device="cpu")
+print(memory("VmHWM") - before, sum(each.nbytes for each in model.state_dict().values()))
+"""
+
+
+def gptq_experts(folder, count):
+    """Two layers whose experts have random codes."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 512, "num_local_experts": 1, "num_hidden_layers": 2}
+    model = moe_model("qwen3_moe", **sizes, num_experts_per_tok=1)
+    model.config.num_local_experts = count
+    model.config.save_pretrained(folder)
+    tensors = {name: each for name, each in model.state_dict().items() if ".mlp." not in name}
+    for layer in range(2):
+        tensors[f"model.layers.{layer}.mlp.gate.weight"] = torch.randn(count, 256).half()
+        for at in range(count):
+            for part, (n, k) in {"gate": (512, 256), "up": (512, 256), "down": (256, 512)}.items():
+                name = f"model.layers.{layer}.mlp.experts.{at}.{part}_proj"
+                tensors[f"{name}.qweight"] = torch.randint(2**31, (k // 8, n), dtype=torch.int32)
+                tensors[f"{name}.qzeros"] = torch.full((k // 128, n // 8), 0x77777777, dtype=torch.int32)
+                tensors[f"{name}.scales"] = torch.ones(k // 128, n).half()
+    save_file(tensors, folder / "model.safetensors")
+    return rewrite(folder, len, {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+def test_loading_holds_less_than_one_layer_beyond_the_result(tmp_path):
+    folders = gptq_experts(tmp_path / "small", 2), gptq_experts(tmp_path / "large", 128)
+    ran = subprocess.run(
+        [sys.executable, "-c", MEASURE, *folders], capture_output=True, text=True, check=True
+    )
+    peak, held = map(int, ran.stdout.split())
+    assert held > 50e6 and peak < held + held / 2
 
 
 UP = f"{EXPERTS}.2.up_proj.weight"
@@ -218,11 +416,13 @@ UP = f"{EXPERTS}.2.up_proj.weight"
         (
             lambda tensors: tensors.pop(f"{UP}_scale_inv"),
             {},
-            "expert 2, up: it is missing, or is not quantised",
+            "expert 2, up: it has no weight_scale",
         ),
+        (renamed("experts.2.", "experts.4."), {}, "expert 2, down: it is missing, or is not quantised"),
+        (lambda tensors: tensors.update({f"{UP}_scale_inv": torch.ones(1, 2).byte()}), {}, "is torch.uint8"),
         (lambda tensors: tensors[f"{UP}_scale_inv"].fill_(torch.nan), {}, "expert 2: .* not finite"),
         (lambda tensors: tensors[UP].view(torch.uint8).fill_(255), {}, "expert 2: one of its codes is NaN"),
-        (lambda tensors: tensors.update({UP: tensors[UP].view(torch.int8)}), {}, "torch.int8 with a scale"),
+        (lambda tensors: tensors.update({UP: tensors[UP].view(torch.int8)}), {}, "its weight is torch.int8"),
         (len, {"weight_block_size": [64, 64]}, "blocks of 64x64 are not supported; widen_activations"),
         (len, {"activation_scheme": "static"}, "static fp8 activations"),
         (len, {"fmt": "e5m2"}, "fmt e5m2 is not supported"),

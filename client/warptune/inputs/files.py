@@ -49,8 +49,9 @@ def read_workloads(
             return onnx_workloads(path, dtype=dtype, dims=dims, values=values)
         if values:
             raise InputFileError("is no ONNX model, so it has no inputs to fill")
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else config_path(path).open("rb") as stream:
-            listing = _read(stream, dtype, tensor_parallel)
+        file = path if str(path) == "-" else config_path(path)
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else file.open("rb") as stream:
+            listing = _read(stream, file, dtype, tensor_parallel)
         if not listing and not listing.skipped:
             raise InputFileError("holds no workload")
     except OSError as error:
@@ -81,7 +82,7 @@ def _refuse_ranks(ranks: int) -> None:
         raise InputFileError("is no transformers config, so it cannot be sharded by tensor parallelism")
 
 
-def _read(stream: IO[bytes], dtype: str | None, ranks: int) -> Listing:
+def _read(stream: IO[bytes], path: Path, dtype: str | None, ranks: int) -> Listing:
     data = stream.read(MAX_BYTES) + stream.readline(_LINE_BYTES)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputFileError(f"is an archive, or a spreadsheet (save it as CSV); {KINDS}")
@@ -95,9 +96,9 @@ def _read(stream: IO[bytes], dtype: str | None, ranks: int) -> Listing:
         return cublaslt.read_log((line.decode(errors="replace") for line in lines), dtype)
     text = decode(data)
     if config := _config(text):
-        from warptune.inputs.transformers import config_workloads
+        from warptune.inputs.transformers import config_workloads, with_settings_beside
 
-        return config_workloads(config, dtype, ranks)
+        return config_workloads(with_settings_beside(config, path), dtype, ranks)
     _refuse_ranks(ranks)
     return _listed(text, dtype)
 

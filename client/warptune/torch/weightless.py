@@ -17,15 +17,21 @@ from transformers.modeling_utils import local_torch_dtype
 from warptune.backend import Backend
 from warptune.errors import InputFileError
 from warptune.inputs.files import config_path
-from warptune.inputs.transformers import build_model, config_workloads, one_line, stated_dtype
+from warptune.inputs.transformers import (
+    build_model,
+    config_workloads,
+    one_line,
+    stated_dtype,
+    with_settings_beside,
+)
 from warptune.torch.choosing import Chooser, Options
 from warptune.torch.optimizing import equip
 from warptune.torch.pretrained import token_ids
 from warptune.torch.running import Call
 from warptune_runtime.torch.experts import is_experts
 from warptune_runtime.torch.table import KernelTable
-from warptune_runtime.torch.weights.checkpoints.loading import activations_dtype, scheme_of
-from warptune_runtime.torch.weights.checkpoints.unpacking import Scheme
+from warptune_runtime.torch.weights.checkpoints.config import activations_dtype, scheme_of
+from warptune_runtime.torch.weights.checkpoints.loader import check_loadable
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 from warptune_schemas.dtypes import canonical_dtype
 from warptune_schemas.job import JobOptions
@@ -105,13 +111,14 @@ def equip_config(
 
 def _read(source: Path, architecture: str | None) -> dict[str, Any]:
     try:
-        fields = json.loads(config_path(source).read_bytes())
+        fields = json.loads((path := config_path(source)).read_bytes())
     except OSError as error:
         raise InputFileError(error.strerror) from None
     except (json.JSONDecodeError, UnicodeError):
         fields = None
     if not isinstance(fields, dict) or "model_type" not in fields:
         raise InputFileError("--pack takes a transformers model: its folder, its name or its config.json")
+    fields = with_settings_beside(fields, path)
     if architecture is None:
         return fields
     if not hasattr(getattr(transformers, architecture, None), "config_class"):
@@ -122,19 +129,11 @@ def _read(source: Path, architecture: str | None) -> dict[str, Any]:
 def _dtype(fields: dict[str, Any], given: str | None, notices: list[str]) -> Any:
     if given and (given := canonical_dtype(given)) not in ("float16", "bfloat16"):
         raise InputFileError(f"with --pack, --dtype is float16 or bfloat16, not {given}")
-    chosen = activations_dtype(given, stated_dtype(fields), _scheme(fields)[1])
+    chosen = activations_dtype(given, stated_dtype(fields), scheme_of(fields))
     if given is None and stated_dtype(fields) not in ("float16", "bfloat16"):
         own, other = ("float16", "bfloat16")[:: 1 if chosen == torch.float16 else -1]
         notices.append(f"the pack is for the model in {own}; --dtype {other} adds the other")
     return chosen
-
-
-def _scheme(fields: dict[str, Any]) -> tuple[Any, Scheme | None]:
-    """With the settings that it is made from."""
-    settings = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
-        "quantization_config"
-    )
-    return settings, scheme_of(settings, widen_activations=True) if settings else None
 
 
 def _build(fields: dict[str, Any], dtype: Any, notices: list[str]) -> Any:
@@ -145,12 +144,13 @@ def _build(fields: dict[str, Any], dtype: Any, notices: list[str]) -> Any:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):
             tensor.data = tensor.data.float()
-    settings, scheme = _scheme(fields)
-    if scheme and scheme.activations:
-        notices.append(f"{scheme.activations} stay in 16 bits; load the model with widen_activations=True")
-        fields = fields | {"quantization_config": _widened(settings)}
-    if scheme:
-        _quantise(model, fields, dtype)
+    if scheme := scheme_of(fields):
+        check_loadable(scheme, widen_activations=True)
+        if scheme.activations:
+            notices.append(
+                f"{scheme.activations} stay in 16 bits; load the model with widen_activations=True"
+            )
+        _quantise(model, fields, dtype, bool(scheme.activations))
     for part in model.modules():
         if is_experts(type(part)):
             part.config._experts_implementation = _SHAPE_ALONE
@@ -167,20 +167,9 @@ def _try(model: Any, example: Call) -> None:
         ) from None
 
 
-def _widened(settings: Any) -> dict[str, Any]:
-    """The same weights with activations of 16 bits, in the words of compressed-tensors."""
-    if groups := settings.get("config_groups"):
-        return {
-            **settings,
-            "config_groups": {name: groups[name] | {"input_activations": None} for name in groups},
-        }
-    weights = {"num_bits": 8, "type": "float", "block_structure": settings.get("weight_block_size")}
-    return {**settings, "config_groups": {"0": {"weights": weights}}, "ignore": ["lm_head"]}
-
-
-def _quantise(model: Any, fields: dict[str, Any], dtype: Any) -> None:
+def _quantise(model: Any, fields: dict[str, Any], dtype: Any, widens: bool) -> None:
     parts = dict(model.named_modules())
-    for entry in config_workloads(fields, str(dtype).removeprefix("torch."), 1):
+    for entry in config_workloads(fields, str(dtype).removeprefix("torch."), 1, widen_activations=widens):
         is_quantised = entry.workload.weights or getattr(entry.workload, "block_scale", None)
         for name in entry.names if is_quantised else ():
             if name not in parts:

@@ -1,60 +1,117 @@
 """The layers of a transformers model, from its config alone."""
 
 import json
+import re
 import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from warptune.errors import InputFileError, MissingExtraError
 from warptune.inputs.listing import Listing
+from warptune_runtime.errors import CheckpointError
 
 try:
     import huggingface_hub
     import torch
     import transformers
+    from huggingface_hub.errors import EntryNotFoundError
+    from transformers.models.auto import modeling_auto
 except ImportError as missing:
     raise MissingExtraError("Reading a model's config", missing.name or "transformers") from missing
 
 from warptune.inputs.transformers.layers import layers
+from warptune_runtime.torch.weights.checkpoints import config as checkpoint
+from warptune_runtime.torch.weights.checkpoints.config import stated_dtype as stated_dtype
+from warptune_runtime.torch.weights.checkpoints.scheme import Scheme
 
 
 def download_config(name: str) -> Path:
+    """Also downloads the file in which the model's quantiser keeps its settings, if there is one."""
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        path = Path(huggingface_hub.hf_hub_download(name, "config.json"))
     except Exception as error:  # Its own errors, and those of its HTTP client.
         raise InputFileError(
             f"no such file, and the model hub gives no such config: {one_line(error)}"
         ) from None
+    for file in () if b'"quantization_config"' in path.read_bytes() else checkpoint.OWN_FILES:
+        try:
+            huggingface_hub.hf_hub_download(name, file)
+        except EntryNotFoundError:
+            continue
+        except Exception as error:
+            warnings.warn(
+                f"{name} may be quantised, but the hub gave no answer for {file}: {one_line(error)}",
+                stacklevel=2,
+            )
+        break
+    return path
 
 
-def config_workloads(fields: dict[str, Any], dtype: str | None, ranks: int) -> Listing:
+def with_settings_beside(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Adds the settings that a quantiser keeps in a file of its own, beside the config at `path`."""
+    if path.name != "config.json":
+        return fields
+    with _as_input_error():
+        return checkpoint.with_settings_beside(
+            fields, lambda name: file if (file := path.with_name(name)).is_file() else None
+        )
+
+
+def config_workloads(
+    fields: dict[str, Any], dtype: str | None, ranks: int, *, widen_activations: bool = False
+) -> Listing:
     notices: list[str] = []
-    model = build_model(fields, notices)
-    text = fields.get("text_config") or {}
-    own = stated_dtype(fields)
-    if not (own or dtype):
+    model, own = build_model(fields, notices), stated_dtype(fields)
+    with _as_input_error():
+        scheme = checkpoint.scheme_of(fields)
+    if scheme:
+        own = _quantised_dtype(scheme, own, dtype, notices)
+        notices += _remarks_on(scheme)
+    elif not (own or dtype):
         notices.append("the config names no dtype, so its layers are float32; --dtype gives another")
-    quantisation = fields.get("quantization_config") or text.get("quantization_config") or {}
-    return Listing.of_model(layers(model, own or "float32", dtype, quantisation, ranks, notices), notices)
+    found = layers(model, own or "float32", dtype, scheme, ranks, widen_activations, notices)
+    return Listing.of_model(found, notices)
 
 
-def stated_dtype(fields: dict[str, Any]) -> str | None:
-    parts = fields, fields.get("text_config") or {}
-    stated = (part.get(name) for part in parts for name in ("dtype", "torch_dtype"))
-    return next((name for name in stated if isinstance(name, str) and name != "auto"), None)
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise InputFileError(str(error)) from None
 
 
-def build_model(fields: dict[str, Any], notices: list[str]) -> Any:
-    """On the meta device, which holds no weights. Code that a config points to is never run."""
+def _quantised_dtype(scheme: Scheme, own: str | None, given: str | None, notices: list[str]) -> str:
+    """Returns the dtype in which the checkpoint would be loaded."""
+    chosen = str(checkpoint.activations_dtype(None, own, scheme)).removeprefix("torch.")
+    if chosen != own and not given:
+        notices.append(
+            f"the config names no dtype of 16 bits, so its activations are {chosen}; --dtype gives another"
+        )
+    return chosen
+
+
+def _remarks_on(scheme: Scheme) -> list[str]:
+    widened = [f"{scheme.always_widened} stay in 16 bits"] if scheme.always_widened else []
+    return [*widened, *(f"from_pretrained would refuse it: {cause}" for cause in scheme.refusals[:1])]
+
+
+def build_model(fields: dict[str, Any], notices: list[str]) -> transformers.PreTrainedModel:
+    """Builds the model on the meta device. Code that a config points to is never run."""
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise InputFileError(
             f"transformers {transformers.__version__} has no model_type {kind!r:.40}; "
             "upgrade it, or build the model and pass it to warptune.workloads"
         )
+    with _as_input_error():
+        checkpoint.check_depth(fields)
     try:
         # Quantised layers would need their own libraries.
-        plain = {name: value for name, value in fields.items() if name != "quantization_config"}
+        plain = checkpoint.without_settings(fields)
         with tempfile.TemporaryDirectory() as folder:
             # Only the loader of files undoes all that saving does, such as its spelling of infinity.
             Path(folder, "config.json").write_text(json.dumps(plain))
@@ -69,15 +126,29 @@ def build_model(fields: dict[str, Any], notices: list[str]) -> Any:
         raise InputFileError(f"transformers cannot build this model: {one_line(error)}") from None
 
 
-def _model_class(config: Any, notices: list[str]) -> Any:
+def _model_class(
+    config: transformers.PreTrainedConfig, notices: list[str]
+) -> type[transformers.PreTrainedModel]:
     for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    kind, causal = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    is_decoder = kind in causal and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    found: Any = (causal if is_decoder else transformers.MODEL_MAPPING)[kind]
+        if own := name if hasattr(transformers, name) else _respelt(name, config.model_type):
+            return cast(type[transformers.PreTrainedModel], getattr(transformers, own))
+    kind, masked = type(config), transformers.MODEL_FOR_MASKED_LM_MAPPING
+    with_heads = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    mapping: Any = next(
+        (each for each in with_heads if kind in each and kind not in masked), transformers.MODEL_MAPPING
+    )
+    found: type[transformers.PreTrainedModel] = mapping[kind]
     notices.append(f"the config names no known architecture, so it is read as {found.__name__}")
     return found
+
+
+def _respelt(name: str, model_type: str) -> str | None:
+    """Returns this model type's class for the task that `name` ends in, such as ForCausalLM."""
+    if not (task := re.search(r"For[A-Z]\w+$|LMHeadModel$", name)):
+        return None
+    tables = (table for title, table in vars(modeling_auto).items() if title.endswith("_MAPPING_NAMES"))
+    classes = (table.get(model_type) for table in tables)
+    return next((each for each in classes if isinstance(each, str) and each.endswith(task[0])), None)
 
 
 def one_line(error: Exception) -> str:

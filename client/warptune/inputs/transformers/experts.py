@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from torch import nn
 
 from warptune.inputs.listing import Difference, Entry, Finding
 from warptune.inputs.nearest import PERMUTED
-from warptune_runtime.torch.experts import arrangement_of, is_experts, top_k_of
+from warptune_runtime.torch.experts import is_experts
+from warptune_runtime.torch.weights.checkpoints.modules import expert_layer, is_llama4_experts
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.workload import GroupedMatmul, Workload, parse_workload
@@ -14,19 +16,22 @@ from warptune_schemas.workload import GroupedMatmul, Workload, parse_workload
 _FORMAT = {"dtype", "out_dtype", "weight_dtype", "block_scale", "quantise_from"}
 
 
-def with_expert_layers(model: Any, found: Sequence[Finding], rows: dict[str, int]) -> Iterator[Finding]:
+def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[str, int]) -> Iterator[Finding]:
     products = {each.names[0]: each.workload for each in found if isinstance(each, Entry)}
     joined: set[str] = set()
     differences = {each for each in found if isinstance(each, Difference)}
     for name, module in model.named_modules():
-        parts = f"{name}.gate_up_proj", f"{name}.down_proj"
+        parts = f"{name}.{'gate_' * hasattr(module, 'gate_up_proj')}up_proj", f"{name}.down_proj"
         first, second = map(products.get, parts)
-        if (
-            is_experts(type(module))
-            and isinstance(first, GroupedMatmul)
-            and isinstance(second, GroupedMatmul)
+        if not (isinstance(first, GroupedMatmul) and isinstance(second, GroupedMatmul)):
+            continue
+        # Only the loader of checkpoints gives a `moe` to Llama 4's experts, and to those with no gate.
+        is_quantised = bool(first.weight_dtype or first.block_scale)
+        has_gate = parts[0].endswith("gate_up_proj")
+        if (is_experts(type(module)) and (has_gate or is_quantised)) or (
+            is_llama4_experts(module) and is_quantised
         ):
-            if isinstance(layer := _layer(module, first, second, rows), str):
+            if isinstance(layer := _layer(module, name, first, second, rows), str):
                 yield Difference(name, f"it is listed as two grouped products: {layer}")
             else:
                 joined.update(parts)
@@ -36,17 +41,20 @@ def with_expert_layers(model: Any, found: Sequence[Finding], rows: dict[str, int
     yield from (each for each in found if not (isinstance(each, Entry) and each.names[0] in joined))
 
 
-def _layer(module: Any, first: GroupedMatmul, second: GroupedMatmul, rows: dict[str, int]) -> Workload | str:
-    if isinstance(how := arrangement_of(module), str):
+def _layer(
+    module: nn.Module, name: str, first: GroupedMatmul, second: GroupedMatmul, rows: dict[str, int]
+) -> Workload | str:
+    if isinstance(how := expert_layer(module, name), str):
         return how
     if (shared := first.model_dump(include=_FORMAT)) != second.model_dump(include=_FORMAT):
         return "they differ in format"
+    steps = [*first.epilogue, how.gate] if how.gate else ["scale", "swiglu"]
     fields = {
-        "op": "moe", "m": rows, "experts": first.groups, "top_k": top_k_of(module.config), "hidden": first.k,
+        "op": "moe", "m": rows, "experts": first.groups, "top_k": how.top_k, "hidden": first.k,
         # The loader pads it, so that the gated rows start a block.
         "intermediate": scale_blocks(second.k) * SCALE_BLOCK if first.block_scale else second.k,
         "group_size": math.gcd(first.group_size or 0, second.group_size or 0) or None,
-        "gate_up_epilogue": [*first.epilogue, how.gate], "down_epilogue": second.epilogue,
+        "gate_up_epilogue": steps, "down_epilogue": second.epilogue,
     }  # fmt: skip
     try:
         return parse_workload(fields | shared)

@@ -1,9 +1,9 @@
 """The convolutions of a model of images, whose sizes only a run shows."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from warptune.inputs.listing import Entry
 from warptune.torch.listing import module_workloads
@@ -13,7 +13,7 @@ MAX_IMAGES = 32
 _USUAL_SIDE = 224
 
 
-def convolutions(model: Any, dtype: str, notices: list[str]) -> list[Entry]:
+def convolutions(model: PreTrainedModel, dtype: str, notices: list[str]) -> list[Entry]:
     """From a run on the meta device. Empty, if the model takes more than images or needs their values."""
     if model.main_input_name != "pixel_values":
         return []
@@ -21,7 +21,7 @@ def convolutions(model: Any, dtype: str, notices: list[str]) -> list[Entry]:
     try:
         height, width = (size, size) if isinstance(size, int) else size
         image = torch.empty(1, getattr(model.config, "num_channels", 3), height, width, device="meta")
-        ran = module_workloads(model.eval(), image, dtype)
+        ran = module_workloads(model.train(False), image, dtype)
     except Exception:  # Its convolutions are then named as skipped.
         return []
     found = [

@@ -1,7 +1,8 @@
 """The workload of each layer of a model that has no weights."""
 
 from functools import partial
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from warptune.inputs.layers import float_dtype
 from warptune.inputs.listing import Finding, Skipped
@@ -11,27 +12,36 @@ from warptune.inputs.transformers.images import convolutions
 from warptune.inputs.transformers.matrices import Matrix, matrices_of
 from warptune.inputs.transformers.quantisation import quantise
 from warptune.inputs.transformers.sharding import shard
+from warptune_runtime.torch.weights.checkpoints.names import Names, Part
+from warptune_runtime.torch.weights.checkpoints.scheme import Scheme
 from warptune_schemas import dtypes
 
 ROWS = {"min": 1, "max": 8192}
 
 
 def layers(
-    model: Any, own_dtype: str, dtype: str | None, quantisation: Any, ranks: int, notices: list[str]
+    model: PreTrainedModel,
+    own_dtype: str,
+    dtype: str | None,
+    scheme: Scheme | None,
+    ranks: int,
+    widens: bool,
+    notices: list[str],
 ) -> list[Finding]:
     found = list(matrices_of(model))
     matrices = [item for item in found if isinstance(item, Matrix)]
     if ranks > 1:
         shard(model, matrices, ranks, notices)
     # A quantised layer keeps its format, and `dtype` replaces that of its activations.
-    is_plain = not quantisation or dtypes.BITS.get(dtypes.canonical_dtype(dtype or own_dtype), 16) < 16
+    is_plain = not scheme or dtypes.BITS.get(dtypes.canonical_dtype(dtype or own_dtype), 16) < 16
     activations = dtypes.canonical_dtype(own_dtype if is_plain else dtype or own_dtype)
+    names = Names(model) if scheme else None
 
     def describe(matrix: Matrix) -> Layer:
         fields = {"op": "matmul", "m": ROWS, "n": matrix.n, "k": matrix.k, "b_layout": matrix.layout}
         layer = Layer(fields, activations, experts=matrix.experts)
-        if quantisation and (matrix.is_linear or matrix.experts):
-            quantise(layer, matrix.name, matrix.is_head, quantisation)
+        if scheme and names and (matrix.is_linear or matrix.experts):
+            _quantise(layer, matrix, scheme, names, widens)
         layer.steps += ["bias"] * matrix.has_bias
         return layer
 
@@ -41,3 +51,17 @@ def layers(
     skipped = (item for item in found if isinstance(item, Skipped) and item.name not in sized)
     products = with_expert_layers(model, [finding for some in listed for finding in some], ROWS)
     return [*products, *ran, *skipped]
+
+
+def _quantise(layer: Layer, matrix: Matrix, scheme: Scheme, names: Names, widens: bool) -> None:
+    owner, _, tensor = matrix.name.rpartition(".")
+    if matrix.experts and tensor in ("gate_up_proj", "up_proj", "down_proj"):
+        aliases = names.aliases(owner, Part(tensor.removesuffix("_proj"), None))
+    else:
+        aliases = names.aliases(matrix.name)
+    if scheme.leaves_out(aliases, matrix.is_head):
+        return
+    if form := scheme.format_of(aliases, is_expert=bool(matrix.experts)):
+        quantise(layer, form, widens)
+    elif scheme.unread_method:
+        layer.differences.append(f"it may be quantised by {scheme.unread_method:.40}, which is not read")

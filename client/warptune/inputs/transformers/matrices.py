@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from warptune.inputs.listing import Skipped
 from warptune.inputs.nearest import Experts
-from warptune_runtime.torch.experts import top_k_of
+from warptune_runtime.torch.weights.checkpoints.modules import is_router, top_k_of
 
 _NO_PRODUCT = re.compile(r"bias|embed|token|norm|table|A_log", re.IGNORECASE)
 
@@ -23,13 +23,13 @@ class Matrix:
     layout: str = "nk"
     has_bias: bool = False
     is_linear: bool = False
-    """Quantisers replace linear modules and experts, and leave bare parameters alone."""
+    """Linear modules and experts may run quantised. Routers and bare parameters never do."""
     is_head: bool = False
     experts: Experts | None = None
 
 
-def matrices_of(model: Any) -> Iterator[Matrix | Skipped]:
-    head = model.get_output_embeddings()
+def matrices_of(model: PreTrainedModel) -> Iterator[Matrix | Skipped]:
+    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear | Conv1D):
             is_kn = isinstance(module, Conv1D)
@@ -37,9 +37,8 @@ def matrices_of(model: Any) -> Iterator[Matrix | Skipped]:
             if getattr(module, "n_groups", 1) != 1:
                 yield Skipped(name, "a config does not tell how a grouped linear layer is multiplied")
             else:
-                yield Matrix(
-                    name, n, k, "kn" if is_kn else "nk", module.bias is not None, True, module is head
-                )
+                layout, has_bias = "kn" if is_kn else "nk", module.bias is not None
+                yield Matrix(name, n, k, layout, has_bias, not is_router(module), module is head)
         elif isinstance(module, torch.nn.modules.conv._ConvNd):
             yield Skipped(name, "a convolution's size depends on the input; list the module with an example")
         elif not isinstance(module, torch.nn.Embedding):
@@ -51,7 +50,7 @@ def matrices_of(model: Any) -> Iterator[Matrix | Skipped]:
                     yield _bare(model.config.get_text_config(), name, module, part)
 
 
-def _bare(config: Any, owner: str, module: Any, part: str) -> Matrix | Skipped:
+def _bare(config: PreTrainedConfig, owner: str, module: torch.nn.Module, part: str) -> Matrix | Skipped:
     """A parameter that its module multiplies by itself."""
     shape, kind = getattr(module, part).shape, type(module).__name__
     name = owner if part == "weight" else f"{owner}.{part}"
@@ -63,9 +62,9 @@ def _bare(config: Any, owner: str, module: Any, part: str) -> Matrix | Skipped:
             is_kn = shape[2 if is_down(name) else 1] == config.hidden_size != shape[1 if is_down(name) else 2]
         n, k = (shape[2], shape[1]) if is_kn else shape[1:]
         return Matrix(
-            name, n, k, "kn" if is_kn else "nk", has_bias, experts=Experts(shape[0], top_k_of(config))
+            name, n, k, "kn" if is_kn else "nk", has_bias, experts=Experts(shape[0], top_k_of(config, name))
         )
-    if len(shape) == 2 and ((part == "weight" and re.search("Router|Gat", kind)) or part == "in_proj_weight"):
+    if len(shape) == 2 and ((part == "weight" and is_router(module)) or part == "in_proj_weight"):
         return Matrix(name, shape[0], shape[1], has_bias=has_bias)
     return Skipped(name, "a config does not tell how this parameter is used; list the module with an example")
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from warptune.errors import InputFileError
 from warptune.inputs.listing import some_of
@@ -14,7 +15,7 @@ _BACK_TO_HIDDEN = re.compile(
 _CHOOSES = re.compile(r"router|\bgate$")
 
 
-def shard(model: Any, matrices: Sequence[Matrix], ranks: int, notices: list[str]) -> None:
+def shard(model: PreTrainedModel, matrices: Sequence[Matrix], ranks: int, notices: list[str]) -> None:
     """Leave rank 0's part, by the model's own plan. Every expert is split as a dense MLP would be."""
     config = model.config.get_text_config()
     shares = _key_value_shares(config, ranks)
@@ -43,7 +44,7 @@ def _pattern(matrix: Matrix) -> str:
     return re.sub(r"\.\d+(?=\.|$)", ".*", matrix.name)
 
 
-def _key_value_shares(config: Any, ranks: int) -> int:
+def _key_value_shares(config: PreTrainedConfig, ranks: int) -> int:
     """With more ranks than key-value heads, each rank has a copy of one whole head."""
     heads, shared = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
     if isinstance(heads, int) and heads % ranks:
@@ -55,7 +56,7 @@ def _key_value_shares(config: Any, ranks: int) -> int:
     return min(ranks, shared)
 
 
-def _usual_plan(model: Any, matrices: Sequence[Matrix]) -> dict[str, str]:
+def _usual_plan(model: PreTrainedModel, matrices: Sequence[Matrix]) -> dict[str, str]:
     """For a stack of equal blocks. In any other model, a layer's sizes do not tell its role."""
     hidden = getattr(model.config.get_text_config(), "hidden_size", None)
     plan = {_pattern(matrix): _usual_style(_pattern(matrix), matrix, hidden) for matrix in matrices}

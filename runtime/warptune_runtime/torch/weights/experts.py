@@ -1,6 +1,6 @@
 """An expert layer whose weights are quantised."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -27,42 +27,67 @@ class QuantisedExperts(QuantisedLayer):
     """Takes what transformers' expert layers take. Every projection has the same format."""
 
     def __init__(
-        self, gate_up: Sequence[Projection], down: Sequence[Projection], top_k: int, gate: str, dtype: Any
+        self,
+        experts: Iterator[tuple[Projection, Projection]],
+        count: int,
+        top_k: int,
+        gate: str,
+        dtype: torch.dtype,
     ) -> None:
-        """Raises `ValueError` for weights that no kernel takes."""
-        first = down[0].weights
-        hidden, intermediate = first.codes.shape
-        self.num_experts, self.top_k, self.hidden = len(down), top_k, hidden
+        """Takes each expert's `gate_up` and `down` in turn. Raises `ValueError` if no kernel takes them."""
+        stacks: dict[str, torch.Tensor | None] = {}
+        orders = {}
+        for at, (gate_up, down) in enumerate(experts):
+            self._hold(stacks, "", gate_up, dtype, at, count)
+            self._hold(stacks, "down_", down, dtype, at, count)
+            if gate_up.weights.order is not None:
+                orders[at] = gate_up.weights.order.long()
+        hidden, intermediate = down.weights.codes.shape
+        first, second = (
+            [step for step in _STEPS if stacks[prefix + step] is not None] for prefix in ("", "down_")
+        )
         # Experts that each permute their input in their own way get a row for each token that visits them.
-        is_permuted = any(each.weights.order is not None for each in gate_up)
         fields = {
-            "op": "moe", "experts": len(down), "top_k": 1 if is_permuted else top_k,
-            "hidden": hidden, "intermediate": intermediate, **first.fields(dtype),
+            "op": "moe", "experts": count, "top_k": 1 if orders else top_k,
+            "hidden": hidden, "intermediate": intermediate, **down.weights.fields(dtype),
+            "gate_up_epilogue": [*first, gate], "down_epilogue": second,
         }  # fmt: skip
         super().__init__(fields, dtype, fields["top_k"] * max(hidden, 2 * intermediate))
-        fields["gate_up_epilogue"] = [*self._hold("", gate_up), gate]
-        fields["down_epilogue"] = self._hold("down_", down)
-        in_turn = torch.arange(hidden, device=first.codes.device)
-        orders = [in_turn if each.weights.order is None else each.weights.order.long() for each in gate_up]
-        self.register_buffer("order", torch.stack(orders) if is_permuted else None)
+        self.num_experts, self.top_k, self.hidden = count, top_k, hidden
+        for name, stack in stacks.items():
+            self.register_buffer(name, stack)
+        in_turn = torch.arange(hidden, device=down.weights.codes.device)
+        self.register_buffer(
+            "order", torch.stack([orders.get(at, in_turn) for at in range(count)]) if orders else None
+        )
         self._operands = [
             [name for name in names if self._buffers[name] is not None] for names in (_BEFORE_IDS, _AFTER_IDS)
         ]
 
-    def _hold(self, prefix: str, experts: Sequence[Projection]) -> list[str]:
-        """Returns the product's steps."""
-        parts = []
-        for at, (weights, bias) in enumerate(experts):
-            try:
-                held = None if bias is None else weights.held_bias(bias, self.dtype)
-                parts.append(
-                    (weights.prepared(self.dtype), weights.block_scales(), weights.tensor_scale, held)
-                )
-            except ValueError as error:
-                raise ValueError(f"expert {at}: {error}") from None
-        for name, some in zip(("prepared", "block_scales", *_STEPS), zip(*parts, strict=True), strict=True):
-            self.register_buffer(prefix + name, None if some[0] is None else torch.stack(some))
-        return [step for step in _STEPS if self._buffers[prefix + step] is not None]
+    @staticmethod
+    def _hold(
+        stacks: dict[str, torch.Tensor | None],
+        prefix: str,
+        projection: Projection,
+        dtype: torch.dtype,
+        at: int,
+        count: int,
+    ) -> None:
+        """Writes one expert's tensors into their stacks, which the first expert allocates."""
+        weights, bias = projection
+        try:
+            held = None if bias is None else weights.held_bias(bias, dtype)
+            parts = weights.prepared(dtype), weights.block_scales(), weights.tensor_scale, held
+        except ValueError as error:
+            raise ValueError(f"expert {at}: {error}") from None
+        for name, part in zip(("prepared", "block_scales", *_STEPS), parts, strict=True):
+            if at == 0:
+                stacks[prefix + name] = None if part is None else part.new_empty(count, *part.shape)
+            stack = stacks[prefix + name]
+            if stack is not None and part is not None:
+                stack[at] = part
+            elif stack is not part:
+                raise ValueError(f"only some of its experts' projections have a {name}")
 
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         x, ids, weights = self._checked(hidden_states, self.hidden), top_k_index, top_k_weights

@@ -9,36 +9,48 @@ from warptune_schemas.quantisable import SCALE_BLOCK
 from warptune_schemas.weights import FORMATS, WeightLayout
 
 FP8 = "float8_e4m3fn"
+_FP4_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 class QuantisedWeights(NamedTuple):
     weight_dtype: str
     group_size: int | None
-    codes: Any
-    scales: Any
-    zeros: Any = None
-    order: Any = None
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None = None
+    order: torch.Tensor | None = None
     """For each column of `codes`, the input feature that it multiplies."""
-    tensor_scale: Any = None
+    tensor_scale: torch.Tensor | None = None
     in_blocks: bool = False
     """Whether a scale covers 128 rows too, and the activations are quantised to fp8 in runs of 128."""
 
-    def widened(self) -> "QuantisedWeights":
-        """The same weights, for activations that stay in 16 bits."""
-        if not self.in_blocks:
-            return self
-        n, k = self.codes.shape
-        scales = self.scales.repeat_interleave(SCALE_BLOCK, dim=0)[:n]
-        return QuantisedWeights(FP8, SCALE_BLOCK if k > SCALE_BLOCK else None, self.codes, scales)
+    def dequantised(self) -> torch.Tensor:
+        """Returns the [n, k] weights in float32."""
+        (n, k), scales = self.codes.shape, self.scales
 
-    def fields(self, dtype: Any) -> dict[str, Any]:
-        """Those of a workload whose input and output have this dtype."""
+        def spread(by_group: torch.Tensor) -> torch.Tensor:
+            by_row = by_group.float().repeat_interleave(SCALE_BLOCK if self.in_blocks else 1, dim=0)[:n]
+            return by_row.repeat_interleave(self.group_size or k, dim=1)[:, :k]
+
+        if self.weight_dtype.endswith("fp4"):
+            values = torch.tensor(_FP4_VALUES, dtype=torch.float32, device=self.codes.device)[
+                self.codes.long()
+            ]
+        else:
+            values = self.codes.float() - (0 if self.zeros is None else spread(self.zeros))
+        values = values * spread(scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales)
+        if self.tensor_scale is not None:
+            values = values * self.tensor_scale.reshape(-1, 1)
+        return values if self.order is None else values[:, self.order.argsort()]
+
+    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Returns the fields of a workload whose input and output have this dtype."""
         name = str(dtype).removeprefix("torch.")
         if self.in_blocks:
             return {"dtype": FP8, "block_scale": SCALE_BLOCK, "quantise_from": name, "out_dtype": name}
         return {"dtype": name, "weight_dtype": self.weight_dtype, "group_size": self.group_size}
 
-    def prepared(self, dtype: Any) -> Any:
+    def prepared(self, dtype: torch.dtype) -> torch.Tensor:
         """Raises `ValueError` for weights that no kernel takes."""
         if self.in_blocks:
             if (self.codes.view(torch.uint8) & 127 == 127).any():
@@ -47,27 +59,27 @@ class QuantisedWeights(NamedTuple):
         n, k = self.codes.shape
         layout = WeightLayout(self.weight_dtype, self.fields(dtype)["dtype"], n, k, self.group_size)
         is_fixed = FORMATS[self.weight_dtype].scale_dtype
-        return prepare(
-            layout, self.codes, self.scales if is_fixed else _converted(self.scales, dtype), self.zeros
-        )
+        scales = self.scales if is_fixed else _converted(self.scales, dtype)
+        prepared: torch.Tensor = prepare(layout, self.codes, scales, self.zeros)
+        return prepared
 
-    def block_scales(self) -> Any:
+    def block_scales(self) -> torch.Tensor | None:
         if not self.in_blocks:
             return None
         if not (scales := _aligned(self.scales, torch.float32)).isfinite().all():
             raise ValueError("one of its scales is not finite")
         return scales
 
-    def held_bias(self, bias: Any, dtype: Any) -> Any:
+    def held_bias(self, bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return _aligned(bias.detach().to(self.codes.device), torch.float32 if self.in_blocks else dtype)
 
 
-def _aligned(tensor: Any, dtype: Any) -> Any:
+def _aligned(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A copy is aligned, which a tensor that is mapped from a file need not be."""
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _converted(scales: Any, dtype: Any) -> Any:
+def _converted(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rounded = scales.to(dtype)
     if dtype == torch.float16 and scales.dtype != dtype:
         # Rounding costs 2^-11 of the largest at most, unless that is subnormal. `prepare` names an overflow.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from warptune_runtime.torch.weights.checkpoints.unpacking import check_group, integers
+from warptune_runtime.torch.weights.checkpoints.codes import check_group, integers
 from warptune_runtime.torch.weights.linear import QuantisedLinear
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 

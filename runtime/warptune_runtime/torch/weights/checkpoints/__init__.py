@@ -1,33 +1,45 @@
 """Loads a transformers checkpoint, quantised or not."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from warptune_runtime.errors import CheckpointError, MissingExtraError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def load_checkpoint(
     folder_or_name: str | os.PathLike[str],
     *,
-    device: Any = None,
-    dtype: Any = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
     widen_activations: bool = False,
     **options: Any,
-) -> Any:
-    """The causal language model that `from_pretrained` would optimise, for `load_pack` to give kernels."""
+) -> "PreTrainedModel":
+    """Returns the model that `from_pretrained` would optimise, for `load_pack` to give kernels."""
     try:
-        from warptune_runtime.torch.weights.checkpoints.loading import load
+        from warptune_runtime.torch.weights.checkpoints.loader import load
     except ModuleNotFoundError as missing:
         raise MissingExtraError("Loading a checkpoint", "transformers") from missing
 
-    for name in options.keys() & {"device_map", "torch_dtype", "quantization_config"}:
-        raise TypeError(f"the loader takes no {name}; it takes one device and a dtype")
-    device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be cpu or cuda, not {device}")
+    for name in options.keys() & {"torch_dtype", "quantization_config"}:
+        raise TypeError(
+            f"the loader takes no {name}; it takes a dtype, and reads the checkpoint's own settings"
+        )
+    if options.get("device_map") is None:
+        device = torch.empty(0, device=_default_device() if device is None else device).device
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device must be cpu or cuda, not {device}")
+    elif device is not None:
+        raise TypeError("the loader takes a device or a device_map, not both")
     try:
         return load(os.fspath(folder_or_name), dtype, device, widen_activations, options)
     except CheckpointError as error:
-        raise CheckpointError(f"{folder_or_name}: {error}") from None
+        raise CheckpointError(f"{folder_or_name}: {error}") from error.__cause__
+
+
+def _default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,53 @@
+"""Unpacks integer codes. Faults are `ValueError`s, to which the loader adds the layer's name."""
+
+import torch
+
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
+
+
+def check_group(size: int | None) -> int | None:
+    """Returns None for one scale to a row, which makers also write as -1 or 0."""
+    if size is None or size in (-1, 0):
+        return None
+    if size < 0 or size % 16:
+        raise ValueError(f"group_size {size} is not supported, only multiples of 16")
+    return size
+
+
+def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """Returns the first `count` codes in each row of `words`, lowest bits first, as uint8."""
+    codes = words.reshape(-1).view(torch.uint8).view(len(words), -1)
+    if bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
+    return codes[:, :count]
+
+
+def check_middle(zeros: torch.Tensor, bits: int) -> None:
+    middle = 2 ** (bits - 1)
+    if len(others := zeros[zeros != middle]):
+        raise ValueError(
+            f"the config says that it is symmetric, but it has a zero point of {int(others[0])}, not {middle}"
+        )
+
+
+def integers(
+    bits: int,
+    size: int | None,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+    g_idx: torch.Tensor | None = None,
+) -> QuantisedWeights:
+    """Takes unsigned codes. Zero points that are absent or all in the middle are not stored."""
+    middle, order = 2 ** (bits - 1), None
+    if g_idx is not None:
+        k = codes.shape[1]
+        in_turn = torch.arange(k, device=codes.device) // (size or k)
+        if not torch.equal(g_idx.long(), in_turn):
+            groups, order = g_idx.long().sort(stable=True)
+            if not torch.equal(groups, in_turn):
+                raise ValueError(f"its g_idx does not give each group {size or k} features")
+            codes, order = codes[:, order], order.int()
+    if zeros is None or bool((zeros == middle).all()):
+        return QuantisedWeights(f"int{bits}", size, (codes - middle).view(torch.int8), scales, None, order)
+    return QuantisedWeights(f"uint{bits}", size, codes, scales, zeros, order)
