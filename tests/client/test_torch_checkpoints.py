@@ -152,8 +152,8 @@ def test_a_quantised_vision_tower_takes_images(tmp_path):
     text = sizes | {"model_type": "mistral", "vocab_size": 32, "num_key_value_heads": 2}
     towers = {"text_config": text, "vision_config": sizes | {"patch_size": 2, "image_size": 8}}
     plain = quantised_whole("mistral3", tmp_path, transformers.AutoModelForImageTextToText, **towers)
-    ids, image = torch.tensor([[1, plain.config.image_token_id, 5]]), torch.randn(1, 3, 4, 4)
-    given = {"input_ids": ids, "image_sizes": torch.tensor([[4, 4]])}
+    ids, image = torch.tensor([[1, *[plain.config.image_token_id] * 4, 5]]), torch.randn(1, 3, 8, 8)
+    given = {"input_ids": ids, "image_sizes": torch.tensor([[8, 8]])}
     with warnings.catch_warnings(action="ignore", category=warptune.torch.MissWarning):
         ours = load(tmp_path, strict=False)(pixel_values=image.half(), **given).logits
     assert difference(ours, plain(pixel_values=image, **given).logits) < 1e-2

@@ -25,6 +25,8 @@ from warptune_runtime.torch.weights.checkpoints.experts import Common
 from warptune_runtime.torch.weights.checkpoints.formats import Format
 from warptune_runtime.torch.weights.linear import QuantisedLinear, quantised_layers
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
+from warptune_schemas.preparing import prepare
+from warptune_schemas.weights import WeightLayout
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tfloat32:warptune.torch.MissWarning")
 
@@ -276,6 +278,20 @@ def test_dequantised_weights_are_those_that_a_kernel_multiplies_by(kind):
     layer, eye = QuantisedLinear(weights, None, torch.float16), torch.eye(64).half()
     equip({layer: [1]}, Options(**OPTIONS), Tally())
     assert torch.equal(layer(eye).T.float(), weights.dequantised())
+
+
+def test_a_large_matrix_is_prepared_in_slices_that_add_up():
+    codes, scales, zeros = (
+        torch.randint(16, (1100, 512)).byte(),
+        torch.rand(1100, 4),
+        torch.randint(16, (1100, 4)).byte(),
+    )
+    whole = prepare(WeightLayout("uint4", "float16", 1100, 512, 128), codes, scales.half(), zeros)
+    weights = QuantisedWeights("uint4", 128, codes, scales, zeros)
+    assert torch.equal(weights.prepared(torch.float16), whole)
+    scales[515, 1] = torch.inf
+    with pytest.raises(ValueError, match=r"scales\[3, 1\].*counting from row 512"):
+        weights.prepared(torch.float16)
 
 
 def test_a_list_gives_each_layer_its_top_k(tmp_path):

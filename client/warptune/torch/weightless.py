@@ -139,7 +139,7 @@ def _dtype(fields: dict[str, Any], given: str | None, notices: list[str]) -> Any
 def _build(fields: dict[str, Any], dtype: Any, notices: list[str]) -> Any:
     """Each tensor has the dtype that transformers' loader would give it."""
     with local_torch_dtype(dtype):
-        model = build_model(fields, notices).eval()
+        model = build_model(fields, notices).train(False)
     kept = model._get_dtype_plan(dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):

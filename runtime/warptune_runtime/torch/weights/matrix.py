@@ -1,14 +1,16 @@
 """One quantised matrix, between a checkpoint's format and a kernel's."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from warptune_schemas.preparing import prepare
 from warptune_schemas.quantisable import SCALE_BLOCK
-from warptune_schemas.weights import FORMATS, WeightLayout
+from warptune_schemas.weights import FORMATS, UNIT_ROWS, WeightLayout
 
 FP8 = "float8_e4m3fn"
+_SLICES, _LEAST_SLICE_VALUES = 32, 2**18
 _FP4_VALUES = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
@@ -60,7 +62,17 @@ class QuantisedWeights(NamedTuple):
         layout = WeightLayout(self.weight_dtype, self.fields(dtype)["dtype"], n, k, self.group_size)
         is_fixed = FORMATS[self.weight_dtype].scale_dtype
         scales = self.scales if is_fixed else _converted(self.scales, dtype)
-        prepared: torch.Tensor = prepare(layout, self.codes, scales, self.zeros)
+        prepared = self.codes.new_empty(layout.shape, dtype=torch.uint8)
+        # `prepare` needs many times its result's memory, so a large matrix goes through it in slices.
+        eights = max(-(-layout.eights // _SLICES), _LEAST_SLICE_VALUES // (UNIT_ROWS * k))
+        for first in range(0, layout.eights, eights):
+            rows = slice(first * UNIT_ROWS, (first + eights) * UNIT_ROWS)
+            codes, zeros = self.codes[rows], None if self.zeros is None else self.zeros[rows]
+            try:
+                part = prepare(replace(layout, n=len(codes)), codes, scales[rows], zeros)
+            except ValueError as error:
+                raise ValueError(f"{error} (counting from row {rows.start})" if first else error) from None
+            prepared[:, first : first + eights] = part
         return prepared
 
     def block_scales(self) -> torch.Tensor | None:

@@ -29,17 +29,19 @@ def load_checkpoint(
         raise TypeError(
             f"the loader takes no {name}; it takes a dtype, and reads the checkpoint's own settings"
         )
-    if options.get("device_map") is None:
-        device = torch.empty(0, device=_default_device() if device is None else device).device
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"device must be cpu or cuda, not {device}")
-    elif device is not None:
+    has_map = options.get("device_map") is not None
+    if has_map and device is not None:
         raise TypeError("the loader takes a device or a device_map, not both")
+    place = None if has_map else _checked(device)
     try:
-        return load(os.fspath(folder_or_name), dtype, device, widen_activations, options)
+        return load(os.fspath(folder_or_name), dtype, place, widen_activations, options)
     except CheckpointError as error:
         raise CheckpointError(f"{folder_or_name}: {error}") from error.__cause__
 
 
-def _default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def _checked(device: torch.device | str | int | None) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    found = torch.empty(0, device=default if device is None else device).device
+    if found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be cpu or cuda, not {found}")
+    return found

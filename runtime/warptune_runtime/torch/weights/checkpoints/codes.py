@@ -18,7 +18,10 @@ def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     """Returns the first `count` codes in each row of `words`, lowest bits first, as uint8."""
     codes = words.reshape(-1).view(torch.uint8).view(len(words), -1)
     if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
+        pairs = codes.new_empty(*codes.shape, 2)
+        torch.bitwise_and(codes, 15, out=pairs[..., 0])
+        torch.bitwise_right_shift(codes, 4, out=pairs[..., 1])
+        codes = pairs.flatten(1)
     return codes[:, :count]
 
 
@@ -38,7 +41,7 @@ def integers(
     zeros: torch.Tensor | None,
     g_idx: torch.Tensor | None = None,
 ) -> QuantisedWeights:
-    """Takes unsigned codes. Zero points that are absent or all in the middle are not stored."""
+    """Takes unsigned codes, and may overwrite them. Zero points that are all in the middle are dropped."""
     middle, order = 2 ** (bits - 1), None
     if g_idx is not None:
         k = codes.shape[1]
@@ -49,5 +52,5 @@ def integers(
                 raise ValueError(f"its g_idx does not give each group {size or k} features")
             codes, order = codes[:, order], order.int()
     if zeros is None or bool((zeros == middle).all()):
-        return QuantisedWeights(f"int{bits}", size, (codes - middle).view(torch.int8), scales, None, order)
+        return QuantisedWeights(f"int{bits}", size, codes.sub_(middle).view(torch.int8), scales, None, order)
     return QuantisedWeights(f"uint{bits}", size, codes, scales, zeros, order)

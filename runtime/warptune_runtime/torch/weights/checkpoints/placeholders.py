@@ -41,6 +41,7 @@ class PendingLinear(Placeholder):
     def load(self, reader: Reader) -> nn.Module:
         tensors = self.stored.read(self.marker.device)
         weights, bias = reader.read(self.format, tensors, self.n, self.k, self.bias is not None)
+        del tensors  # The packed codes need not outlive the unpacked ones.
         return QuantisedLinear(weights, bias, reader.dtype)
 
 

@@ -3,7 +3,9 @@
 The model is on the meta device when those are taken out of it, so their matrices are never allocated.
 """
 
+import ctypes
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -113,8 +115,15 @@ def load_layers(model: nn.Module, reader: Reader) -> None:
                 router.weight = nn.Parameter(pending.load(reader), requires_grad=False)
             elif isinstance(pending, PendingLinear | PendingExperts):
                 model.set_submodule(name, _with_hook_of(pending, pending.load(reader)))
+                _release_freed_memory()
         except ValueError as error:
             raise CheckpointError(f"{name}: {error}") from None
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the pages of each layer's unpacked codes, which lie between the layers that stay."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _with_hook_of(pending: Placeholder, layer: nn.Module) -> nn.Module:

@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * int(self.dtype.itemsize)
 
     def at(self, index: int) -> "Place":
         """Returns one slice along the first axis."""
