@@ -1,6 +1,6 @@
 """Compares `from_pretrained` with the makers' own dequantisation, on folders that make.py has written.
 
-python tests/client/fixtures/checkpoints/make.py ct-int4 MODEL written
+python tests/torch/fixtures/checkpoints/make.py ct-int4 MODEL written
 python -m benchmarks.checkpoints written/*
 """
 

@@ -1,6 +1,5 @@
 """Errors of the Python interface and the command line."""
 
-from warptune_runtime.errors import MissingExtraError as MissingExtraError
 from warptune_schemas.errors import WarptuneError
 
 

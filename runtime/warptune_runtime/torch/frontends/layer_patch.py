@@ -88,17 +88,17 @@ class LayerPatch(Patch):
         weight: Any = own.get("weight")
         bias: Any = own.get("bias", _ABSENT)
         kind = x.shape, x.dtype, type(weight), type(bias), forward, functional.linear
-        if self._last is not None and self._last[0] == kind and private.is_undisturbed(x, weight, bias):
+        if self._last is not None and self._last[0] == kind:
             _, runner, shape, miss = self._last
-            if miss:
+            if miss and not private.autocast_enabled():
                 self.table.coverage.miss(self.name, miss)
+                if _reader_of(forward) is _read_linear:
+                    return private.without_interception(functional.linear, x, weight, bias)
                 return private.without_interception(forward, module, x)
-            if (
-                runner
-                and (out := runner.launch((x, weight) if bias is None else (x, weight, bias), shape))
-                is not None
-            ):
-                return out
+            if runner and private.is_undisturbed(x, weight, bias):
+                out = runner.launch((x, weight) if bias is None else (x, weight, bias), shape)
+                if out is not None:
+                    return out
         read = _reader_of(forward)
         if read is None or type(bias) not in PLAIN or private.function_mode_enabled():
             return super().run(module, args, kwargs)

@@ -14,7 +14,6 @@ from warptune_runtime.torch.ops.moe import Experts
 
 _MATRICES = ("gate_up_proj", "down_proj")
 _BIASES = ("gate_up_proj_bias", "down_proj_bias")
-_TOP_K = ("num_experts_per_tok", "moe_topk", "top_k_experts", "num_selected_experts")
 
 
 class Arrangement(NamedTuple):
@@ -39,10 +38,6 @@ class Arrangement(NamedTuple):
         return Experts(
             x, ids, weights, tensors[:2], tensors[2:], self.gate, self.is_transposed, self.is_interleaved
         )
-
-
-def top_k_of(config: Any) -> int | None:
-    return next((value for field in _TOP_K if isinstance(value := getattr(config, field, None), int)), None)
 
 
 def arrangement_of(module: nn.Module) -> Arrangement | str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.linear import Linear
-from warptune_runtime.torch.weights.checkpoints.unpacking import check_group, integers
+from warptune_runtime.torch.weights.checkpoints.codes import check_group, integers
 from warptune_runtime.torch.weights.linear import linear_operands
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
