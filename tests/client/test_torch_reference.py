@@ -5,9 +5,10 @@ import pytest
 from benchmarks.random_cases import random_workload
 from benchmarks.torch_reference import assert_agrees, random_inputs, to_torch
 
+from warptune_runtime.dtypes import numpy_dtype
 from warptune_schemas.errors import WrongResultError
 from warptune_tuner.measure import reference
-from warptune_tuner.measure.inputs import make_inputs, numpy_dtype
+from warptune_tuner.measure.inputs import make_inputs
 
 
 @pytest.mark.parametrize("kind", ["matmul", "conv2d", "subbyte"])

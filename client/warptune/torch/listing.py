@@ -105,7 +105,7 @@ class _Recorder(private.TorchDispatchMode):
     def run_experts(
         self, layer: nn.Module, forward: Callable[..., Any], dtype: str | None, /, *args: Any, **kwargs: Any
     ) -> Any:
-        given = routing_of(routing_names(type(layer)), args, kwargs)
+        given = routing_of(routing_names(type(layer).forward), args, kwargs)
         if given is None or not (fields := _moe_fields(layer, given, dtype)):
             return forward(*args, **kwargs)
         with private.without_dispatch_modes():

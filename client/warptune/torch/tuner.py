@@ -17,8 +17,9 @@ from warptune_runtime.torch.dispatch.source import UNBOUNDED, Choice, KernelSour
 from warptune_runtime.torch.dispatch.table import QUANTISED
 from warptune_runtime.torch.options import Options
 from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.experts import Moe
 from warptune_schemas.job import MAX_SIZES, JobOptions
-from warptune_schemas.workload import Matmul, Moe, Workload, parse_workload
+from warptune_schemas.workload import Matmul, Workload, parse_workload
 
 COPIES_WEIGHTS = "its weights would be rearranged at every call; min_speedup=0 accepts that cost"
 _UNTIMED = "it was not timed beside the vendor's, so the kernel serves every size"

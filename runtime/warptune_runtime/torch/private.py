@@ -230,7 +230,7 @@ def without_attention_fast_path(function: Callable[..., Result], *args: Any) -> 
 
 def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
     """The graph's generated function. Dynamo's modules otherwise wrap it in three more calls."""
-    _LazyGraphModule.force_recompile(module)  # type: ignore[no-untyped-call]
+    _LazyGraphModule.force_recompile(module)
     return module.forward
 
 

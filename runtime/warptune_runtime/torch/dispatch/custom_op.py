@@ -143,7 +143,7 @@ def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[T
     if private.forward_ad_active():
         _refuse_gradient()
     if torch.is_grad_enabled() and private.any_requires_grad(inputs):
-        return _WithoutGradient.apply(lambda tensors: op(name, tensors, *rest), *inputs)  # type: ignore[no-untyped-call]
+        return _WithoutGradient.apply(lambda tensors: op(name, tensors, *rest), *inputs)
     return private.run_below_autograd(op, keys, name, inputs, *rest)
 
 

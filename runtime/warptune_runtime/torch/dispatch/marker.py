@@ -42,7 +42,7 @@ def _on_pytorch(name: str, *args: Any) -> Tensor:
 
 @private.run_while_tracing
 def _allow_in_graph() -> None:
-    torch.compiler.allow_in_graph(product)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(product)
 
 
 def marked(table_name: str, name: str, /, *args: Any, **kwargs: Any) -> Any:

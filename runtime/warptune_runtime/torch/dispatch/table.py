@@ -73,9 +73,10 @@ class KernelTable:
             return self._plan_and_run(call, layer, None, is_traced=True)
         try:
             signature = (call.signature(), _tf32_settings()) if x.dtype is torch.float32 else call.signature()
-            known = self._calls.get(signature)
+            known: Any = self._calls.get(signature)
             if type(known) is tuple:
-                return known[0].run(call, known[1])
+                plan: Plan = known[0]
+                return plan.run(call, known[1])
         except (BufferError, RuntimeError, TypeError, ValueError):
             # Nothing was launched. Planning again either finds another way or names the cause.
             return self._plan_and_run(call, layer, None)

@@ -142,7 +142,7 @@ def _trace(
     dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True
     # The user's code runs on fake tensors, and may fail in any way. Its own Python then says how.
     with contextlib.suppress(Exception), _tracing():
-        options = {"guard_filter_fn": _needed_guards}
+        options: dict[str, Any] = {"guard_filter_fn": _needed_guards}
         torch.compile(entry, backend=backend, fullgraph=True, dynamic=dynamic, options=options)(
             module, args, kwargs
         )

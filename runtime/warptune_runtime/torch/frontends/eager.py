@@ -22,6 +22,7 @@ from warptune_runtime.torch.frontends.patches import (
     ExpertsPatch,
     IdlePatch,
     Patch,
+    expert_layers,
 )
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 
@@ -127,8 +128,14 @@ def _bind(module: nn.Module) -> None:
     custom = vars(module)[_PATCH].custom
     vars(forward)["__signature__"] = _with_self(custom) if custom else inspect.signature(type(module).forward)
     # A copy of the module would else run the original's `forward`.
-    methods = {"forward": forward, private.REPLICATE: _replicate, "__reduce_ex__": _reduce}
+    methods: dict[str, Callable[..., Any]] = {
+        "forward": forward,
+        private.REPLICATE: _replicate,
+        "__reduce_ex__": _reduce,
+    }
     vars(module).update({name: types.MethodType(function, module) for name, function in methods.items()})
+    if isinstance(patch_of(module), ExpertsPatch):
+        expert_layers[id(module)] = module
 
 
 def _with_self(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -201,7 +208,7 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 def _blank(make: Callable[..., nn.Module], arguments: tuple[object, ...]) -> nn.Module:
     def set_state(state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]
-        module.__setstate__(state)  # type: ignore[no-untyped-call]
+        module.__setstate__(state)
         if "forward" not in state:
             _bind(module)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.expert_layers import Arrangement, arrangement_of, routing_names, routing_of
 
 _NOT_ROUTED = "the experts are called with other arguments than tokens, ids and weights"
+# In PyTorch 2.11, Dynamo passes only constants to a function that runs while it traces.
+expert_layers = WeakValueDictionary[int, nn.Module]()
 
 
 class Patch:
@@ -99,7 +102,7 @@ class ExpertsPatch(Patch):
 
     @private.never_compiled
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        how, routing = arrangement_of(module), routing_of(routing_names(type(module)), args, kwargs)
+        how, routing = arrangement_of(module), routing_of(routing_names(type(module).forward), args, kwargs)
         if isinstance(how, str) or module.training or routing is None:
             reason = how if isinstance(how, str) else TRAINING if module.training else _NOT_ROUTED
             self.table.refuse(self.name, Miss(reason))
@@ -113,9 +116,11 @@ class ExpertsPatch(Patch):
             refuse_while_tracing(self.table_name, TRAINING if module.training else _NOT_ROUTED)
             return self.own_forward(module, args, kwargs)
         x, ids, weights = routing
-        is_differentiated = torch.is_grad_enabled() and (x.requires_grad or module.down_proj.requires_grad)
+        is_differentiated = torch.is_grad_enabled() and any(
+            each.requires_grad for each in (x, *module.parameters())
+        )
         size = int(x.shape[0]) if has_static_value(x.shape[0]) else None
-        layer = self.table_name, module, x.dtype, int(ids.shape[-1]), size, is_differentiated
+        layer = self.table_name, id(module), x.dtype, int(ids.shape[-1]), size, is_differentiated
         if (found := _served_arrangement(*layer)) is None:
             return self.own_forward(module, args, kwargs)
         how, constants = found
@@ -128,7 +133,7 @@ class ExpertsPatch(Patch):
 
 @private.run_while_tracing
 def _routing_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    return routing_names(kind)
+    return routing_names(kind.forward)
 
 
 def _tensors(module: nn.Module, how: Arrangement) -> list[Tensor]:
@@ -138,14 +143,14 @@ def _tensors(module: nn.Module, how: Arrangement) -> list[Tensor]:
 @private.run_while_tracing
 def _served_arrangement(
     table_name: str,
-    module: nn.Module,
+    module_id: int,
     dtype: torch.dtype,
     top_k: int,
     size: int | None,
     is_differentiated: bool,
 ) -> tuple[tuple[Any, ...], tuple[str, ...]] | None:
     """The layer's arrangement and the names of its floats, or None, with the miss counted."""
-    table = tables[table_name]
+    table, module = tables[table_name], expert_layers[module_id]
     how = GRADIENT if is_differentiated and not torch.compiler.is_exporting() else arrangement_of(module)
     if isinstance(how, str):
         refuse_while_tracing(table_name, how)

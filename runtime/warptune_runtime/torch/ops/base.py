@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -144,7 +144,8 @@ class Call(Protocol):
     def on_pytorch(self) -> Tensor: ...
 
 
-def workload_of(**fields: object) -> Workload:
+def workload_of(**fields: object) -> Any:
+    """The workload of the class that `op` names."""
     try:
         return parse_workload(fields)
     except InvalidWorkloadError as error:
@@ -198,7 +199,7 @@ def autocast_bias(bias: Tensor | None) -> Tensor | None:
 
 
 def example_of(size: int | torch.SymInt) -> int:
-    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+    return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else size
 
 
 def static_size(plan: Plan) -> int | None:

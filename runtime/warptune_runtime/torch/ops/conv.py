@@ -1,7 +1,7 @@
 """Convolutions over one or two axes. One over a line has a height of 1."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -158,8 +158,8 @@ class Conv(NamedTuple):
         return [self._replace(epilogue=NO_EPILOGUE)]
 
     def on_pytorch(self) -> Tensor:
-        convolve = functional.conv1d if self.weight.dim() == 3 else functional.conv2d
-        return stored_as(self.epilogue.on_pytorch(convolve(*self[:7])), self.is_planar)  # type: ignore[call-overload]
+        convolve: Callable[..., Tensor] = functional.conv1d if self.weight.dim() == 3 else functional.conv2d
+        return stored_as(self.epilogue.on_pytorch(convolve(*self[:7])), self.is_planar)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -93,9 +93,9 @@ def _evaluate_gate(module: nn.Module) -> tuple[str, bool] | None:
 
 
 @functools.cache
-def routing_names(kind: type[nn.Module]) -> tuple[str, ...]:
-    """The names that this class's `forward` has for the tokens, their experts and those experts' weights."""
-    return tuple(inspect.signature(kind.forward).parameters)[1:4]
+def routing_names(forward: Callable[..., Tensor]) -> tuple[str, ...]:
+    """The names that a class's `forward` has for the tokens, their experts and those experts' weights."""
+    return tuple(inspect.signature(forward).parameters)[1:4]
 
 
 def routing_of(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor] | None:

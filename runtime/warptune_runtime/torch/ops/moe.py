@@ -21,7 +21,7 @@ from warptune_runtime.torch.ops.base import (
     workload_of,
 )
 from warptune_runtime.torch.ops.epilogue import GATES
-from warptune_schemas.workload import Moe
+from warptune_schemas.experts import Moe
 
 _GROUPED_MM_ALIGNMENT = 8
 _FIRST_WITH_GROUPED_MM = (9, 0)
@@ -81,7 +81,7 @@ class Experts(NamedTuple):
         if not is_routing or x.shape != (ids.shape[0], (fields := self.fields())["hidden"]):
             raise NoPlanError("the experts' arguments are not of shapes [tokens, hidden] and [tokens, top_k]")
         key = MoeKey(workload_of(**fields, m=1), self.is_required, self.is_transposed, self.is_interleaved)
-        return [ExpertsPlan(key, x.shape[0], tuple(x.shape))]
+        return [ExpertsPlan(key, x.shape[0], tuple(self.x.shape))]
 
     def unfused(self) -> Sequence[Call]:
         return [self]

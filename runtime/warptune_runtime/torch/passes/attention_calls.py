@@ -120,7 +120,7 @@ def _has_fused_kernel(given: Arguments) -> bool:
                 functional.scaled_dot_product_attention(**values_of(given))
         except RuntimeError:
             return False  # An outer `sdpa_kernel` allows only backends that do not take the call.
-    return watcher.is_fused
+    return bool(watcher.is_fused)
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:

@@ -8,6 +8,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -39,9 +40,9 @@ _launches: "weakref.WeakKeyDictionary[Any, dict[torch.device, _Launch]]" = weakr
 def wants_copy(images: ir.TensorBox, node: fx.Node) -> bool:
     """Whether they are an input of the graph that lies in planes, and has few channels or few pixels."""
     while node.target in _KEEP_ORDER:
-        node = node.args[0]
+        node = node.all_input_nodes[0]
     sizes = images.get_size()
-    if node.op != "placeholder" or not all(ir.sympy.sympify(size).is_Integer for size in sizes):
+    if node.op != "placeholder" or not all(sympy.sympify(size).is_Integer for size in sizes):
         return False
     channels, pixels = sizes[1], sizes[2] * sizes[3]
     is_small = channels <= _FEW_CHANNELS or pixels <= _FEW_PIXELS
@@ -69,14 +70,14 @@ def nhwc_copy(images: ir.TensorBox) -> Any:
         image, row, column, channel = place(index)
         return load([image, channel, row, column])
 
-    device, dtype, total = images.get_device(), images.get_dtype(), count * channels * pixels
+    device, dtype, total = images.get_device_or_error(), images.get_dtype(), count * channels * pixels
     copy = ir.ComputedBuffer(
         name=None,
         layout=ir.FixedLayout(
-            device, dtype, [ir.sympy.Integer(each) for each in (count, height, width, channels)]
+            device, dtype, [sympy.Integer(each) for each in (count, height, width, channels)]
         ),
         data=ir.Scatter(
-            device=device, dtype=dtype, inner_fn=read, ranges=[ir.sympy.Integer(total)], output_indexer=place
+            device=device, dtype=dtype, inner_fn=read, ranges=[sympy.Integer(total)], output_indexer=place
         ),
     )
     copy.name = V.graph.register_buffer(copy)

@@ -32,8 +32,8 @@ class _DependentKernel(TritonKernel):
         if self._overlaps():
             code.writelines(_PROLOGUE)
 
-    def triton_meta_common(self) -> dict[str, Any]:
-        meta: dict[str, Any] = super().triton_meta_common()
+    def triton_meta_common(self) -> Any:  # type: ignore[override]
+        meta: Any = super().triton_meta_common()
         return meta | {"launch_pdl": True} if self._overlaps() else meta
 
     def _overlaps(self) -> bool:
@@ -46,7 +46,7 @@ def dependent_launches() -> Iterator[None]:
     tag = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}"
     before, TritonScheduling.kernel_type = TritonScheduling.kernel_type, _DependentKernel
     try:
-        with torch.compiler.config.patch(cache_key_tag=tag):
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             yield
     finally:
         TritonScheduling.kernel_type = before
@@ -63,7 +63,7 @@ def make_kernels_wait() -> None:
 
 @functools.cache
 def _install_wait() -> None:
-    wait_if_needed = TritonKernel._handle_pdl_before_access
+    wait_if_needed: Any = TritonKernel._handle_pdl_before_access
 
     def wait(kernel: TritonKernel, *args: Any, **kwargs: Any) -> None:
         # With no kernel known to come before, Inductor waits ahead of every access.

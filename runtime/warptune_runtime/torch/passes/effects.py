@@ -85,12 +85,13 @@ def _is_only_read(node: fx.Node, value: Tensor) -> bool:
 def constant_of(node: fx.Node, known: dict[fx.Node, Tensor | None]) -> Tensor | None:
     """The node's tensor, if the graph makes it from nothing and never writes to it. Else None."""
     if node not in known:
-        known[node], value = None, node.meta.get("example_value")
+        known[node] = None
+        value: Any = node.meta.get("example_value")
         if not _is_pure(node) or not is_plain_inference(value) or not _is_only_read(node, value):
             return None
         if all(constant_of(each, known) is not None for each in node.all_input_nodes):
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+            function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
             with private.without_dispatch_modes():
                 known[node] = function(*args, **kwargs)
     return known[node]

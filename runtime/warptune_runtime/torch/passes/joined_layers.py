@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -122,7 +123,7 @@ def _joined(members: Sequence[Match], gate: str | None, steps: Sequence[fx.Node]
 def _columns(start: int, width: int, may_be_strided: bool, whole: fx.Node) -> fx.Node:
     columns = whole.graph.call_method("narrow", (whole, -1, start, width))
     # Inductor fuses the copy into any kernel of its own. A clone stays one even where it has a single row.
-    dense = {"memory_format": torch.contiguous_format}
+    dense: dict[str, Any] = {"memory_format": torch.contiguous_format}
     return columns if may_be_strided else whole.graph.call_method("clone", (columns,), dense)
 
 

@@ -95,7 +95,8 @@ def _fuse(
     rest = [match for match in siblings if not match.members]
     if joins_first:
         rest = join_side_by_side(rest, accepts)
-    bare, taken = [], claimed | {node for match in done for node in match.nodes}
+    bare: list[Match] = []
+    taken = claimed | {node for match in done for node in match.nodes}
     for match in rest:
         longest = match if match.members else next(filter(accepts, with_epilogues(match, taken)[:-1]), match)
         taken.update(longest.nodes)

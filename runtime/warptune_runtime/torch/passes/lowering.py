@@ -9,6 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -39,7 +40,7 @@ def _lower_run(name: str, inputs: Sequence[Any]) -> Any:
     if V.graph.cpp_wrapper:
         return lowering.fallback_handler(torch.ops.warptune.run.default, False)(name, inputs)
     callee, device = _callees[name], inputs[0].get_device()
-    shape = [ir.sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size())]
+    shape = [sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size())]
     arguments = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each)) for each in inputs]
     if callee.needs_workspace:
         workspace = lowering.empty_strided(
@@ -78,12 +79,15 @@ def _vector(vector: Any, node: fx.Node) -> Any:
     """Inductor inlines a short frozen one, and would write it out at every call."""
     if node.op != "get_attr" or ir.is_storage_and_layout(vector):
         return vector
-    return V.graph.add_tensor_constant(operator.attrgetter(node.target)(V.graph.module), node.target)
+    return V.graph.add_tensor_constant(
+        operator.attrgetter(str(node.target))(V.graph.module), str(node.target)
+    )
 
 
 def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool) -> Any:
     copies = is_planar and _addresses_a_view(V.graph.current_node.graph)
-    given = zip(inputs, V.graph.current_node.args[1], strict=True)
+    nodes: Any = V.graph.current_node.args[1]
+    given = zip(inputs, nodes, strict=True)
     operands = [
         _nhwc(each, node, copies) if len(each.get_size()) == 4 else _vector(each, node)
         for each, node in given
