@@ -212,14 +212,14 @@ LEFT_OUT = {"modules_to_not_convert": ["self_attn.o_proj"]}
         ({"quant_method": "fp8", "weight_block_size": [64, 64], **LEFT_OUT}, "float8_e4m3fn", "64x64"),
         (
             {"quant_method": "fp8", "ignored_layers": ["model.layers.*.self_attn*"]},
-            "float8_e4m3fn tensor_scale",
+            "float8_e4m3fn quantise_from=bfloat16 scale",
             "",
         ),
         ({"quant_method": "novel", **LEFT_OUT}, "bfloat16", "novel, which is not read"),
         (compressed({"num_bits": 4, "group_size": 32}), "bfloat16 weights=int4 group=32", ""),
         (
             compressed({"num_bits": 8, "strategy": "channel"}, {"num_bits": 8, "strategy": "token"}),
-            "int8->bfloat16 row_scale+scale",
+            "int8->bfloat16 quantise_from=bfloat16 scale",
             "",
         ),
     ],
@@ -252,7 +252,8 @@ def test_modelopt_may_give_each_layer_its_algorithm(read):
         LLAMA | {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": by_layer}}
     )
     assert [layer(listing, name)[0] for name in (*layers, "1.mlp.up_proj")] == [
-        "bfloat16 weights=nvfp4 tensor_scale", "float8_e4m3fn tensor_scale", "bfloat16",
+        "bfloat16 weights=nvfp4 tensor_scale", "float8_e4m3fn quantise_from=bfloat16 fixed_scale scale",
+        "bfloat16",
     ]  # fmt: skip
 
 

@@ -55,7 +55,8 @@ class Layer:
     block_scale: str | None = None
     """The blocks of weights that share a scale, such as 128x128."""
     quantise_from: str | None = None
-    """The type of an input that the layer itself quantises in blocks."""
+    """The type of an input that the layer itself quantises: in blocks, or without `block_scale` by rows."""
+    fixed_scale: bool = False
     experts: Experts | None = None
     differences: list[str] = field(default_factory=list)
     """Those that only its reader can know."""
@@ -116,7 +117,8 @@ def _nearest(layer: Layer, replacement: str | None) -> tuple[Fields, list[str]]:
         return layer.fields, differences
     fields: Fields = layer.fields | {"epilogue": layer.steps} | _types(layer, replacement, differences)
     if layer.experts:
-        fields = _grouped(fields, layer.experts, bool(layer.weights or layer.block_scale), differences)
+        is_quantised = bool(layer.weights or layer.block_scale or layer.quantise_from)
+        fields = _grouped(fields, layer.experts, is_quantised, differences)
     is_packed = dtypes.BITS.get(fields["dtype"], 8) < 8 and fields["op"] == "matmul"
     if is_packed and (fields.get("a_layout", "mk"), fields.get("b_layout", "nk")) != ("mk", "nk"):
         fields |= {"a_layout": "mk", "b_layout": "nk"}
@@ -128,6 +130,9 @@ def _nearest(layer: Layer, replacement: str | None) -> tuple[Fields, list[str]]:
         fields |= {"block_scale": SCALE_BLOCK, "quantise_from": source, **_in_rows(fields)}
     elif layer.block_scale:
         differences.append(f"it has a scale for each block ({layer.block_scale}), which the workload lacks")
+    elif layer.quantise_from and fields["dtype"] == layer.dtype:
+        fields |= {"quantise_from": layer.quantise_from, "fixed_scale": layer.fixed_scale, **_in_rows(fields)}
+        fields["out_dtype"] = layer.out_dtype
     return fields, differences
 
 

@@ -123,8 +123,11 @@ class _Recorder(private.TorchDispatchMode):
             result = forward(input)
         self.note_uses("linear", [input], {}, None)
         found = matmul_layer(input.shape, (fields["n"], fields["k"]), fields["dtype"], b_is_nk=True)
-        if "block_scale" in fields:
-            found.block_scale, found.quantise_from, found.out_dtype = BLOCKS, *[fields["out_dtype"]] * 2
+        if source := fields.get("quantise_from"):
+            found.quantise_from = found.out_dtype = source
+            found.block_scale = BLOCKS if fields.get("block_scale") else None
+            found.fixed_scale = fields.get("fixed_scale", False)
+            found.steps += [step for step in fields["epilogue"] if step != "bias"]
         else:
             found.weights = Weights(fields["weight_dtype"], fields["group_size"])
         found.steps += ["bias"] * ("bias" in fields["epilogue"])
@@ -264,7 +267,8 @@ def _step(
 def _with_epilogue(found: Layer | SkipError, value: _Value) -> Layer:
     if isinstance(found, SkipError):
         raise found
-    while "int" not in found.dtype and len(value.uses) == 1 and (step := value.uses[0].step):
+    is_float = "int" not in (found.quantise_from or found.dtype)
+    while is_float and len(value.uses) == 1 and (step := value.uses[0].step):
         value = value.uses[0]
         if step != "bias" or found.steps[-1:] != ["bias"]:
             found.steps.append(step)

@@ -1,4 +1,4 @@
-"""Finds the kernels that a transformers model needs from its config alone, by running it on the meta device."""
+"""Finds the kernels that a transformers model needs from its config, by running it on the meta device."""
 
 import inspect
 import json
@@ -34,7 +34,7 @@ from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import survey_layers
 from warptune_runtime.torch.passes.layers import unmark
 from warptune_runtime.torch.weights.checkpoints.config import activations_dtype, scheme_of
-from warptune_runtime.torch.weights.checkpoints.loader import check_loadable
+from warptune_runtime.torch.weights.checkpoints.loader import FIRST_WITH_FP8, check_loadable
 from warptune_runtime.torch.weights.experts import QuantisedExperts
 from warptune_runtime.torch.weights.linear import QuantisedLayer, QuantisedLinear
 from warptune_schemas.arguments import DYNAMIC
@@ -79,13 +79,13 @@ def tune_config(
     source: str, dtype: str | None, architecture: str | None, sizes: Sequence[int] | None, tuner: TunerSource,
     say: Callable[[str], None],
 ) -> list[Decision]:  # fmt: skip
-    """Have the tuner fetch the model's kernels: those for eager, and those that the backend joins and fuses."""
+    """Have the tuner fetch the model's kernels: those for eager, and the backend's joined and fused ones."""
     notices: list[str] = []
     table = KernelTable([tuner], batch_invariant=tuner.options.batch_invariant)
     try:
         fields = _read(Path(source), architecture)
         chosen = _dtype(fields, dtype, notices)
-        model = _build(fields, chosen, notices)
+        model = _build(fields, chosen, tuner.target.job.arch if tuner.target else None, notices)
         examples = [Example((), _example(model, size, chosen)) for size in sizes or _SIZES]
         eager.install(model, table, lambda _: False)
         with table.surveying():
@@ -151,7 +151,7 @@ def _dtype(fields: dict[str, Any], given: str | None, notices: list[str]) -> Any
     return chosen
 
 
-def _build(fields: dict[str, Any], dtype: torch.dtype, notices: list[str]) -> Any:
+def _build(fields: dict[str, Any], dtype: torch.dtype, arch: str | None, notices: list[str]) -> Any:
     """Each tensor has the dtype that transformers' loader would give it."""
     with local_torch_dtype(dtype):
         model = build_model(fields, notices).train(False)
@@ -165,11 +165,18 @@ def _build(fields: dict[str, Any], dtype: torch.dtype, notices: list[str]) -> An
             notices.append(
                 f"{scheme.activations} stay in 16 bits; load the model with widen_activations=True"
             )
-        _quantise(model, fields, dtype, bool(scheme.activations))
+        if lacks_fp8 := scheme.multiplies_in_fp8 and _lacks_fp8(arch):
+            notices.append(f"{arch} cannot multiply in fp8, so activations stay in 16 bits")
+        _quantise(model, fields, dtype, bool(scheme.activations) or lacks_fp8)
     for part in model.modules():
         if private.is_experts(type(part)):
             part.config._experts_implementation = _SHAPE_ALONE
     return model
+
+
+def _lacks_fp8(arch: str | None) -> bool:
+    number = re.match(r"sm_(\d+)", arch or "")
+    return number is not None and divmod(int(number[1]), 10) < FIRST_WITH_FP8
 
 
 def _try(model: Any, example: Example) -> None:
@@ -185,7 +192,7 @@ def _try(model: Any, example: Example) -> None:
 def _quantise(model: Any, fields: dict[str, Any], dtype: torch.dtype, widens: bool) -> None:
     parts = dict(model.named_modules())
     for entry in config_workloads(fields, str(dtype).removeprefix("torch."), 1, widen_activations=widens):
-        is_quantised = entry.workload.weights or getattr(entry.workload, "block_scale", None)
+        is_quantised = entry.workload.weights or getattr(entry.workload, "quantise_from", None)
         for name in entry.names if is_quantised else ():
             if name not in parts:
                 raise InputFileError(f"{name} is quantised, and no expert kernel computes its layer")

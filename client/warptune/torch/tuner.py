@@ -178,7 +178,7 @@ class TunerSource(KernelSource):
             elif not can_time:
                 gain = None, QUANTISED if request.key.is_required else _UNTIMED
             elif examples or (is_quick and self.options.min_speedup > 0) or gain is None:
-                rival = "torchao" if task.workload.weights else "PyTorch"
+                rival = "torchao" if request.rival and isinstance(task.workload, Matmul) else "PyTorch"
                 gain = speedup_at(kernel, request, size if examples or is_quick else span[0]), rival
             yield range(span.start, task.limit + 1) if reach in span else span, gain
 

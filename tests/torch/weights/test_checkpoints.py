@@ -297,6 +297,10 @@ def of_weights(**weights):
     return {"config_groups": {"0": {"targets": ["Linear"], "weights": weights}}}
 
 
+def with_inputs(weights, **inputs):
+    return {"config_groups": {"0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}}
+
+
 @pytest.mark.parametrize(
     ("case", "settings", "words"),
     [
@@ -341,8 +345,21 @@ def of_weights(**weights):
         ),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo NVFP4_AWQ is not supported"),
         ("modelopt-nvfp4", {"group_size": 32}, "NVFP4 with group_size 32"),
-        ("modelopt-fp8", {}, "input_activations in float8 are not supported; widen_activations=True"),
-        ("ct-w8a8", {}, "input_activations in int8 are not supported; widen_activations=True"),
+        (
+            "ct-fp8",
+            {"kv_cache_scheme": {"type": "float"}},
+            "kv_cache_scheme in float8 are not supported; widen",
+        ),
+        (
+            "ct-w8a8",
+            with_inputs({"strategy": "channel"}, strategy="token", symmetric=False),
+            "input_activations in int8 are not supported; widen_activations=True",
+        ),
+        (
+            "ct-int4",
+            with_inputs({"num_bits": 4, "group_size": 16}, strategy="token"),
+            "input_activations in int8 are not supported; widen_activations=True",
+        ),
     ],
 )
 def test_a_scheme_that_no_kernel_takes_is_refused_by_name(written, case, settings, words):

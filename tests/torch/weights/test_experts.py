@@ -13,8 +13,6 @@ from tests.torch.helpers import OPTIONS, moe_model, profiled, routed
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-from warptune.torch.choosing import Options
-from warptune_runtime.torch.coverage import Tally
 
 import warptune
 from warptune.torch import CheckpointError
@@ -22,7 +20,7 @@ from warptune_runtime.torch import load_checkpoint, load_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.weights.checkpoints.experts import Common
 from warptune_runtime.torch.weights.checkpoints.formats import Format
-from warptune_runtime.torch.weights.linear import QuantisedLinear, equip, quantised_layers
+from warptune_runtime.torch.weights.linear import QuantisedLinear, quantised_layers
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 from warptune_schemas.preparing import prepare
 from warptune_schemas.weights import WeightLayout
@@ -277,7 +275,7 @@ def test_dequantised_weights_are_those_that_a_kernel_multiplies_by(kind):
         ),
     }.get(kind) or QuantisedWeights(kind, size, codes.to(torch.float8_e4m3fn), scales)
     layer, eye = QuantisedLinear(weights, None, torch.float16), torch.eye(64).half()
-    equip({layer: [1]}, Options(**OPTIONS), Tally())
+    warptune.torch.optimize(layer, eye[:1], **OPTIONS)
     assert torch.equal(layer(eye).T.float(), weights.dequantised())
 
 

@@ -48,7 +48,7 @@ def test_weight_only_layers_are_taken_over(config, weights):
 @pytest.mark.parametrize(
     ("config", "dtype", "options", "reason"),
     [
-        (ao.Int8DynamicActivationInt8WeightConfig(), torch.float16, {}, "its activations too"),
+        (ao.Int8DynamicActivationIntxWeightConfig(), torch.float16, {}, "its activations too"),
         (ao.Int8WeightOnlyConfig(), torch.float32, {}, "activations are torch.float32"),
         (ao.IntxWeightOnlyConfig(granularity=ao.PerGroup(8)), torch.float16, {}, "group_size 8"),
         (ao.Int8WeightOnlyConfig(), torch.float16, {"min_speedup": 1e6}, "the speed of torchao"),

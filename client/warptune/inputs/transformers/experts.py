@@ -13,7 +13,7 @@ from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.workload import GroupedMatmul, Workload, parse_workload
 
-_FORMAT = {"dtype", "out_dtype", "weight_dtype", "block_scale", "quantise_from"}
+_FORMAT = {"dtype", "out_dtype", "weight_dtype", "block_scale", "quantise_from", "fixed_scale"}
 
 
 def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[str, int]) -> Iterator[Finding]:
@@ -26,7 +26,7 @@ def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[st
         if not (isinstance(first, GroupedMatmul) and isinstance(second, GroupedMatmul)):
             continue
         # Only the loader of checkpoints gives a `moe` to Llama 4's experts, and to those with no gate.
-        is_quantised = bool(first.weight_dtype or first.block_scale)
+        is_quantised = bool(first.weight_dtype or first.block_scale or first.quantise_from)
         has_gate = parts[0].endswith("gate_up_proj")
         if (is_experts(type(module)) and (has_gate or is_quantised)) or (
             is_llama4_experts(module) and is_quantised

@@ -14,7 +14,12 @@ def quantise(layer: Layer, form: Format, widens: bool) -> None:
         layer.dtype, layer.out_dtype = inputs.dtype, layer.dtype.replace("tfloat32", "float32")
         if form.group_size:
             layer.block_scale = f"{form.group_rows}x{form.group_size}"
+        elif form.in_rows and layer.quantise_from in ("float16", "bfloat16"):
+            # The loader repeats a tensor's one scale for each row.
+            layer.fixed_scale = form.input_scale is not None
+            layer.steps.append("scale")
         else:
+            layer.quantise_from = None
             layer.steps += ["row_scale"] * (inputs.per == "token")
             layer.steps.append("scale" if form.group_rows else "tensor_scale")
         return

@@ -21,6 +21,7 @@ from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan, example_of, static_size
 from warptune_runtime.torch.ops.functions import BareProductError
+from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 TF32 = "float32 would be rounded to tfloat32; use a 16-bit dtype, or allow_tf32=True"
 QUANTISED = "its weights are quantised, so the kernel serves every size"
@@ -66,7 +67,11 @@ class KernelTable:
     def run(self, call: Call, layer: Place) -> Tensor | Miss:
         """The call's result, or if PyTorch has to run it, the miss, which has been counted."""
         if (reason := obstacle(call.tensors())) and not call.is_required:
-            return self.refuse(layer, Miss(reason))
+            try:
+                plain = unwrapped(call)
+            except NoPlanError as error:
+                return self.refuse(layer, miss_for(error))
+            return self.refuse(layer, Miss(reason)) if plain is call else self.run(plain, layer)
         if private.autocast_enabled():
             call = call.autocast()
         if reason or private.dispatch_mode_count() or type(x := call.x) in TRACED:

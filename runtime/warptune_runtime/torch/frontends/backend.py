@@ -36,6 +36,7 @@ from warptune_runtime.torch.passes.graph import is_parameter, is_static
 from warptune_runtime.torch.passes.layers import Layers, find_layers, unmark
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
+from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 PACK_VARIABLE = "WARPTUNE_PACK"
 SOURCES = "warptune.kernel_sources"
@@ -181,7 +182,7 @@ def _replace_layers(graph: fx.Graph, table: KernelTable, layers: Layers, compile
 
 def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
     """What the graph calls in place of a match. The compiler traces it into a call of the op."""
-    call, route = call.autocast(), callee_named(name, call.x.device)
+    call, route = unwrapped(call).autocast(), callee_named(name, call.x.device)
     assert isinstance(route, Route)
     [plan] = [plan for plan in call.plans() if plan.key == route.key]
     return restrided(plan.run(call, OpRunner(plan.key, name)), order)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import (
     MISMATCHED,
     Call,
@@ -27,6 +28,7 @@ from warptune_runtime.torch.ops.base import (
     workload_of,
 )
 from warptune_runtime.torch.ops.epilogue import GATES, NO_EPILOGUE, Epilogue, EpilogueKey
+from warptune_schemas.quantisable import LARGEST_CODE, LEAST_ROW_SCALE
 from warptune_schemas.weights import UNIT_ROWS
 from warptune_schemas.workload import Matmul
 
@@ -47,13 +49,13 @@ class Linear(NamedTuple):
     formats: tuple[str, ...] = ()
     """For each weight, if they are quantised, the fields of its own workload but m, as JSON."""
     scales: tuple[Tensor, ...] = ()
-    """The operands that a quantised weight has between itself and its bias."""
-    original: Tensor | None = None
-    """The tensor of torchao's from which the weight was prepared, and which PyTorch can multiply."""
+    """The operands that each quantised weight has between itself and its bias."""
+    originals: tuple[Tensor, ...] = ()
+    """The tensors of torchao's from which the weights come, and which PyTorch can multiply."""
 
     @property
     def is_required(self) -> bool:
-        return bool(self.formats) and self.original is None
+        return bool(self.formats) and not self.originals
 
     def tensors(self) -> Sequence[Tensor | None]:
         if (epilogue := self.epilogue) is NO_EPILOGUE:
@@ -61,11 +63,11 @@ class Linear(NamedTuple):
         return self.x, *self.weights, *self.biases, *epilogue.norm, epilogue.addend
 
     def signature(self) -> Hashable:
-        x, weights, biases, is_kn, epilogue, gate, formats, _, original = self
+        x, weights, biases, is_kn, epilogue, gate, formats, _, originals = self
         weight = weights[0]
         return (
-            x.shape, x.dtype, x.device, weight.shape, weight.stride(), biases[0] is None, is_kn, gate, formats,
-            original is None, epilogue is NO_EPILOGUE or epilogue.signature(),
+            x.shape, x.dtype, x.device, weight.shape, weight.stride(), biases[0] is None, is_kn, gate,
+            formats, not originals, epilogue is NO_EPILOGUE or epilogue.signature(),
             len(weights) == 1 or tuple([(each.shape, bias is None) for each, bias in zip(weights, biases)]),  # noqa: B905
         )  # fmt: skip
 
@@ -82,6 +84,8 @@ class Linear(NamedTuple):
         parts, fields = self._quantised_fields() if self.formats else self._plain_fields()
         if x.shape[-1] != fields["k"]:
             raise NoPlanError(MISMATCHED)
+        if epilogue.norm and fields.get("quantise_from"):
+            raise NoPlanError("a kernel of 8 bits cannot read a normalisation's statistics in 16 bits")
         n, steps, has_bias = sum(parts), fields["epilogue"], tuple(each is not None for each in self.biases)
         shape = (*x.shape[:-1], n // 2 if self.gate else n)
         if len(parts) > 1 or self.gate:
@@ -119,20 +123,24 @@ class Linear(NamedTuple):
 
     def _quantised_fields(self) -> tuple[tuple[int, ...], dict[str, Any]]:
         first, *others = formats = [json.loads(each) for each in self.formats]
-        # Each part has scales of its own, where a kernel takes one set.
-        if others and (self.scales or any(each | {"n": first["n"]} != first for each in others)):
+        # A kernel takes one set of scales, and only those with a value for each column can be concatenated.
+        can_join = not self.scales or (len(self.scales) == len(formats) and "scale" in first["epilogue"])
+        if others and (not can_join or any(each | {"n": first["n"]} != first for each in others)):
             raise NoPlanError(_NOT_JOINABLE)
         return tuple(each["n"] for each in formats), first
 
     def unfused(self) -> Sequence[Call]:
         alone = self._replace(epilogue=NO_EPILOGUE, gate=None)
+        if len(self.weights) == 1:
+            return [alone]
+        own = ("weights", "biases", "formats", "scales", "originals")
         return [
-            alone._replace(weights=(weight,), biases=(self.biases[at],), formats=self.formats[at : at + 1])
-            for at, weight in enumerate(self.weights)
+            alone._replace(**{name: getattr(self, name)[at : at + 1] for name in own})
+            for at in range(len(self.weights))
         ]
 
     def on_pytorch(self) -> Tensor:
-        x, weights = self.x, self.weights if self.original is None else (self.original,)
+        x, weights = self.x, self.originals or self.weights
         if self.is_kn:
             out = x @ weights[0] if self.biases[0] is None else torch.addmm(self.biases[0], x, weights[0])
             return self.epilogue.on_pytorch(out)
@@ -195,6 +203,9 @@ class LinearKey(EpilogueKey):
         ]
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+        if self.workload.quantise_from:
+            result = self._in_8_bits(inputs)
+            return result if out is None else out.copy_(result)
         workload, (x, *rest), biases = self.workload, inputs, self._biases(inputs)
         weights = [each.t() if workload.b_layout == "kn" else each for each in rest[: len(biases)]]
         if workload.steps in ((), ("bias",), ("residual",)):
@@ -211,6 +222,21 @@ class LinearKey(EpilogueKey):
         result = Linear(x, tuple(weights), tuple(biases), False, self.epilogue_of(inputs), gate).on_pytorch()
         return result if out is None else out.copy_(result)
 
+    def _in_8_bits(self, inputs: Sequence[Tensor]) -> Tensor:
+        """For torchao's layers, at a size that a graph's kernel does not serve. bfloat16 holds every code."""
+        workload, count = self.workload, len(self.workload.parts) or 1
+        x, weights, (scales, *rest) = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
+        largest = x.float().abs().amax(-1, keepdim=True)
+        row_scales = (largest / LARGEST_CODE[workload.dtype]).clamp(min=LEAST_ROW_SCALE)
+        codes = x / row_scales
+        codes = (codes.round() if workload.dtype == "int8" else codes.to(weights[0].dtype)).bfloat16()
+        out = torch.cat([codes @ each.bfloat16().T for each in weights], dim=1) * row_scales * scales
+        if "bias" in workload.steps:
+            out += torch.cat(rest[:count])
+        if workload.gated:
+            return GATES[workload.steps[-1]](*out.chunk(2, dim=-1)).to(x.dtype)
+        return self.epilogue_of(inputs).on_pytorch(out).to(x.dtype)
+
 
 @dataclass
 class LinearPlan(Plan):
@@ -219,7 +245,12 @@ class LinearPlan(Plan):
     """Whether the epilogue's addend is a vector, which the kernel takes as its bias."""
 
     def run(self, call: Linear, runner: Runner) -> Tensor:  # type: ignore[override]
-        x, weights, biases, _, epilogue, _, _, scales, _ = call
+        x, weights, biases, _, epilogue, _, _, scales, originals = call
+        if scales and len(weights) > 1:
+            scales = (torch.cat(scales),)
+        if originals and scales:
+            # A kernel of 8 bits adds its bias in float32.
+            biases = tuple(None if each is None else each.float() for each in biases)
         inputs = [runner.rows(x), *([weights[0].t()] if self.transposes_weight else weights), *scales]
         for bias in biases:
             if bias is not None:
@@ -232,11 +263,16 @@ class LinearPlan(Plan):
         return runner(inputs, self.shape)
 
     def rival(self, call: Linear) -> Rival | None:  # type: ignore[override]
-        return None if call.original is None else partial(_contest_with_torchao, call)
+        can_run = call.originals and not isinstance(call.x, private.FakeTensor)
+        return partial(_contest_with_torchao, call) if can_run else None
 
 
 def _contest_with_torchao(
     call: Linear, runner: Runner, size: int
 ) -> tuple[Callable[[], object], Callable[[], object]]:
     sample = call._replace(x=call.x.new_ones(size, call.x.shape[-1]))
+    if (addend := call.epilogue.addend) is not None:
+        sample = sample._replace(
+            epilogue=call.epilogue._replace(addend=addend.new_ones(size, addend.shape[-1]))
+        )
     return sample.on_pytorch, partial(sample.plans()[0].run, sample, runner)

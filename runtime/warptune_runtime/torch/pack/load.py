@@ -27,6 +27,7 @@ from warptune_schemas.weights import LAYOUT_VERSION
 from warptune_schemas.workload import Conv2d, Matmul
 
 FilePath = str | os.PathLike[str]
+_WIDENED = "; if it was made with widen_activations=True, pass that to load_checkpoint too"
 
 
 def load_pack(
@@ -74,7 +75,7 @@ def _needs_block(choice: Choice) -> bool:
 def _is_fused(choice: Choice) -> bool:
     workload = choice.kernel.workload
     return isinstance(workload, Conv2d) or (
-        isinstance(workload, Matmul) and not {"bias", "tensor_scale"}.issuperset(workload.steps)
+        isinstance(workload, Matmul) and not {"bias", "scale", "tensor_scale"}.issuperset(workload.steps)
     )
 
 
@@ -93,7 +94,7 @@ def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
     elif torchao.is_torchao(weight):
         fits = (
             isinstance(workload, Matmul)
-            and bool(workload.weights)
+            and bool(workload.weights or workload.quantises_rows)
             and (workload.n, workload.k) == weight.shape
         )
     else:
@@ -103,6 +104,7 @@ def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
         )
     # Autocast may convert a float32 weight.
     has_dtype = weight.dtype == torch.float32 or dtype_name(weight.dtype) in (workload.dtype, taken[0].dtype)
+    has_dtype |= torchao.is_torchao(weight) and dtype_name(weight.dtype) == choice.kernel.arguments[0].dtype
     return fits and has_dtype and runs_on(choice.kernel, weight.device)
 
 
@@ -112,8 +114,10 @@ def _decisions(
     """Raises `PackError` if the pack is of no use to the model, or leaves a layer that cannot run."""
     for name, layer in quantised_layers(model).items():
         if (choice := table.route(layer.key(), layer.prepared.device).choice_at(None)) is None:
+            is_widened = any(each.kernel.workload.weights for each in source.choices)
+            hint = _WIDENED * (is_widened and bool(layer.fields.get("quantise_from")))
             raise PackError(
-                f"{source.path} has no kernel for {name}, which is the quantised {layer.key().workload}"
+                f"{source.path} has no kernel for {name}, which is the quantised {layer.key().workload}{hint}"
             )
         yield decision_for(name, choice, is_required=True)
     if not any(fitting.values()) and not os.environ.get(record.VARIABLE):

@@ -12,6 +12,7 @@ from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.ops.base import Call, NoPlanError, Plan
 from warptune_runtime.torch.passes.graph import modes_of, name_of_layer, value_of, values_of
+from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 AxisOrder = tuple[int, ...] | None
 
@@ -58,7 +59,7 @@ class Resolver:
         if not all(isinstance(result, private.FakeTensor) for result in results):
             raise NoPlanError("an operand is of a tensor subclass, or inside a torch.func transform")
         with modes_of(match.nodes[0], max(results, key=lambda result: result.requires_grad)):
-            call: Call = values_of(match.call)
+            call = unwrapped(values_of(match.call))
             if (reason := obstacle(call.tensors())) and not call.is_required:
                 raise NoPlanError(reason)
             return (call := call.autocast()), *self.table.resolve(call, self.any_size)

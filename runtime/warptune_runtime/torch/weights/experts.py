@@ -15,7 +15,8 @@ from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 _STEPS = ("scale", "bias")
 _BEFORE_IDS = ("prepared", "down_prepared", "block_scales", "down_block_scales")
-_AFTER_IDS = (*_STEPS, *(f"down_{step}" for step in _STEPS))
+_VECTORS = ("input_scale", *_STEPS)
+_AFTER_IDS = (*_VECTORS, *(f"down_{name}" for name in _VECTORS))
 
 
 class Projection(NamedTuple):
@@ -74,7 +75,7 @@ class QuantisedExperts(QuantisedLayer):
         names = [f"held_{name}" if at else "prepared" for at, name in enumerate(operands)]
         for name, tensor in zip([*names, "order"], [*operands.values(), None], strict=True):
             layer.register_buffer(name, tensor)
-        count = 4 if "block_scale" in fields else 2
+        count = 4 if fields.get("block_scale") else 2
         layer._operands = [names[:count], names[count:]]
         return layer
 
@@ -91,10 +92,11 @@ class QuantisedExperts(QuantisedLayer):
         weights, bias = projection
         try:
             held = None if bias is None else weights.held_bias(bias, dtype)
-            parts = weights.prepared(dtype), weights.block_scales(), weights.tensor_scale, held
+            fixed = None if weights.input_scale is None else weights.input_scale[0]
+            parts = weights.prepared(dtype), weights.block_scales(), fixed, weights.output_scales(), held
         except ValueError as error:
             raise ValueError(f"expert {at}: {error}") from None
-        for name, part in zip(("prepared", "block_scales", *_STEPS), parts, strict=True):
+        for name, part in zip(("prepared", "block_scales", *_VECTORS), parts, strict=True):
             if at == 0:
                 stacks[prefix + name] = None if part is None else part.new_empty(count, *part.shape)
             stack = stacks[prefix + name]

@@ -16,6 +16,12 @@ from warptune_runtime.torch.ops.functions import OWN_LAYERS
 from warptune_runtime.torch.ops.linear import LinearKey
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
+_NO_MATRIX = "a quantised layer holds no weight matrix"
+
+
+class _NoMatrixError(ArgumentError, AttributeError):
+    """It is an `AttributeError` too, so that `hasattr` still works on a weight."""
+
 
 class _Weight(NamedTuple):
     """What models ask of a layer's weight in order to convert its input."""
@@ -26,7 +32,13 @@ class _Weight(NamedTuple):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., object], *_: object) -> None:
-        raise ArgumentError(f"a quantised layer holds no weight matrix to pass to {func.__name__}")
+        raise ArgumentError(f"{_NO_MATRIX} to pass to {func.__name__}")
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NoMatrixError(
+            f"{_NO_MATRIX}, so there is no weight.{name}. An adapter cannot be merged into it or read it: "
+            "use a plain LoRA adapter, and leave it unmerged"
+        )
 
 
 class QuantisedLayer(nn.Module):
@@ -38,7 +50,7 @@ class QuantisedLayer(nn.Module):
 
     def __init__(self, fields: dict[str, Any], dtype: torch.dtype) -> None:
         """`fields` are its workload's but for m."""
-        super().__init__()
+        nn.Module.__init__(self)  # `nn.Linear` would allocate a weight.
         self.fields, self.dtype = fields, dtype
         self.attach(None, "")
         self.eval()
@@ -90,18 +102,20 @@ def linear_operands(
 
     Raises `ValueError` for weights that no kernel takes.
     """
-    (n, k), factor = weights.codes.shape, weights.tensor_scale
-    steps = ["tensor_scale"] * (factor is not None) + ["bias"] * (bias is not None)
+    (n, k), factor = weights.codes.shape, weights.output_scales()
+    scale = "scale" if weights.in_rows else "tensor_scale"
+    steps = [scale] * (factor is not None) + ["bias"] * (bias is not None)
     return {"op": "matmul", "n": n, "k": k, **weights.fields(dtype), "epilogue": steps}, {
         "prepared": weights.prepared(dtype),
         "block_scales": weights.block_scales(),
-        "tensor_scale": None if factor is None else factor.to(weights.codes.device).float().reshape(1),
+        "input_scale": weights.input_scale,
+        scale: None if factor is None else factor.to(weights.codes.device).float().flatten(),
         "bias": None if bias is None else weights.held_bias(bias, dtype),
     }
 
 
-class QuantisedLinear(QuantisedLayer):
-    """`x @ weight.T + bias`."""
+class QuantisedLinear(QuantisedLayer, nn.Linear):
+    """`x @ weight.T + bias`. It is an `nn.Linear` because peft wraps only the classes that it knows."""
 
     def __init__(self, weights: QuantisedWeights, bias: Tensor | None, dtype: torch.dtype) -> None:
         """Raises `ValueError` for weights that no kernel takes."""

@@ -25,6 +25,14 @@ class QuantisedWeights(NamedTuple):
     tensor_scale: torch.Tensor | None = None
     in_blocks: bool = False
     """Whether a scale covers 128 rows too, and the activations are quantised to fp8 in runs of 128."""
+    in_rows: bool = False
+    """Whether each row of the activations is quantised to `weight_dtype`."""
+    input_scale: torch.Tensor | None = None
+    """With `in_rows`, a fixed scale for the activations."""
+
+    @property
+    def runs_in_8_bits(self) -> bool:
+        return self.in_blocks or self.in_rows
 
     def dequantised(self) -> torch.Tensor:
         """Returns the [n, k] weights in float32."""
@@ -50,12 +58,15 @@ class QuantisedWeights(NamedTuple):
         name = str(dtype).removeprefix("torch.")
         if self.in_blocks:
             return {"dtype": FP8, "block_scale": SCALE_BLOCK, "quantise_from": name, "out_dtype": name}
+        if self.in_rows:
+            types = {"dtype": self.weight_dtype, "quantise_from": name, "out_dtype": name}
+            return types | {"fixed_scale": self.input_scale is not None}
         return {"dtype": name, "weight_dtype": self.weight_dtype, "group_size": self.group_size}
 
     def prepared(self, dtype: torch.dtype) -> torch.Tensor:
         """Raises `ValueError` for weights that no kernel takes."""
-        if self.in_blocks:
-            if (self.codes.view(torch.uint8) & 127 == 127).any():
+        if self.runs_in_8_bits:
+            if self.weight_dtype == FP8 and (self.codes.view(torch.uint8) & 127 == 127).any():
                 raise ValueError("one of its codes is NaN")
             return _aligned(self.codes, self.codes.dtype)
         n, k = self.codes.shape
@@ -76,14 +87,24 @@ class QuantisedWeights(NamedTuple):
         return prepared
 
     def block_scales(self) -> torch.Tensor | None:
-        if not self.in_blocks:
-            return None
-        if not (scales := _aligned(self.scales, torch.float32)).isfinite().all():
-            raise ValueError("one of its scales is not finite")
-        return scales
+        return _finite(self.scales) if self.in_blocks else None
+
+    def output_scales(self) -> torch.Tensor | None:
+        """Returns what multiplies the sums: with `in_rows` a value for each row, and else `tensor_scale`."""
+        if not self.in_rows:
+            return self.tensor_scale
+        return _finite(
+            self.scales.float().flatten() * (1 if self.tensor_scale is None else self.tensor_scale)
+        )
 
     def held_bias(self, bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return _aligned(bias.detach().to(self.codes.device), torch.float32 if self.in_blocks else dtype)
+        return _aligned(bias.detach().to(self.codes.device), torch.float32 if self.runs_in_8_bits else dtype)
+
+
+def _finite(scales: torch.Tensor) -> torch.Tensor:
+    if not (scales := _aligned(scales, torch.float32)).isfinite().all():
+        raise ValueError("one of its scales is not finite")
+    return scales
 
 
 def _aligned(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

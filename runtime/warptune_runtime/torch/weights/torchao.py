@@ -16,19 +16,18 @@ from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.weights.checkpoints.codes import check_group, integers
 from warptune_runtime.torch.weights.linear import linear_operands
 from warptune_runtime.torch.weights.matrix import QuantisedWeights
+from warptune_runtime.torch.weights.torchao_dynamic import format_of, is_dynamic, on_codes, stays
+from warptune_runtime.torch.weights.torchao_dynamic import is_torchao as is_torchao
 
-IN_A_GRAPH = "torchao's weights stay with torchao in a graph, which would not notice a change to them"
+IN_A_GRAPH = "torchao's weight-only layers stay in a graph, which would not notice a change to their weights"
 _PLAIN_CODES = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
 _FLOAT_OFFSETS = ("Int4Tensor", "Int4TilePackedTo4dTensor", "Int4OpaqueTensor")
+_IN_4_BITS = ("torch.int1", "torch.int2", "torch.int3", "torch.int4")
 _OFFSETS = "adds a floating-point offset to each group, and the kernels take only whole zero points"
 _ON_ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
 
 
 _stamps: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
-
-
-def is_torchao(weight: object) -> bool:
-    return type(weight).__module__.startswith("torchao.")
 
 
 def _stamp(tensor: Tensor | None) -> object:
@@ -66,6 +65,8 @@ class PreparedWeight:
 
     def call(self, x: Tensor, weight: Any, bias: Tensor | None) -> Linear:
         """Raises `NoPlanError` if the layer stays with torchao."""
+        if is_dynamic(weight):
+            return on_codes(Linear(x, (weight,), (bias,)))
         _check_kind(weight)
         if x.dtype != weight.dtype or x.device != weight.device or private.autocast_enabled():
             raise NoPlanError(
@@ -78,7 +79,7 @@ class PreparedWeight:
             self._formats = (json.dumps(self._latest.fields),)
         if isinstance(prepared := self._latest.weight, str):
             raise NoPlanError(prepared)
-        return Linear(x, (prepared,), (bias,), formats=self._formats, original=weight)
+        return Linear(x, (prepared,), (bias,), formats=self._formats, originals=(weight,))
 
 
 def _state_of(weight: Any, bias: Tensor | None) -> object:
@@ -97,7 +98,7 @@ def _prepare(weight: Any, bias: Tensor | None) -> _Prepared:
         with torch.no_grad():
             fields, operands = linear_operands(_read(weight), bias, weight.dtype)
     except ValueError as error:
-        return _Prepared(_state_of(weight, bias), {}, _stays(weight, error))
+        return _Prepared(_state_of(weight, bias), {}, stays(weight, error))
     assert operands["prepared"] is not None
     # Some ops ask for write access in order to read, so the stamps are taken afterwards.
     return _Prepared(_state_of(weight, bias), fields, operands["prepared"])
@@ -106,14 +107,12 @@ def _prepare(weight: Any, bias: Tensor | None) -> _Prepared:
 def fields_of(weight: Any, bias: Tensor | None) -> dict[str, Any] | None:
     """Those of the layer's workload but m, or None if it stays with torchao."""
     try:
+        if is_dynamic(weight):
+            return dict(json.loads(format_of(weight, bias)))
         _check_kind(weight)
         return _prepare(weight, bias).fields or None
     except NoPlanError:
         return None
-
-
-def _stays(weight: Tensor, cause: object) -> str:
-    return f"torchao's {type(weight).__name__} stays: {cause}"
 
 
 def _check_kind(weight: Any) -> None:
@@ -121,7 +120,7 @@ def _check_kind(weight: Any) -> None:
     if kind in _FLOAT_OFFSETS:
         cause = f"it {_OFFSETS}; IntxWeightOnlyConfig(torch.int4) has those"
     elif kind not in _PLAIN_CODES:
-        cause = f"only {' and '.join(_PLAIN_CODES)} are taken over"
+        cause = f"only {' and '.join(_PLAIN_CODES)} are taken over, and Float8Tensor with dynamic activations"
     elif any(getattr(weight, name, None) is not None for name in _ON_ACTIVATIONS):
         cause = "it quantises or scales its activations too"
     elif weight.dtype not in (torch.float16, torch.bfloat16):
@@ -130,20 +129,18 @@ def _check_kind(weight: Any) -> None:
         cause = f"it is on {weight.device.type}"
     else:
         return
-    raise NoPlanError(_stays(weight, cause))
+    raise NoPlanError(stays(weight, cause))
 
 
 def _read(weight: Any) -> QuantisedWeights:
     (n, k), (height, width) = weight.shape, weight.block_size
-    bits = (
-        4 if getattr(weight, "target_dtype", None) in (torch.int1, torch.int2, torch.int3, torch.int4) else 8
-    )
+    bits = 4 if str(getattr(weight, "target_dtype", None)) in _IN_4_BITS else 8
 
     def by_row(values: Tensor) -> Tensor:
         return values.reshape(n // height, -1).repeat_interleave(height, dim=0)
 
     def unsigned(values: Tensor) -> Tensor:
-        return values.to(torch.int8).view(torch.uint8) + 2 ** (bits - 1)
+        return values.to(torch.int8).view(torch.uint8) + (1 << bits - 1)
 
     zeros = weight.zero_point
     if zeros is not None and not torch.equal(zeros, zeros.to(torch.int8).to(zeros.dtype)):

@@ -25,7 +25,7 @@ class Common(NamedTuple):
     @classmethod
     def of(cls, formats: Collection[tuple[Format, int]]) -> "Common":
         """Takes each projection's format and its number of inputs."""
-        kinds = {each.weight_dtype + " in blocks" * each.in_blocks for each, _ in formats}
+        kinds = {_kind(each) for each, _ in formats}
         if len({kind.removeprefix("u") for kind in kinds}) > 1:
             raise ValueError(f"its experts mix {' and '.join(sorted(kinds))}, which is not supported")
         is_fixed = any(each.in_blocks or each.weight_dtype.endswith("fp4") for each, _ in formats)
@@ -48,6 +48,12 @@ class Common(NamedTuple):
             own_zeros = None if weights.zeros is None else weights.zeros[:, groups]
             weights = weights._replace(group_size=size, scales=weights.scales[:, groups], zeros=own_zeros)
         return weights
+
+
+def _kind(form: Format) -> str:
+    if form.in_rows:
+        return f"{form.weight_dtype} with {'fixed' if form.input_scale else 'dynamic'} input scales"
+    return form.weight_dtype + " in blocks" * form.in_blocks
 
 
 def _by_rows(projections: Sequence[Projection], change: Callable[..., torch.Tensor]) -> Projection:
@@ -85,7 +91,11 @@ def joined(gate: Projection, up: Projection, down: Projection) -> tuple[Projecti
         # The gated rows must start a block. Features whose weights are all zero add nothing.
         gate, up = (_padded(each, (0, 0, 0, extra)) for each in (gate, up))
         down = _padded(down, (0, extra, 0, 0))
-    return _by_rows([gate, up], lambda *tensors: torch.cat(tensors)), down
+    weights, bias = _by_rows([gate, up], lambda *tensors: torch.cat(tensors))
+    if weights.input_scale is not None and up.weights.input_scale is not None:
+        # They share an input, so calibration gives them one scale. If not, the larger clips neither's range.
+        weights = weights._replace(input_scale=weights.input_scale.maximum(up.weights.input_scale))
+    return Projection(weights, bias), down
 
 
 def _padded(projection: Projection, margins: tuple[int, int, int, int]) -> Projection:

@@ -11,7 +11,7 @@ import torch
 
 from warptune_runtime.torch.weights.checkpoints.codes import unpack
 from warptune_runtime.torch.weights.matrix import FP8, QuantisedWeights
-from warptune_schemas.quantisable import SCALE_BLOCK
+from warptune_schemas.quantisable import LARGEST_CODE, SCALE_BLOCK
 
 Shape = tuple[int, ...]
 Tensors = dict[str, torch.Tensor]
@@ -76,6 +76,26 @@ class Format:
         return own == (FP8, SCALE_BLOCK, SCALE_BLOCK, Activations(FP8, "group", SCALE_BLOCK))
 
     @property
+    def in_rows(self) -> bool:
+        """Whether both operands have 8 bits and at most a scale for each row, which the kernels also run.
+
+        A scale that would be computed for the whole input is computed for each token, which is finer.
+        """
+        inputs = self.activations
+        if inputs is None or inputs.per == "group" or self.group_size:
+            return False
+        return inputs.dtype == self.weight_dtype and inputs.dtype in LARGEST_CODE
+
+    @property
+    def runs_in_8_bits(self) -> bool:
+        return self.in_blocks or self.in_rows
+
+    @property
+    def input_scale(self) -> str | None:
+        """The tensor that holds the fixed scale of its input, if it has one."""
+        return self.activations.scale if self.activations else None
+
+    @property
     def bits(self) -> int:
         return 4 if self.weight_dtype.endswith("4") else 8
 
@@ -87,8 +107,8 @@ class Format:
     def tensors(self, n: int, k: int) -> dict[str, Spec]:
         """Returns the tensors of a layer with n outputs and k inputs, apart from its bias."""
         specs = self._weight_tensors(n, k)
-        if self.activations and self.activations.scale:
-            specs[self.activations.scale] = Spec(FLOATS, SCALAR)
+        if self.input_scale:
+            specs[self.input_scale] = Spec(FLOATS, SCALAR)
         return specs
 
     def _weight_tensors(self, n: int, k: int) -> dict[str, Spec]:

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from warptune_runtime.errors import CheckpointError
+from warptune_runtime.torch.weights.adapters import refuse_adapters_of_experts
 from warptune_runtime.torch.weights.checkpoints import quantiser
 from warptune_runtime.torch.weights.checkpoints.config import (
     activations_dtype,
@@ -36,7 +37,7 @@ _HUB_OPTIONS = (
     "force_download",
     "proxies",
 )
-_FIRST_WITH_FP8 = (8, 9)
+FIRST_WITH_FP8 = (8, 9)
 _SIGNS_OF_QUANTISING = (
     ".qweight", ".qzeros", ".g_idx", ".scales", ".scale", "_scale", "_scale_2", "_scale_inv", "_zero_point",
     ".weight_packed", "_blocks", ".qscale_weight",
@@ -68,8 +69,9 @@ def load(
     if scheme:
         for config in (model.config, model.config.get_text_config(decoder=True)):
             config.quantization_config = dict(scheme.settings)
-        widens = widen_activations or (any(each.in_blocks for each in scheme.formats) and _lacks_fp8(model))
+        widens = widen_activations or (scheme.multiplies_in_fp8 and _lacks_fp8(model))
         quantiser.load_layers(model, Reader(dtype, widens, has_activations))
+        refuse_adapters_of_experts(model)
     return model
 
 
@@ -164,7 +166,7 @@ def _check_placement(device_map: object) -> None:
 
 def _lacks_fp8(model: nn.Module) -> bool:
     for device in {each.device for each in (*model.parameters(), *model.buffers()) if each.is_cuda}:
-        if torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+        if torch.cuda.get_device_capability(device) < FIRST_WITH_FP8:
             warnings.warn(f"{device} cannot multiply in fp8, so activations stay in 16 bits", stacklevel=5)
             return True
     return False

@@ -7,6 +7,7 @@ import torch
 
 from warptune_runtime.torch.weights.checkpoints.formats import FLOATS, Format, Spec, Tensors
 from warptune_runtime.torch.weights.experts import Projection
+from warptune_schemas.quantisable import GREATEST_FIXED_SCALE, LEAST_ROW_SCALE
 
 OF_ACTIVATIONS = frozenset(
     f"{side}_{part}"
@@ -26,7 +27,7 @@ class Reader:
 
     def as_run(self, stored: Format) -> Format:
         """Returns the format without the quantised activations that will stay in 16 bits."""
-        return stored if stored.in_blocks and not self.widens else replace(stored, activations=None)
+        return stored if stored.runs_in_8_bits and not self.widens else replace(stored, activations=None)
 
     def read(self, stored: Format, tensors: Tensors, n: int, k: int, has_bias: bool) -> Projection:
         form = self.as_run(stored)
@@ -37,7 +38,10 @@ class Reader:
             raise ValueError(f"its bias is not finite in {self.dtype}")
         if not has_bias and bias is not None and not bias.any():
             bias = None  # AutoGPTQ gave every layer one.
-        return Projection(form.decode(tensors, n, k), bias)
+        weights = form.decode(tensors, n, k)
+        if form.in_rows:
+            weights = weights._replace(in_rows=True, input_scale=_input_scale(form, tensors))
+        return Projection(weights, bias)
 
     def _checked(self, tensors: Tensors, specs: Mapping[str, Spec], n: int, k: int) -> Tensors:
         for name, spec in specs.items():
@@ -54,6 +58,19 @@ class Reader:
             elif not (self.has_activations and name in OF_ACTIVATIONS):
                 raise ValueError(f"its {name} is not supported")
         return tensors
+
+
+def _input_scale(form: Format, tensors: Tensors) -> torch.Tensor | None:
+    if form.input_scale is None:
+        return None
+    if "input_zero_point" in tensors and tensors["input_zero_point"].float().any():
+        raise ValueError("the config says that its input is symmetric, but it has an input_zero_point")
+    scale = tensors[form.input_scale].float().reshape(1)
+    if not LEAST_ROW_SCALE <= float(scale) <= GREATEST_FIXED_SCALE:
+        raise ValueError(
+            f"its {form.input_scale} is {float(scale):g}; widen_activations=True runs it without one"
+        )
+    return scale
 
 
 def _renamed(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:

@@ -10,6 +10,7 @@ from typing import Any
 
 from warptune_runtime.torch.weights.checkpoints.formats import FP4, Format
 from warptune_runtime.torch.weights.checkpoints.settings import malformed
+from warptune_runtime.torch.weights.matrix import FP8
 
 _SUBMODEL = re.compile(r"\b(\w+_)?model\.")
 
@@ -112,12 +113,17 @@ class Scheme:
 
     @property
     def has_activations(self) -> bool:
-        return bool(self.activations or self.always_widened) or any(each.in_blocks for each in self.formats)
+        is_any_run = any(each.runs_in_8_bits for each in self.formats)
+        return is_any_run or bool(self.activations or self.always_widened)
+
+    @property
+    def multiplies_in_fp8(self) -> bool:
+        return any(each.runs_in_8_bits and each.weight_dtype == FP8 for each in self.formats)
 
     @property
     def activations(self) -> str | None:
         """What the checkpoint quantises as it runs and no kernel does. It needs `widen_activations`."""
-        inputs = (each.activations for each in self.formats if not each.in_blocks)
+        inputs = (each.activations for each in self.formats if not each.runs_in_8_bits)
         labels = {each.label for each in inputs if each and each.dtype != FP4}
         return " and ".join(sorted(labels.union(self.other_activations))) or None
 
