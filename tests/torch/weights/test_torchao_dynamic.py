@@ -1,5 +1,7 @@
 """torchao's layers that quantise their input at each call."""
 
+import warnings
+
 import pytest
 import torch
 from tests.torch.helpers import OPTIONS, coverage, optimize, twin_of
@@ -10,7 +12,7 @@ from torch.nn import functional
 import warptune
 from warptune_runtime.torch import load_pack, save_pack
 from warptune_runtime.torch.dispatch.report import difference
-from warptune_runtime.torch.frontends.backend import compiled_choices
+from warptune_runtime.torch.frontends.backend import compiled_choices, compiled_report
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -43,6 +45,8 @@ def tolerance(name):
 
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_optimize_and_a_pack_take_them_over(name, tmp_path):
+    if name == "fp8" and torch.__version__ < "2.14":
+        pytest.skip("this PyTorch cannot scale fp8 by rows on a CPU, so torchao cannot run the example")
     model, x = dynamic_block(DYNAMIC[name])
     fast = optimize(model, x, max_rows=8, strict=True)
     assert difference(fast.q(x), Exact(model.q)(x)) < 4e-3
@@ -97,8 +101,30 @@ def test_the_backend_joins_them_and_pytorch_runs_the_sizes_beyond_max_rows(name)
         {"bias", "swiglu"} if "-" not in name else set()
     )
     more = torch.cat([x, -x, 2 * x])
-    with pytest.warns(warptune.torch.MissWarning, match="max_rows"):
+    too_large = "the call has more rows than max_rows"
+    before = compiled_report().coverage()["missed"].get(too_large, 0)
+    with warnings.catch_warnings(action="ignore", category=warptune.torch.MissWarning):
         assert difference(compiled(more), exact(model)(more)) < tolerance(name)
+    assert compiled_report().coverage()["missed"][too_large] == before + 6
+
+
+def test_a_compiled_models_pack_and_an_exported_program_serve_them(tmp_path):
+    model, x = dynamic_block(DYNAMIC["fp8-tensor"])
+    compiled = torch.compile(model, backend="warptune", options=OPTIONS)
+    expected, path = compiled(x), tmp_path / "model.pack"
+    options = {"pack": save_pack(compiled, path), "strict": True, "quiet": True}
+    assert torch.equal(torch.compile(model, backend="warptune", options=options)(x), expected)
+    fast = optimize(model, x)
+    program = load_pack(torch.export.export(fast, (x,)), save_pack(fast, path), strict=True)
+    assert difference(program(x), exact(model)(x)) < tolerance("fp8") and coverage(fast)["served"] >= 6
+
+
+@pytest.mark.parametrize("setting", ["autocast", "freezing"])
+def test_the_backend_serves_them_under_autocast_and_freezing(setting):
+    model, x = dynamic_block(DYNAMIC["int8"])
+    options = OPTIONS | {"strict": True, "freezing": setting == "freezing"}
+    with torch.autocast("cpu", enabled=setting == "autocast"):
+        assert difference(torch.compile(model, backend="warptune", options=options)(x), model(x)) < 0.06
 
 
 def test_a_fused_layer_is_timed_beside_torchao():

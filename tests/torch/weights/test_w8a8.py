@@ -20,6 +20,7 @@ from torch import nn
 
 import warptune
 from warptune.torch import CheckpointError
+from warptune.torch.meta_model import _build
 from warptune_runtime.torch import PackError, load_checkpoint, load_pack, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.frontends.backend import compiled_choices
@@ -122,6 +123,13 @@ def test_a_pack_is_tuned_from_a_config_with_fixed_scales(tmp_path, command):
     assert ran.status == 0 and all(layer["swapped"] for layer in json.loads(ran.out)["layers"])
     model = load_pack(tmp_path, tmp_path / "pack", strict=True)
     assert torch.equal(model(IDS).logits, load(tmp_path)(IDS).logits)
+
+
+@pytest.mark.parametrize(("arch", "is_widened"), [("sm_80", True), ("sm_89", False), ("sm_90a", False)])
+def test_a_pack_for_a_card_without_fp8_has_widened_layers(written, arch, is_widened):  # noqa: F811
+    fields, notices = json.loads((written("ct-fp8") / "config.json").read_text()), []
+    workload = _build(fields, torch.float16, arch, notices).get_submodule(UP).key().workload
+    assert bool(workload.weights) == is_widened == any("cannot multiply in fp8" in each for each in notices)
 
 
 class Fusable(nn.Module):
