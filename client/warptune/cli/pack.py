@@ -68,8 +68,10 @@ def tune_pack(
 
     earlier_pack(path)  # Refuses before the tuning what would be refused after it.
     job = budget.options()
-    if not (job.arch or job.device or server or os.environ.get("WARPTUNE_SERVER") or local_gpus()):
-        job = job.model_copy(update={"arch": "cpu"})
+    if not (job.arch or job.device or server or os.environ.get("WARPTUNE_SERVER")):
+        # The architecture decides whether an FP8 checkpoint's activations are quantised.
+        archs = {gpu.arch for gpu in local_gpus()} or {"cpu"}
+        job = job.model_copy(update={"arch": archs.pop() if len(archs) == 1 else None})
     options = Options.parse(
         max_rows=packing.max_rows, min_speedup=1.0 if packing.min_speedup is None else packing.min_speedup,
         batch_invariant=bool(selection.batch_invariant),

@@ -92,6 +92,9 @@ def tune_config(
             _try(model, examples[0])
     except ValueError as error:
         raise InputFileError(f"{source}: {error}") from None
+    # Dynamo cannot trace a cache's first, empty tensor on the meta device, and no layer depends on the cache.
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        config.use_cache = False
     compiled = _survey_backend(model, examples, table, notices)
     for notice in notices:
         say(f"note: {notice}")

@@ -27,11 +27,13 @@ def test_a_quantised_models_pack_serves_its_checkpoint_and_its_program(written, 
     folder, x = written("gptq-zeros-desc-act"), torch.ones(2, 3, dtype=torch.long)
     tuned = load(folder)
     path = save_pack(tuned, tmp_path / "model.pack")
+    expected = tuned(x).logits
     for given in (folder, load_checkpoint(folder, device="cpu"), tuned):
         fast = load_pack(given, path, strict=True)
-        assert torch.equal(fast(x).logits, tuned(x).logits) and coverage(fast) == {"served": 8, "missed": {}}
+        assert torch.equal(fast(x).logits, expected) and coverage(fast) == {"served": 8, "missed": {}}
     program = load_pack(torch.export.export(fast, (x,), {"use_cache": False}), path)
-    assert torch.equal(program(x, use_cache=False).logits, tuned(x).logits)
+    # In eager the gate is fused, which rounds differently.
+    assert difference(program(x, use_cache=False).logits, expected) < 4e-3
     with pytest.raises(PackError, match=r"no kernel for .*proj, which is the quantised .*weights=int4"):
         load_pack(written("gptq"), path)
 
@@ -50,7 +52,7 @@ def test_the_command_packs_a_quantised_model_from_its_config(written, command, c
     folder, rows = written(case), 16 if case == "gptq-mixed" else 8
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     ran = command(f"tune . --pack model.pack --max-rows {rows} {QUICKLY}")
-    assert ran.status == 0 and "swapped 8 of 8" in ran.out
+    assert ran.status == 0 and "swapped 8 of 8" in ran.out and "cannot be traced" not in ran.err
     model = load_checkpoint(folder, device="cpu")
     error, left = profiled(error_of, load_pack(twin_of(model), tmp_path / "model.pack", strict=True), folder)
     assert left == 0 and error < (5e-2 if case in WITH_ACTIVATIONS else 1e-2)

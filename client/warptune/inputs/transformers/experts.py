@@ -10,8 +10,9 @@ from warptune.inputs.nearest import PERMUTED
 from warptune_runtime.torch.private import is_experts
 from warptune_runtime.torch.weights.checkpoints.modules import expert_layer, is_llama4_experts
 from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.experts import GroupedMatmul
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
-from warptune_schemas.workload import GroupedMatmul, Workload, parse_workload
+from warptune_schemas.workload import Workload, parse_workload
 
 _FORMAT = {"dtype", "out_dtype", "weight_dtype", "block_scale", "quantise_from", "fixed_scale"}
 

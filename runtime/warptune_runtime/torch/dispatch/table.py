@@ -100,7 +100,7 @@ class KernelTable:
                 raise MissError(describe(layer, miss_for(error))) from None
             return self.refuse(layer, miss_for(error))
         size = static_size(plan)
-        if self.survey is not None and size != 0:
+        if self.survey is not None and size != 0 and _is_counted():
             self.survey.note(call, plan, layer)
         can_run = call.is_required and route.choice_at(size) and not call.x.is_meta
         if size == 0 or (self.survey is not None and not can_run):

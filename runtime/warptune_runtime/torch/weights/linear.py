@@ -141,7 +141,7 @@ class QuantisedLinear(QuantisedLayer, nn.Linear):
         self._scales = [name for name in tensors if "scale" in name and tensors[name] is not None]
 
     @property
-    def weight(self) -> _Weight:
+    def weight(self) -> _Weight:  # type: ignore[override]
         return _Weight((self.out_features, self.in_features), self.dtype, self.prepared.device)
 
     def key(self) -> LayerKey:
