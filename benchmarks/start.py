@@ -39,7 +39,8 @@ def start(name: str, backend: str, caches: str, options: argparse.Namespace) -> 
     synchronize()
     before = time.monotonic()
     settings = ours | {"quiet": True} if backend == "warptune" else None
-    case.run(torch.compile(case.model, backend=backend, options=settings, fullgraph=True))
+    model = case.quantised if backend == "warptune" and case.quantised else case.model
+    case.run(torch.compile(model, backend=backend, options=settings, fullgraph=True))
     synchronize()
     return time.monotonic() - before + importing, counters["aot_autograd"]["autograd_cache_hit"]
 
