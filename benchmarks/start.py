@@ -1,4 +1,4 @@
-"""Seconds to a compiled model's first result in a fresh process, with empty compile caches and then with full ones.
+"""Seconds to a compiled model's first result in a fresh process, with empty and then full compile caches.
 
     python -m benchmarks.start NAME ... [--packs FOLDER] [--trials N] [--toy]
 
@@ -67,8 +67,9 @@ def main() -> None:
             both = list(threads.map(partial(starts, name, options), ("inductor", "warptune")))
         theirs, ours = (statistics.median(seconds for seconds, _ in each[1:]) for each in both)
         print(
-            f"{name}: first {both[0][0][0]:.1f} s plain and {both[1][0][0]:.1f} s ours; later {theirs:.2f} s and "
-            f"{ours:.2f} s ({ours / theirs:.2f} times as long), with {both[0][-1][1]} and {both[1][-1][1]} cache hits",
+            f"{name}: first {both[0][0][0]:.1f} s plain and {both[1][0][0]:.1f} s ours;",
+            f"later {theirs:.2f} s and {ours:.2f} s ({ours / theirs:.2f} times as long),",
+            f"with {both[0][-1][1]} and {both[1][-1][1]} cache hits",
             flush=True,
         )
 

@@ -67,7 +67,7 @@ class _Recorder(private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.scope = ["model"]
         self.found: list[tuple[str, Layer | SkipError, _Value]] = []
         self.values = WeakTensorKeyDictionary()

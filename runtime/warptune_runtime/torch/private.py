@@ -70,13 +70,13 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def autocast_copy(weight: Tensor) -> Tensor:
-    """The copy that CUDA's autocast keeps of a weight. The only way to it is an op that autocast casts for."""
+    """The copy that CUDA's autocast keeps of a weight. The way to it is an op that autocast casts for."""
     copy: Tensor = _C._VariableFunctions.einsum("...->...", (weight,))
     return copy
 
 
 def watch_for_writes(tensor: Tensor) -> None:
-    """Make the storage copy-on-write. It has no other owner, so a write ends that state and copies nothing."""
+    """Make the storage copy-on-write. With no other owner, a write ends that state and copies nothing."""
     torch._lazy_clone(tensor)
 
 
@@ -194,7 +194,7 @@ def tracing_with_all_guards(limit: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
-    """Keep this thread's ops out of PyTorch's profiler, which would list those on fake tensors as if they ran."""
+    """Keep this thread's ops out of PyTorch's profiler, which would list fake ones as if they ran."""
     _C._autograd._enable_record_function(False)
     try:
         yield
@@ -210,7 +210,7 @@ def is_compiler_at_work() -> bool:
 
 @contextlib.contextmanager
 def tracing_as_eager() -> Iterator[None]:
-    """Have Dynamo answer no where code asks whether it is being compiled, as some then computes differently."""
+    """Have Dynamo answer no where code asks if it is being compiled, as some then computes otherwise."""
     from torch._dynamo.variables.torch import tracing_state_functions
 
     answers = tracing_state_functions()

@@ -34,7 +34,8 @@ torch.set_grad_enabled(False)
 model, x, expected = torch.load("model.pt", weights_only=False)
 
 def check(function, report):
-    assert torch.allclose(function(x), expected, atol=2e-3) and report.coverage() == {"served": 2, "missed": {}}
+    assert torch.allclose(function(x), expected, atol=2e-3)
+    assert report.coverage() == {"served": 2, "missed": {}}
 
 try:
     torch.compile(model, backend="warptune")(x)

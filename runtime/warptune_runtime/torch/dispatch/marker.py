@@ -53,7 +53,8 @@ def marked(table_name: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def serve(
-    table: KernelTable, layer: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any],
+    table: KernelTable, layer: str, name: str, function: Callable[..., Any], args: Any,
+    kwargs: dict[str, Any],
     obstacle: str | None = None,
 ) -> Any:  # fmt: skip
     """Run one call of a product on a kernel, or else count it and pass it to PyTorch's `function`.

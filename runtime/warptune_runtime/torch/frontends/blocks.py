@@ -32,7 +32,7 @@ _MAX_MATRICES = 8
 """A larger module takes long to trace, and its repeated children share one trace."""
 _MIN_SAVED_ELEMENTS = 2**23
 _MANY_STEPS = 8
-"""Dynamo's guards cost the host about as much as this many small launches, or a pass over so many elements."""
+"""Dynamo's guards cost the host as much as this many small launches, or a pass over so many elements."""
 _MAX_TRACES = 12
 _MAX_FAILURES = 2
 _ARGUMENTS = (bool, int, float, str, *PLAIN)
@@ -70,7 +70,7 @@ class Block:
         """A copy of `_entry` for each way of passing the arguments. Dynamo fails on some mixtures of them."""
         self._traces = 0
         self._min_elements = 0
-        """Of the first argument. For a smaller one, the graph costs the host more time than it saves the GPU."""
+        """Of the first argument. For a smaller one, the graph costs the host more than it saves the GPU."""
         self._failures: set[object] = set()
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
@@ -114,7 +114,7 @@ class Block:
 
 
 def _replay(entry: Callable[..., Any], module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run a graph whose guards hold. The wrapper of `torch.compile` takes more host time than fusing saves."""
+    """Run a graph whose guards hold. The wrapper of `torch.compile` costs the host more than fusing saves."""
     previous = private.set_frame_callback(False)
     try:
         return entry(module, args, kwargs)

@@ -43,7 +43,7 @@ _READERS = {
     "transformers.pytorch_utils.Conv1D.forward": _read_transposed_linear,
     "torch.nn.modules.conv.Conv2d.forward": _read_conv2d,
 }
-"""By the name of a class's `forward`, what makes its call from a layer, its input, its weight and its bias."""
+"""By the name of a class's `forward`, what makes its call from a layer, its input, weight and bias."""
 
 
 @functools.cache

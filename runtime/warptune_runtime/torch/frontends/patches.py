@@ -88,7 +88,7 @@ class EncoderPatch(Patch):
 
 
 class AttentionPatch(EncoderPatch):
-    """Gives `nn.MultiheadAttention` the projections that it has in a graph, so that it needs the same kernels."""
+    """Gives `nn.MultiheadAttention` the projections it has in a graph, so it needs the same kernels."""
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if module.training or (args and args[0].is_nested):

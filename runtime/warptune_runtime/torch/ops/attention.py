@@ -77,7 +77,8 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def multi_head_attention(
-    linear: LinearFunction, query: Tensor, key: Tensor, value: Tensor, embed_dim_to_check: int, num_heads: int,
+    linear: LinearFunction, query: Tensor, key: Tensor, value: Tensor, embed_dim_to_check: int,
+    num_heads: int,
     in_proj_weight: Tensor, in_proj_bias: Tensor | None, bias_k: Tensor | None, bias_v: Tensor | None,
     add_zero_attn: bool, dropout_p: float, out_proj_weight: Tensor, out_proj_bias: Tensor | None,
     training: bool = True, key_padding_mask: Tensor | None = None, need_weights: bool = True,
@@ -113,7 +114,8 @@ def native_attention(
 
 def encoder_layer(
     linear: LinearFunction, src: Tensor, embed_dim: int, num_heads: int, qkv_weight: Tensor, qkv_bias: Tensor,
-    proj_weight: Tensor, proj_bias: Tensor, use_gelu: bool, norm_first: bool, eps: float, norm_weight_1: Tensor,
+    proj_weight: Tensor, proj_bias: Tensor, use_gelu: bool, norm_first: bool, eps: float,
+    norm_weight_1: Tensor,
     norm_bias_1: Tensor, norm_weight_2: Tensor, norm_bias_2: Tensor, ffn_weight_1: Tensor, ffn_bias_1: Tensor,
     ffn_weight_2: Tensor, ffn_bias_2: Tensor, mask: Tensor | None = None, mask_type: int | None = None,
 ) -> Tensor:  # fmt: skip

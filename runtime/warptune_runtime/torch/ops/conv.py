@@ -164,7 +164,7 @@ class Conv(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvKey(EpilogueKey):
-    """Its inputs are x, the filter, any bias and the epilogue's operands, with axes as the workload has them."""
+    """Its inputs are x, the filter, any bias and the epilogue's operands, with the workload's axes."""
 
     workload: Conv2d
 

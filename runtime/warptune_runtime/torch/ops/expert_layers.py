@@ -1,4 +1,4 @@
-"""Reads what one of transformers' expert layers computes from its attributes, without importing transformers."""
+"""Reads what one of transformers' expert layers computes, from its attributes alone."""
 
 import functools
 import inspect

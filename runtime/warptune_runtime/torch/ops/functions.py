@@ -1,4 +1,4 @@
-"""Which of PyTorch's functions multiply, and the call that each makes. Arguments are tensors or graph nodes."""
+"""Which of PyTorch's functions multiply, and the call that each makes. Arguments are tensors or nodes."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +39,8 @@ def _hashable(setting: Any) -> Any:
 
 
 def _conv(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1, padding: PerAxis | str = 0,
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
     dilation: PerAxis = 1, groups: int = 1,
 ) -> Call:  # fmt: skip
     return Conv(input, weight, bias, _hashable(stride), _hashable(padding), _hashable(dilation), groups)
@@ -84,7 +85,8 @@ _READERS: dict[str, Callable[..., Call | None]] = {
 _BARE = ("matmul", "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "einsum", "tensordot")
 """These multiply activations too, so a call is a layer only if it has a weight."""
 _UNSERVED = (
-    "bilinear", "conv3d", "conv_transpose3d", "convolution", "conv_tbc", "lstm", "gru", "rnn_tanh", "rnn_relu",
+    "bilinear", "conv3d", "conv_transpose3d", "convolution", "conv_tbc", "lstm", "gru", "rnn_tanh",
+    "rnn_relu",
     "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "_int_mm", "_scaled_mm", "_scaled_mm_v2",
     "_grouped_mm", "_scaled_grouped_mm", "_weight_int8pack_mm", "_weight_int4pack_mm",
 )  # fmt: skip

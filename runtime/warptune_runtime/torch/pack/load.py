@@ -203,8 +203,8 @@ def _equip_program(module: nn.Module, path: FilePath, strict: bool) -> nn.Module
                 else name.partition("_")[0]
             )
             raise PackError(
-                f"{path} lacks kernel {wanted} as the program calls it, or has it for a device that this host "
-                "lacks; save the pack from the model that was exported"
+                f"{path} lacks kernel {wanted} as the program calls it, or has it for a device that this "
+                "host lacks; save the pack from the model that was exported"
             )
     vars(module)["warptune_report"] = programs.report
     return module

@@ -114,7 +114,8 @@ class _Watcher(private.TorchDispatchMode):
 
 
 def _has_fused_kernel(given: Arguments) -> bool:
-    with value_of(given["query"]).fake_mode, torch.no_grad(), _Watcher() as watcher:
+    watcher = _Watcher()  # type: ignore[no-untyped-call]
+    with value_of(given["query"]).fake_mode, torch.no_grad(), watcher:
         try:
             with warnings.catch_warnings(action="ignore"):
                 functional.scaled_dot_product_attention(**values_of(given))

@@ -1,7 +1,7 @@
 """Dependent launch for the kernels that Inductor writes, so that ours start while those still run.
 
 Inductor's own `triton.enable_pdl` waits only before touching a buffer of the very last kernel. Ours let their
-successors start at once, so older kernels may be running too, and a kernel must wait before it touches anything.
+successors start at once, so older kernels may be running too, and a kernel must wait before any access.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ def _has_dependent_launch() -> bool:
 class _DependentKernel(TritonKernel):
     def codegen_static_numels(self, code: Any) -> None:
         """Inductor calls this at the top of a kernel's body."""
-        super().codegen_static_numels(code)
+        super().codegen_static_numels(code)  # type: ignore[no-untyped-call]
         if self._overlaps():
             code.writelines(_PROLOGUE)
 

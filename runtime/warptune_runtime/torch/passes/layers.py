@@ -62,7 +62,7 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
     reshaped = reshaped_in_place(graph)
     claimed = reshaped | {user for node in reshaped for user in node.users}
     for siblings in by_input.values():
-        # A pack may have only the fused or only the joined form. What has no kernel is a miss in its best form.
+        # A pack may have only the fused or only the joined form. With neither, the best form is the miss.
         orders = [(resolver.offers, False), *[(resolver.offers, True)] * (not is_eager)]
         ways = (
             _fuse(siblings, accepts, claimed, not is_eager, joins_first) for accepts, joins_first in orders

@@ -22,7 +22,8 @@ _HIDING = {"layer_norm", "linear", "contiguous", "size", "dim", "any", "all"}
 """The result of each is the same, strides and all, whatever its operand's strides."""
 _PASSING = {
     "relu", "sigmoid", "tanh", "add", "iadd", "sub", "isub", "mul", "imul", "div", "truediv", "pow", "rsqrt",
-    "clamp", "mean", "to", "float", "half", "bfloat16", "cat", "concat", "relu6", "leaky_relu", "prelu", "elu",
+    "clamp", "mean", "to", "float", "half", "bfloat16", "cat", "concat", "relu6", "leaky_relu", "prelu",
+    "elu",
     "gelu", "silu", "mish", "hardtanh", "hardswish", "hardsigmoid", "batch_norm", "dropout", "dropout2d",
     "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "pad", "isinf", "isnan",
 }  # fmt: skip

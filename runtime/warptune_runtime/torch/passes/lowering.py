@@ -1,7 +1,7 @@
 """Has Inductor call a kernel as it calls cuBLAS: directly, into buffers that it plans itself.
 
 Through PyTorch's dispatcher, a Python op takes more host time than the launch does. A convolution's result
-has PyTorch's strides in the graph. Inductor stores it channels-last, and copies it only where those can be seen.
+has PyTorch's strides in the graph. Inductor stores it channels-last, and copies it only where they show.
 """
 
 import hashlib

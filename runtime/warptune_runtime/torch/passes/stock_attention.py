@@ -1,4 +1,4 @@
-"""Writes out the calls of PyTorch's attention layers, each of which is one node that hides its projections."""
+"""Writes out the calls of PyTorch's attention layers, each a single node that hides its projections."""
 
 import operator
 from typing import Any

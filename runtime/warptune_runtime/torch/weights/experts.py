@@ -106,7 +106,7 @@ class QuantisedExperts(QuantisedLayer):
                 raise ValueError(f"only some of its experts' projections have a {name}")
 
     def key(self) -> LayerKey:
-        return MoeKey(workload_of(**self.fields, m=1), is_required=True)  # type: ignore[arg-type]
+        return MoeKey(workload_of(**self.fields, m=1), is_required=True)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, ids, weights = self._checked(hidden_states, self.hidden), top_k_index, top_k_weights

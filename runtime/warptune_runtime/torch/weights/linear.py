@@ -145,7 +145,7 @@ class QuantisedLinear(QuantisedLayer, nn.Linear):
         return _Weight((self.out_features, self.in_features), self.dtype, self.prepared.device)
 
     def key(self) -> LayerKey:
-        return LinearKey(workload_of(**self.fields, m=1), is_required=True)  # type: ignore[arg-type]
+        return LinearKey(workload_of(**self.fields, m=1), is_required=True)
 
     def forward(self, input: Tensor) -> Tensor:
         own, x = private.buffers_of(self), self._checked(input, self.in_features)
