@@ -68,7 +68,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
         fast = copy.deepcopy(model)
         fast.forward = torch.compile(fast.forward, backend="warptune", options=settings, dynamic=True)
     else:
-        fast = warptune.torch.optimize(model, example, **settings)
+        fast = warptune.torch.optimize(copy.deepcopy(model), example, **settings)
         print(f"{name}: optimised in {time.monotonic() - start:.0f} s")
 
     def run(each: torch.nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -1,4 +1,4 @@
-"""Packs that earlier releases wrote, each for x86-64."""
+"""Stored packs of every format, each for x86-64."""
 
 import json
 import platform
@@ -23,6 +23,7 @@ pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored kernels are for x86-64"),
 ]
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = {
     "fused": lambda: (Mlp(), tokens(3, 5)),
     "resnet": lambda: (networks.resnet((1,), 4).half().eval(), torch.randn(3, 3, 16, 16).half()),
@@ -35,7 +36,7 @@ MODELS = {
 @pytest.fixture(params=["as stored", "saved again"])
 def stored(request, tmp_path):
     """A folder of packs of format 1, or of what becomes of each when a kernel is added to it."""
-    with tarfile.open(Path(__file__).parents[1] / "fixtures/packs-format-1.tar.xz") as archive:
+    with tarfile.open(FIXTURES / "packs-format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     if request.param == "saved again":
         other = optimize(nn.Linear(8, 3).half(), tokens())
@@ -87,3 +88,11 @@ def test_programs_that_were_exported_with_format_1_find_their_kernels(stored):
         for stem in stems:
             [choice] = callee_named(f"{stem}_0", torch.device("cpu")).choices
             assert stem.startswith(choice.kernel.record.id)
+
+
+@pytest.mark.parametrize("name", ["fused", "torchao"])
+def test_format_2_serves_both_models_that_were_saved_to_it(name):
+    model, x = MODELS[name]()
+    fast = load_pack(twin_of(model), FIXTURES / "format-2.pack", strict=True)
+    assert_served(fast, model, x)
+    assert coverage(fast) == {"served": 4, "missed": {}}
