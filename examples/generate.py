@@ -29,8 +29,8 @@ prompts = tokenizer(options.prompts, padding=True, return_tensors="pt").to(devic
 
 # Every size is served. These two, a prefill and a step of decoding, get the full search.
 examples = [prompts.input_ids, prompts.input_ids[:, -1:]]
-fast = warptune.torch.optimize(model, examples, trials=options.trials, min_speedup=options.min_speedup)
+warptune.torch.optimize(model, examples, trials=options.trials, min_speedup=options.min_speedup)
 
-tokens = fast.generate(**prompts, max_new_tokens=options.tokens, pad_token_id=tokenizer.pad_token_id)
+tokens = model.generate(**prompts, max_new_tokens=options.tokens, pad_token_id=tokenizer.pad_token_id)
 print(*tokenizer.batch_decode(tokens, skip_special_tokens=True), sep="\n")
-print(fast.warptune_report.coverage())
+print(model.warptune_report.coverage())
