@@ -60,10 +60,21 @@ def is_undisturbed(*tensors: Tensor | None) -> bool:
         or jit_tracing()
         or forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and any_requires_grad(*tensors))
+        or any(each.is_neg() for each in tensors if each is not None)
     )
 
 
 # Tensors and modules.
+def has_stock_convolution(layer: nn.Conv2d) -> bool:
+    """Whether nobody has replaced the method through which its `forward` convolves."""
+    return getattr(layer._conv_forward, "__globals__", None) is vars(nn.modules.conv)
+
+
+def unviewed(tensor: Tensor) -> Tensor:
+    """A new result as PyTorch's own ops return it. Autograd forbids some writes to a view."""
+    return tensor if tensor._base is None else tensor.detach()
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -208,13 +219,25 @@ def is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def traced_code() -> list[CodeType]:
+    """Of each function that Dynamo has traced for the graph that a backend is given."""
+    return torch._guards.TracingContext.get().traced_code
+
+
 @contextlib.contextmanager
 def tracing_as_eager() -> Iterator[None]:
-    """Have Dynamo answer no where code asks if it is being compiled, as some then computes otherwise."""
+    """Have Dynamo answer no where code asks if it is being compiled, as some then computes otherwise.
+
+    It also gives up on NumPy, which it would run as PyTorch, and on side effects, which it would defer.
+    """
+    from torch._dynamo import config
     from torch._dynamo.variables.torch import tracing_state_functions
 
     answers = tracing_state_functions()
-    with mock.patch.dict(answers, {question: False for question, answer in answers.items() if answer}):
+    with (
+        mock.patch.dict(answers, {question: False for question, answer in answers.items() if answer}),
+        config.patch(trace_numpy=False, side_effect_replay_policy="error"),
+    ):
         yield
 
 

@@ -25,6 +25,8 @@ def obstacle(tensors: Sequence[Tensor | None]) -> str | None:
     for tensor in tensors:
         if type(tensor) not in PLAIN and not _is_readable(type(tensor)):
             return f"an operand is a {type(tensor).__name__}, not a plain tensor"
+        if tensor is not None and tensor.is_neg():
+            return "an operand is a negated view, whose memory holds the other sign"
     # A program is exported for inference, mostly with gradients left on. Differentiating it raises.
     if torch.is_grad_enabled() and private.any_requires_grad(*tensors) and not torch.compiler.is_exporting():
         return GRADIENT

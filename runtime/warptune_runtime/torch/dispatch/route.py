@@ -137,7 +137,7 @@ class EagerRunner:
             launcher.run_folded(
                 *arguments, out, launcher.kept_workspace(out) if launcher.needs_workspace else None
             )
-        except (ValueError, BufferError):
+        except (BufferError, RuntimeError, TypeError, ValueError):
             return None
         self._route.coverage.served += self._route.layers
         return out

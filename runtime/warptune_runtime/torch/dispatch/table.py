@@ -81,7 +81,7 @@ class KernelTable:
             known: Any = self._calls.get(signature)
             if type(known) is tuple:
                 plan: Plan = known[0]
-                return plan.run(call, known[1])
+                return private.unviewed(plan.run(call, known[1]))
         except (BufferError, RuntimeError, TypeError, ValueError):
             # Nothing was launched. Planning again either finds another way or names the cause.
             return self._plan_and_run(call, layer, None)
@@ -117,7 +117,7 @@ class KernelTable:
             self._remember(signature, found)
             return found
         self._remember(signature, (plan, runner := EagerRunner(route, found, plan.size)))
-        return plan.run(call, runner)
+        return private.unviewed(plan.run(call, runner))
 
     def outcome_of(self, call: Call) -> tuple[Plan, EagerRunner] | Miss | None:
         """What is kept of an earlier eager call like this one."""

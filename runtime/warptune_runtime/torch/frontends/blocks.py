@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.obstacles import PLAIN, are_dense, obstacle
 from warptune_runtime.torch.dispatch.table import KernelTable
+from warptune_runtime.torch.frontends.fidelity import Binding, bindings_of, is_faithful, still_hold
 from warptune_runtime.torch.frontends.interception import is_tracing_block, running
 from warptune_runtime.torch.ops.attention import COMPOSITES
 from warptune_runtime.torch.ops.base import Call, example_of
@@ -72,6 +73,7 @@ class Block:
         self._min_elements = 0
         """Of the first argument. For a smaller one, the graph costs the host more than it saves the GPU."""
         self._failures: set[object] = set()
+        self._bindings: set[Binding] = set()
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         """A copy traces anew."""
@@ -86,12 +88,14 @@ class Block:
             and table.survey is None
         ):
             return UNTRACED
-        form = len(args), *kwargs
+        form, given = (len(args), *kwargs), (*args, *kwargs.values())
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        # Dynamo's guards abort the process on a nested tensor.
+        if not (are_dense(tensors) and still_hold(self._bindings)):
+            return UNTRACED
         result = _replay(entry, module, args, kwargs) if (entry := self._entries.get(form)) else UNTRACED
         if result is not UNTRACED or len(self._failures) >= _MAX_FAILURES:
             return result
-        given = [*args, *kwargs.values()]
-        tensors = [each for each in given if isinstance(each, Tensor)]
         if (
             not _can_trace_now(module, tensors)
             or (shapes := tuple(each.shape for each in tensors)) in self._failures
@@ -100,7 +104,7 @@ class Block:
         entry = entry or types.FunctionType(private.renamed(_entry.__code__, self._name), globals())
         is_plain = bool(tensors) and all(type(each) in _ARGUMENTS for each in given)
         can_try = is_plain and self._traces < _MAX_TRACES
-        if not can_try or (saved := _trace(entry, table, module, args, kwargs)) is None:
+        if not can_try or (saved := _trace(entry, table, module, args, kwargs, self._bindings)) is None:
             self._failures.add(shapes)
             return UNTRACED
         self._entries[form], self._traces = entry, self._traces + 1
@@ -128,15 +132,16 @@ def _trace(
     module: nn.Module,
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    bindings: set[Binding],
 ) -> float | None:
-    """What `_fuse` returns, or None if Dynamo cannot trace the call."""
+    """What `_fuse` returns, or None if Dynamo cannot trace the call. The trace adds to `bindings`."""
     savings: list[float] = []
 
     def backend(graph: fx.GraphModule, _: object, **__: object) -> Callable[..., Any]:
-        if (saved := _fuse(graph, table)) is None:
+        bindings.update(bindings_of(module, graph.graph))
+        if not is_faithful(graph.graph, private.traced_code()) or (saved := _fuse(graph, table)) is None:
             raise _StopError
-        savings.append(saved)
-        return _stopping_while_tracing(private.forward_of(graph))
+        return _stopping_while_tracing(private.forward_of(graph), lambda: savings.append(saved))
 
     # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
     dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True
@@ -151,6 +156,8 @@ def _trace(
 
 def _needed_guards(guards: Sequence[Any]) -> list[bool]:
     """Leave out the guards on our own functions, which never change."""
+    if any("__wrapped__" in guard.name for guard in guards):
+        raise _StopError  # Dynamo traces past `functools.cache`, and so would ignore what that holds.
     return [
         not guard.name.startswith(("G['__import_warptune_runtime", "G['private']", "G['is_tracing_block']"))
         for guard in guards
@@ -158,7 +165,7 @@ def _needed_guards(guards: Sequence[Any]) -> list[bool]:
 
 
 def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
-    if private.dispatch_mode_count() or private.is_compiler_at_work() or not are_dense(tensors):
+    if private.dispatch_mode_count() or private.is_compiler_at_work():
         return False
     if obstacle([*tensors, next(module.parameters(), None)]):
         return False
@@ -183,11 +190,12 @@ def _tracing() -> Iterator[None]:
         running.is_tracing_block = False
 
 
-def _stopping_while_tracing(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _stopping_while_tracing(forward: Callable[..., Any], on_stop: Callable[[], None]) -> Callable[..., Any]:
     """So that an error of the real call cannot be taken for one of tracing."""
 
     def run(*inputs: Any) -> Any:
         if running.is_tracing_block:
+            on_stop()
             raise _StopError
         return forward(*inputs)
 
@@ -258,4 +266,4 @@ def _run_layer(call: Call, paths: Sequence[str], order: AxisOrder) -> Tensor:
     out = scope.table.run(call, (scope.name, paths))
     if not isinstance(out, Tensor):
         out = private.without_interception(call.on_pytorch)
-    return out if order is None else restrided(out, order)
+    return out if order is None else private.unviewed(restrided(out, order))

@@ -20,12 +20,11 @@ from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.linear import Linear, LinearPlan
 from warptune_runtime.torch.weights import torchao
 
-_LINEAR, _CONV2D = functional.linear, functional.conv2d
 _ABSENT = object()
 
 
 def _read_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
-    return Linear(x, (weight,), (bias,)) if functional.linear is _LINEAR else None
+    return Linear(x, (weight,), (bias,)) if type(functional.linear) is types.BuiltinFunctionType else None
 
 
 def _read_transposed_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
@@ -33,7 +32,8 @@ def _read_transposed_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor 
 
 
 def _read_conv2d(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
-    if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros" or functional.conv2d is not _CONV2D:
+    is_stock = private.has_stock_convolution(layer) and type(functional.conv2d) is types.BuiltinFunctionType
+    if not is_stock or layer.padding_mode != "zeros":
         return None
     return Conv(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
