@@ -28,8 +28,9 @@ def speedup_at(kernel: Kernel, request: Request, size: int) -> float:
         else:
             inputs = key.sample_inputs(size, device)
             functions = partial(key.fallback, inputs), partial(runner, inputs, route.output.shape_at(size))
-        # PyTorch's grouped product waits for the GPU in most dtypes, so no graph can hold it.
-        timer = _host_timer if device.type == "cpu" or key.workload.routed else _graph_timer
+        # No graph can hold a call that waits for the GPU, as PyTorch's grouped product and torchao's may.
+        may_wait = key.workload.routed or (request.rival and key.workload.op == "matmul")
+        timer = _host_timer if device.type == "cpu" or may_wait else _graph_timer
         theirs, ours = (timer(function, device) for function in functions)
         return statistics.median(theirs() / ours() for _ in range(7))
 
