@@ -11,7 +11,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
-from warptune.torch import MissWarning, compiled_report
+from warptune.torch import MissWarning, compiled_report, optimize
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.frontends import backend
 
@@ -133,7 +133,7 @@ def test_joined_layers_take_any_size_and_pytorch_takes_what_is_too_large(model):
         (apart, 3, "", {"a+b+c": ""}),
         (apart, 0, "", {}),
         (apart, 17, "", {"a+b+c": "more rows than max_rows"}),
-        (apart, 3, "b", {"a": "", "b": "a gradient is wanted", "c": ""}),
+        (apart, 3, "b", {"a+c": "", "b": "a gradient is wanted"}),
         (reshaped_later, 3, "", {"a": "reshaped in place", "b+c": ""}),
     ],
 )
@@ -153,6 +153,14 @@ def test_the_report_names_each_joined_layer_once_and_says_what_runs(
     assert all(
         expected[each.name] in each.reason and each.swapped != bool(expected[each.name]) for each in decisions
     )
+
+
+def test_too_many_rows_are_the_reason_even_if_a_smaller_graph_has_a_kernel():
+    model = nn.Linear(16, 40).half()
+    compiled = by_backend(model, dynamic=False, max_rows=7)
+    compiled(torch.randn(3, 16, dtype=torch.float16))
+    with pytest.warns(MissWarning, match="more rows than max_rows"):
+        compiled(torch.randn(8, 16, dtype=torch.float16))
 
 
 def test_a_product_with_rotary_frequencies_is_no_layer(monkeypatch):
@@ -201,6 +209,8 @@ def test_batch_invariance_reaches_quantised_layers_that_were_loaded_without_it(m
     case = architectures.decode(architectures.LLAMA_3_8B, 2, architectures.Scale(1, toy=True), four_bit=True)
     layer = case.quantised.model.layers[0].self_attn.o_proj
     x = torch.randn(3, layer.in_features, dtype=layer.dtype)
+    [loaded] = optimize(nn.Sequential(layer), x, **OPTIONS).warptune_report.swapped
+    assert not loaded.workload.batch_invariant
 
     def broadcast_sum(x):
         return layer(x) + x[:1, :1]

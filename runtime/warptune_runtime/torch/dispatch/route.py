@@ -33,7 +33,7 @@ class Route(Callee):
         self, key: LayerKey, device: torch.device, choices: Sequence[Choice], coverage: Coverage,
         absence: Absence | None = None, batch_invariant: bool = False,
     ) -> None:  # fmt: skip
-        """`choices` come best first, and `absence` explains an empty list of them."""
+        """`choices` come best first, and `absence` explains a size that none of them covers."""
         self.key, self.device, self.choices, self.coverage = key, device, choices, coverage
         self.absence, self._batch_invariant = absence, batch_invariant
         self.layers = len(getattr(key.workload, "parts", ())) or 1

@@ -171,7 +171,7 @@ class KernelTable:
             if self.batch_invariant and hasattr(key.workload, "batch_invariant"):
                 found = [choice for choice in found if choice.is_batch_invariant]
             choices = [choice for choice in found if self._may_round(key, choice.allow_tf32, rounds)]
-            absence = None if choices else self._absence(key, rounds)
+            absence = self._refusal(key) if choices else self._absence(key, rounds)
             self._routes[key, device, rounds] = Route(
                 key, device, choices, self.coverage, absence, self.batch_invariant
             )
@@ -184,9 +184,12 @@ class KernelTable:
     def _absence(self, key: LayerKey, rounds: bool) -> Absence:
         if not self._may_round(key, None, rounds):
             return Absence(TF32)
-        if refusal := self.sources[-1].refusals.get(key.workload):
-            return Absence(refusal)
-        return Absence(self.sources[-1].missing, is_tunable=True)
+        return self._refusal(key) or Absence(self.sources[-1].missing, is_tunable=True)
+
+    def _refusal(self, key: LayerKey) -> Absence | None:
+        """Why the last request for a kernel brought none, even if other sizes have one."""
+        reason = self.sources[-1].refusals.get(key.workload)
+        return Absence(reason) if reason else None
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[Survey]:
