@@ -226,8 +226,8 @@ def test_optimize_keeps_a_default_layout_resnet_channels_last():
     model[3].mix[0].weight.data.neg_()
     assert_same(pickle.loads(pickle.dumps(fast)), model, x[:2])
     images = [shape for shape in copied_shapes(fast, x) if shape[:1] == [5] and shape[2:] > [1, 1]]
-    # The input, and on a CPU the last pool's own conversion to float32.
-    assert images == [[5, 3, 16, 16], [5, 16, 4, 4]]
+    # The input, with the kernel's order of axes, and on a CPU the last pool's own conversion to float32.
+    assert images == [[5, 16, 16, 3], [5, 16, 4, 4]]
     assert_same(fast, model, x.to(memory_format=torch.channels_last))
     assert_same(fast[3], model[3], model[:3](x))
     assert coverage(fast)["missed"] == {}

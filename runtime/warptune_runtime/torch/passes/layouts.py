@@ -50,12 +50,21 @@ def hidden_strides(graph: fx.Graph, matches: Sequence[Match]) -> set[fx.Node]:
 
     def hides(user: fx.Node) -> bool:
         name = name_of_call(user).removesuffix("_") if _is_stock(user) else ""
+        if name == "flatten" and user not in replaced:
+            return _flattens_single_pixels(user)
         return user in replaced or name in _HIDING or (name in _PASSING and user in hidden)
 
     for node in reversed(graph.nodes):
         if all(map(hides, node.users)):
             hidden.add(node)
     return hidden
+
+
+def _flattens_single_pixels(node: fx.Node) -> bool:
+    """Whether it turns images of one pixel into rows, which are the same view in either layout."""
+    images, rows = value_of(node.all_input_nodes[0]), value_of(node)
+    is_one_pixel = images.dim() == 4 and all(type(size) is int and size == 1 for size in images.shape[2:])
+    return is_one_pixel and order_of(rows) == (0, 1)
 
 
 def _is_stock(node: fx.Node) -> bool:
@@ -88,8 +97,9 @@ def set_layouts(graph: fx.Graph, matches: Sequence[Match], is_eager: bool) -> No
         if last not in convolutions:
             match.order = None if is_in_rows or last in hidden else order
             continue
-        stays = is_eager and last in hidden and _feeds_convolution(last, convolutions)
-        prefers = not is_eager or stays or match.call.x in held
+        follows = match.call.x in held
+        stays = is_eager and last in hidden and (follows or _feeds_convolution(last, convolutions))
+        prefers = not is_eager or stays or follows
         match.call = match.call._replace(is_planar=is_in_rows and not stays, prefers_channels_last=prefers)
         match.order = None if is_in_rows or stays or order == (0, *range(2, len(order)), 1) else order
 
