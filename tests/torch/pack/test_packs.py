@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -260,6 +261,22 @@ def test_a_compiled_models_pack_runs_the_same_kernels_without_the_tuner(dynamic,
     else:
         with pytest.raises(MissError, match="tuned for other sizes"):
             served(ids(3, 7), use_cache=False)
+
+
+def test_a_model_at_the_address_of_a_freed_one_does_not_save_its_kernels(tmp_path):
+    freed = nn.Linear(8, 5, bias=False).half()
+    torch.compile(freed, backend="warptune", options=OPTIONS)(tokens())
+    torch.compiler.reset()
+    gc.collect()
+    address, data = id(freed.weight), torch.empty(1)
+    del freed.weight
+    gc.collect()
+    weights = [nn.Parameter(data) for _ in range(10**5)]
+    model = nn.ParameterList(each for each in weights if id(each) == address)
+    if not model:
+        pytest.skip("Python did not reuse the address")
+    with pytest.raises(PackError, match="has run"):
+        save_pack(model, tmp_path / "model.pack")
 
 
 def test_the_backend_fuses_only_as_far_as_the_pack_has_kernels(tmp_path):

@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import os
 import sys
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,9 @@ from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 PACK_VARIABLE = "WARPTUNE_PACK"
 SOURCES = "warptune.kernel_sources"
 """The entry point group in which the full package offers its tuner, which the runtime cannot import."""
+_TAG = "_warptune_tag"
+"""The attribute that identifies a weight. A freed one's `id` is reused, and a weak reference to it would
+break `torch.utils.swap_tensors`."""
 
 
 class BackendOptions(Options):
@@ -54,7 +58,7 @@ class CompiledGraph:
 
     choices: list[Choice] = field(default_factory=list)
     misses: list[tuple[str, Miss]] = field(default_factory=list)
-    weight_ids: set[int] = field(default_factory=set)
+    weight_tags: set[str] = field(default_factory=set)
     """Of one weight of each model that has run it. Dynamo reuses a graph for all models of one kind."""
 
 
@@ -211,7 +215,8 @@ def _counting(
                 coverage.announce(layer, miss)
             firsts.clear()
         for at in weights:
-            compiled.weight_ids.add(id(inputs[at]))
+            own = vars(inputs[at])
+            compiled.weight_tags.add(own.get(_TAG) or own.setdefault(_TAG, uuid.uuid4().hex))
         return private.without_interception(function, *inputs)
 
     return run
@@ -233,6 +238,7 @@ def compiled_report() -> Report:
 
 def compiled_choices(model: nn.Module | None) -> list[Choice]:
     """The kernels of the graphs that this model has run, or with None, of all graphs."""
-    own = {id(each) for each in (*model.parameters(), *model.buffers())} if model is not None else None
-    graphs = (graph for graph in _graphs if own is None or not own.isdisjoint(graph.weight_ids))
+    weights = () if model is None else (*model.parameters(), *model.buffers())
+    own = {vars(each).get(_TAG) for each in weights}
+    graphs = (graph for graph in _graphs if model is None or not own.isdisjoint(graph.weight_tags))
     return [choice for graph in graphs for choice in graph.choices]
