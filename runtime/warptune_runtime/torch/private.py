@@ -121,6 +121,11 @@ def buffers_of(module: nn.Module) -> Mapping[str, Any]:
     return module._buffers
 
 
+def has_packed_weights(module: nn.Module) -> bool:
+    """Whether it is a linear layer of `torch.ao.quantization`, whose weights are no tensors."""
+    return "_packed_params" in module._modules
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside the wrapper that `torch.compile` returns, or else the module itself."""
     inner = module._modules.get("_orig_mod")
@@ -148,15 +153,15 @@ is_intercepting: Callable[[], bool] = functools.partial(_C._dispatch_tls_is_disp
 set_intercepting: Callable[[bool], None] = functools.partial(_C._dispatch_tls_set_dispatch_key_included, _KEY)
 _other_ops = torch.library.Library("_", "IMPL")
 _other_ops.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-_intercepted_ops = torch.library.Library("aten", "IMPL")
+_intercepted_ops = {name: torch.library.Library(name, "IMPL") for name in ("aten", "quantized")}
 
 
-def intercept(name: str, handler: Callable[..., Any]) -> None:
-    """Send each overload of an ATen op to `handler(overload, *args, **kwargs)` while intercepting."""
-    packet = getattr(torch.ops.aten, name, None)
+def intercept(name: str, handler: Callable[..., Any], namespace: str = "aten") -> None:
+    """Send each overload of an op to `handler(overload, *args, **kwargs)` while intercepting."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
     for overload in [getattr(packet, each) for each in packet.overloads()] if packet else ():
         if _C._dispatch_has_kernel(overload.name()):
-            _intercepted_ops.impl(overload, functools.partial(handler, overload), _KEY_NAME)
+            _intercepted_ops[namespace].impl(overload, functools.partial(handler, overload), _KEY_NAME)
 
 
 def without_interception(

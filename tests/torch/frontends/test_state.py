@@ -283,3 +283,18 @@ def test_batch_invariance_holds_beyond_max_rows(width):
     x = torch.randn(101, 200).half()
     warptune.torch.optimize(model, x[:4], **OPTIONS | {"max_rows": 9}, batch_invariant=True, strict=True)
     assert torch.equal(model(x), torch.cat([model(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.qint8, "linear_dynamic"), (torch.float16, "linear_dynamic_fp16")]
+)
+def test_a_layer_from_quantize_dynamic_is_a_miss(dtype, name):
+    x, reason = torch.randn(3, 8), f"no kernel computes {name} as it is called here"
+    with warnings.catch_warnings(action="ignore"):
+        layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+        model, plain = pair(torch.ao.quantization.quantize_dynamic(layers, dtype=dtype), x)
+    assert [each.reason for each in model.warptune_report.decisions] == [reason] * 2
+    with pytest.warns(MissWarning, match=reason):
+        for _ in range(3):
+            assert torch.equal(model(x), plain(x))
+    assert coverage(model) == {"served": 0, "missed": {reason: 6}}

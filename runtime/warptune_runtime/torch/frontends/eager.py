@@ -103,7 +103,8 @@ def install(
             patch.block = blocks.get(key) or blocks.setdefault(key, Block(type(part).__name__))
         # The patches around a repeated module intercept its products too, and each patch costs host time.
         is_entry = part not in repeated and not owners.isdisjoint(inside) and private.uncompiled(part) is part
-        if part is model or part in owners or is_entry or left or patch.block or type(patch) is not Patch:
+        is_layer = part in owners or private.has_packed_weights(part)
+        if part is model or is_layer or is_entry or left or patch.block or type(patch) is not Patch:
             vars(part)[_PATCH] = patch
             if not left:
                 _bind(part)

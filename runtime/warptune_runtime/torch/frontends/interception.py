@@ -19,7 +19,7 @@ from warptune_runtime.torch.dispatch.marker import marked, serve
 from warptune_runtime.torch.dispatch.obstacles import TRAINING
 from warptune_runtime.torch.dispatch.route import COMPILED
 from warptune_runtime.torch.dispatch.table import KernelTable, tables
-from warptune_runtime.torch.ops.functions import FUNCTIONS, NAMES
+from warptune_runtime.torch.ops.functions import DYNAMIC_QUANTISED, FUNCTIONS, NAMES
 
 
 class Scope(Protocol):
@@ -55,6 +55,8 @@ def _dispatch(op: private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 for _name in FUNCTIONS:
     private.intercept(_name, _dispatch)
+for _name in DYNAMIC_QUANTISED:
+    private.intercept(_name, _dispatch, "quantized")
 
 
 class WholeAttention(TorchFunctionMode):

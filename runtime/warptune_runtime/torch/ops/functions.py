@@ -90,6 +90,10 @@ _UNSERVED = (
     "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "_int_mm", "_scaled_mm", "_scaled_mm_v2",
     "_grouped_mm", "_scaled_grouped_mm", "_weight_int8pack_mm", "_weight_int4pack_mm",
 )  # fmt: skip
+DYNAMIC_QUANTISED = (
+    "linear_dynamic", "linear_dynamic_fp16", "linear_relu_dynamic", "linear_relu_dynamic_fp16",
+)  # fmt: skip
+"""The ops of `torch.ops.quantized` that run the linear layers of `torch.ao.quantization.quantize_dynamic`."""
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function
