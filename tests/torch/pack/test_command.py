@@ -14,6 +14,7 @@ from tests.torch.weights.test_checkpoints import CASES, WITH_ACTIVATIONS, error_
 from warptune_runtime.torch import MissWarning, PackError, load_checkpoint, load_pack, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.dispatch.table import TF32
+from warptune_runtime.torch.frontends import backend
 from warptune_runtime.torch.pack.file import read_pack
 
 pytestmark = pytest.mark.filterwarnings(
@@ -63,7 +64,9 @@ def bert():
 
 
 @pytest.mark.parametrize("make", [llama, gpt2, bert])
-def test_the_command_makes_the_pack_that_optimize_and_the_backend_would(make, command, tmp_path):
+def test_the_command_makes_the_pack_that_optimize_and_the_backend_would(make, command, tmp_path, monkeypatch):
+    # A dynamic graph also runs, and so saves, the kernels that earlier static graphs tuned for its layers.
+    monkeypatch.setattr(backend, "_tables", {})
     model = make()
     # Without a cache, a decoder reads its positions to look for packed sequences.
     model.config.use_cache = False
