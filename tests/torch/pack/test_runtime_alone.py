@@ -50,7 +50,7 @@ except ValueError as error:
     assert "load_kernels" in str(error)
 else:
     raise AssertionError("a program ran without its pack")
-fast = runtime.load_pack(twin_of(model), "model.pack")
+fast = runtime.load_pack(model, "model.pack")
 check(fast, fast.warptune_report)
 fast = runtime.load_pack(program, "model.pack")
 check(fast, fast.warptune_report)
@@ -66,7 +66,7 @@ assert importlib.util.find_spec("warptune") is None
 torch.set_grad_enabled(False)
 model, x, expected = torch.load("model.pt", weights_only=False)
 fast = torch.compile(model, backend="warptune", options={"pack": "model.pack", "strict": True})
-assert torch.equal(fast(x), expected) and runtime.compiled_report().coverage() == {"served": 4, "missed": {}}
+assert torch.equal(fast(x), expected) and runtime.compiled_report().coverage() == {"served": 7, "missed": {}}
 caches = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
 assert caches == (HITS, HITS), counters
 """
@@ -120,7 +120,8 @@ def test_a_model_a_program_and_a_compiled_package_run_on_the_pack(installed, tmp
 
 
 def test_a_compiled_model_runs_on_its_pack_and_its_second_start_is_cached(installed, tmp_path):
-    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens()
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model, x = nn.Sequential(layer, joined_layers()).half().eval(), tokens()
     compiled = torch.compile(model, backend="warptune", options=OPTIONS)
     torch.save((model, x, compiled(x)), tmp_path / "model.pt")
     save_pack(compiled, tmp_path / "model.pack")
@@ -128,6 +129,17 @@ def test_a_compiled_model_runs_on_its_pack_and_its_second_start_is_cached(instal
     variables = {"PYTHONPATH": pytorch_alone(tmp_path), "PATH": os.defpath, "TMPDIR": str(tmp_path)}
     for hits in "01":
         run(installed, COMPILE_A_MODEL.replace("HITS", hits), tmp_path, **variables)
+
+
+def joined_layers():
+    """Three projections of one input, as a graph, so that loading it needs no class of the tests."""
+
+    class Projections(nn.ModuleList):
+        def forward(self, x):
+            query, key, value = (layer(x).transpose(0, 1) for layer in self)
+            return query * key + value
+
+    return torch.fx.symbolic_trace(Projections(nn.Linear(8, 8) for _ in range(3)))
 
 
 def pytorch_alone(folder):

@@ -21,6 +21,7 @@ from warptune_runtime.torch.ops.linear import Linear, LinearPlan
 from warptune_runtime.torch.weights import torchao
 
 _ABSENT = object()
+_MAX_OUTCOMES = 512
 
 
 def _read_linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call | None:
@@ -57,10 +58,9 @@ def _reader_of(forward: Any) -> Callable[..., Call | None] | None:
     )
 
 
-class _Last(NamedTuple):
-    """What became of a linear layer's last call."""
+class _Outcome(NamedTuple):
+    """What became of a linear layer's call."""
 
-    kind: tuple[object, ...]
     runner: EagerRunner | None
     shape: tuple[int, ...]
     miss: Miss | None
@@ -72,14 +72,14 @@ class LayerPatch(Patch):
     def __init__(self, table: KernelTable, name: str, custom: Callable[..., Any] | None) -> None:
         super().__init__(table, name, custom)
         self._prepared = torchao.PreparedWeight()
-        self._last: _Last | None = None
+        self._outcomes: dict[tuple[object, ...], _Outcome] = {}
 
     @staticmethod
     def takes(module: nn.Module) -> bool:
         return _reader_of(type(module).forward) is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_outcomes": {}}
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(args) != 1 or type(x := args[0]) is not Tensor or x.is_nested or module.training:
@@ -88,8 +88,8 @@ class LayerPatch(Patch):
         weight: Any = own.get("weight")
         bias: Any = own.get("bias", _ABSENT)
         kind = x.shape, x.dtype, type(weight), type(bias), forward, functional.linear
-        if self._last is not None and self._last[0] == kind:
-            _, runner, shape, miss = self._last
+        if outcome := self._outcomes.get(kind):
+            runner, shape, miss = outcome
             if miss and not private.autocast_enabled():
                 self.table.coverage.miss(self.name, miss)
                 if _reader_of(forward) is _read_linear:
@@ -112,7 +112,10 @@ class LayerPatch(Patch):
 
     @private.never_compiled
     def _run(self, call: Call, kind: tuple[object, ...]) -> Tensor | None:
-        out, self._last = self.table.run(call, self.name), None
+        self._outcomes.pop(kind, None)
+        if len(self._outcomes) >= _MAX_OUTCOMES:
+            self._outcomes.clear()
+        out = self.table.run(call, self.name)
         # Whether float32 may be rounded can change between calls.
         if (
             isinstance(call, Linear)
@@ -121,9 +124,9 @@ class LayerPatch(Patch):
         ):
             match self.table.outcome_of(call):
                 case Miss(reason) as miss if reason == SLOWER:
-                    self._last = _Last(kind, None, (), miss)
+                    self._outcomes[kind] = _Outcome(None, (), miss)
                 case (LinearPlan(transposes_weight=False) as plan, runner):
-                    self._last = _Last(kind, runner, plan.shape, None)
+                    self._outcomes[kind] = _Outcome(runner, plan.shape, None)
         return out if isinstance(out, Tensor) else None
 
     @private.never_compiled

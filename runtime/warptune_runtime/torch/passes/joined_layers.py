@@ -121,10 +121,10 @@ def _joined(members: Sequence[Match], gate: str | None, steps: Sequence[fx.Node]
 
 
 def _columns(start: int, width: int, may_be_strided: bool, whole: fx.Node) -> fx.Node:
-    columns = whole.graph.call_method("narrow", (whole, -1, start, width))
+    columns = whole.graph.call_function(torch.narrow, (whole, -1, start, width))
     # Inductor fuses the copy into any kernel of its own. A clone stays one even where it has a single row.
     dense: dict[str, Any] = {"memory_format": torch.contiguous_format}
-    return columns if may_be_strided else whole.graph.call_method("clone", (columns,), dense)
+    return columns if may_be_strided else whole.graph.call_function(torch.clone, (columns,), dense)
 
 
 def _only_attention_reads(node: fx.Node, is_split: bool = False) -> bool:

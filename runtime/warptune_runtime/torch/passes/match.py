@@ -102,6 +102,8 @@ def replace(graph: fx.Graph, matches: Sequence[Match], emit: Callable[[Match, fx
             made = {node: cut(result) for node, cut in match.columns.items()} or {match.nodes[-1]: result}
         replacements.update(made)
         for node, replacement in made.items():
+            # AOTAutograd caches no graph that calls a method of a node with no example value.
+            replacement.meta.update(node.meta)
             node.replace_all_uses_with(replacement)
         for node in reversed(match.nodes):
             graph.erase_node(node)
