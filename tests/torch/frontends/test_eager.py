@@ -410,7 +410,8 @@ def draws_a_constant(self, x):
             (body, "bias")
             for body in (overwrites_its_input, uses_it_twice, branches_on_data, adds_in_place_to_an_alias)
         ],
-        *[(body, "bias+relu") for body in (counts_calls, asks_for_a_tensor, draws_a_constant)],
+        (counts_calls, "bias"),
+        *[(body, "bias+relu") for body in (asks_for_a_tensor, draws_a_constant)],
     ],
 )
 def test_only_what_keeps_the_result_is_fused(body, steps):

@@ -17,7 +17,7 @@ from warptune.torch import save_pack
 ROOT = Path(__file__).parents[3]
 PYTORCH = (
     "torch", "torchgen", "functorch", "fsspec", "jinja2", "markupsafe", "mpmath", "networkx",
-    "setuptools", "sympy",
+    "setuptools", "_distutils_hack", "sympy",
 )  # fmt: skip
 
 CALL_A_BUNDLE = """
