@@ -208,7 +208,7 @@ class KernelTable:
             private.without_interception(self.sources[-1].fetch, requests)
             self._routes.clear()
         needs = sorted((each for each in survey.layers if isinstance(each, Need)), key=lambda need: need.size)
-        decided = {need[:3]: self._decide(need) for need in needs}
+        decided = {need[:3]: self._decide(need, survey) for need in needs}
         return list(
             dict.fromkeys(decided[each[:3]] if isinstance(each, Need) else each for each in survey.layers)
         )
@@ -223,9 +223,10 @@ class KernelTable:
         )
         return not is_served and route.absence != Absence(TF32)
 
-    def _decide(self, need: Need) -> Decision:
-        route = self.route(need.key, need.device)
-        if choice := route.choice_at(need.size) or route.choice_at(None):
+    def _decide(self, need: Need, survey: Survey) -> Decision:
+        route, request = self.route(need.key, need.device), survey.requests[need.key, need.device]
+        # A static graph gains nothing from a kernel for other sizes.
+        if choice := route.choice_at(need.size) or (None if request.is_exact else route.choice_at(None)):
             return decision_for(need.layer, choice, need.key.is_required)
         miss = route.pick(need.size)
         assert isinstance(miss, Miss)
