@@ -11,7 +11,7 @@ import torch
 
 from warptune.backend import open_tuner
 from warptune.jobs import Backend, Result, fetch_kernel, tune_all
-from warptune.torch.timing import speedup_at
+from warptune.torch.timers import speedup_at
 from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch.dispatch.source import UNBOUNDED, Choice, KernelSource, Request, hardware_of
 from warptune_runtime.torch.dispatch.table import QUANTISED

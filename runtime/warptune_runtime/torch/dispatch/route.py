@@ -17,6 +17,8 @@ from warptune_runtime.torch.ops.base import LayerKey
 SLOWER = "the kernel for this size is not faster than PyTorch's by min_speedup"
 OTHER_SIZE = "its kernels were tuned for other sizes"
 COMPILED = "a compiled layer"
+ARGUMENT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+"""What a call raises for tensors that its kernel cannot take."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class EagerRunner:
             launcher.run_folded(
                 *arguments, out, launcher.kept_workspace(out) if launcher.needs_workspace else None
             )
-        except (BufferError, RuntimeError, TypeError, ValueError):
+        except ARGUMENT_ERRORS:
             return None
         self._route.coverage.served += self._route.layers
         return out

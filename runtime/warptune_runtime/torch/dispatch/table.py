@@ -16,7 +16,7 @@ from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, desc
 from warptune_runtime.torch.dispatch.custom_op import OpRunner, name_of
 from warptune_runtime.torch.dispatch.obstacles import NOT_DENSE, TRACED, are_dense, obstacle
 from warptune_runtime.torch.dispatch.report import Decision
-from warptune_runtime.torch.dispatch.route import Absence, EagerRunner, Route
+from warptune_runtime.torch.dispatch.route import ARGUMENT_ERRORS, Absence, EagerRunner, Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan, example_of, static_size
@@ -82,7 +82,7 @@ class KernelTable:
             if type(known) is tuple:
                 plan: Plan = known[0]
                 return private.unviewed(plan.run(call, known[1]))
-        except (BufferError, RuntimeError, TypeError, ValueError):
+        except ARGUMENT_ERRORS:
             # Nothing was launched. Planning again either finds another way or names the cause.
             return self._plan_and_run(call, layer, None)
         if isinstance(known, Miss):

@@ -138,9 +138,10 @@ def _trace(
     savings: list[float] = []
 
     def backend(graph: fx.GraphModule, _: object, **__: object) -> Callable[..., Any]:
-        bindings.update(bindings_of(module, graph.graph))
+        used = bindings_of(module, graph.graph)
         if not is_faithful(graph.graph, private.traced_code()) or (saved := _fuse(graph, table)) is None:
             raise _StopError
+        bindings.update(used)
         return _stopping_while_tracing(private.forward_of(graph), lambda: savings.append(saved))
 
     # A kernel takes one size of image, and symbolic sizes would only slow the trace down.

@@ -98,7 +98,6 @@ def replace(graph: fx.Graph, matches: Sequence[Match], emit: Callable[[Match, fx
         with graph.inserting_before(match.place):
             call = fx.map_arg(match.call, lambda node: replacements.get(node, node))
             result = emit(match, _construct(graph, call))
-            result.meta.update(match.nodes[-1].meta)
             made = {node: cut(result) for node, cut in match.columns.items()} or {match.nodes[-1]: result}
         replacements.update(made)
         for node, replacement in made.items():
