@@ -12,12 +12,14 @@ from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
 from warptune_service.jobs import searching
 from warptune_service.jobs.helper import Helper
+from warptune_service.jobs.planners import Planners, planner_count
 from warptune_service.jobs.priors import Priors
 from warptune_service.settings import Settings
 from warptune_service.store import Store
 from warptune_tuner import search
 from warptune_tuner.devices import toolchain
 from warptune_tuner.kernels.cuda.arch import reference_device
+from warptune_tuner.search.mapping import Map
 
 _QUICK_FIT_TRIALS = 1000
 """A fit of fewer takes less time than starting a child for it."""
@@ -28,10 +30,10 @@ _FIT_SECONDS = 1800
 
 
 class Searcher:
-    """Searches in this process, which may be too short-lived to wait for a lull between jobs."""
+    """Searches for this process, which may be too short-lived to wait for a lull between jobs."""
 
     def __init__(self, store: Store, settings: Settings, is_busy: Callable[[], bool]) -> None:
-        self._store = store
+        self._store, self._planners = store, Planners(planner_count())
         child = Helper(lasting=False, niceness=10)
 
         def fit(arch: str, stored: searching.Stored) -> searching.Fitted:
@@ -54,13 +56,14 @@ class Searcher:
     def propose(
         self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
     ) -> list[Candidate]:
-        return searching.propose(self._priors.held(device.arch), workload, device, history, **options)
+        prior, parallel = self._priors.held(device.arch), self._map_for(device)
+        return searching.propose(prior, workload, device, history, parallel=parallel, **options)
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return searching.predict(self.prior(device.arch), workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
-        return search.finalists(workload, history)
+        return search.finalists(workload, history, self._map_for(history[-1].device) if history else map)
 
     def toolchain(self, device: Device) -> dict[str, str]:
         """What this host would build a prediction with."""
@@ -71,6 +74,11 @@ class Searcher:
 
     def close(self) -> None:
         self._priors.close()
+        self._planners.close()
+
+    def _map_for(self, device: Device) -> Map:
+        """On `cpu`, other busy processes would disturb the timing."""
+        return self._planners.map if device.is_gpu else map
 
 
 class ServerSearcher(Searcher):
@@ -108,6 +116,9 @@ class ServerSearcher(Searcher):
 
     def prepare(self, arch: str) -> None:
         self._priors.refit_later(arch)
+
+    def close(self) -> None:
+        self._priors.close()
 
     def _fit(self, arch: str, stored: searching.Stored) -> searching.Fitted:
         with self._fitting:

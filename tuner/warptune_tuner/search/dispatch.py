@@ -6,6 +6,7 @@ sizes. So a range is served in finer buckets than were searched, each by a kerne
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Candidate, Schedule
@@ -15,6 +16,7 @@ from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.space import Identity, identity, space_for
 from warptune_tuner.kernels.template import Rejected, favour
 from warptune_tuner.search.bucket import first_of_each_sketch
+from warptune_tuner.search.mapping import Map
 from warptune_tuner.search.prior import Observation, fastest
 
 _PER_BUCKET = 3
@@ -52,18 +54,24 @@ def _pool(seen: Mapping[Workload, Sequence[Observation]]) -> Iterator[_Measured]
                 )
 
 
+@lru_cache(maxsize=1024)
+def _shared(key: Identity) -> Identity:
+    """One copy for all the sizes at which a schedule is tried, which is then pickled once."""
+    return key
+
+
 def _expected_us(
-    workload: Workload, device: Device, pool: Sequence[_Measured], size: int, refit: bool
+    workload: Workload, device: Device, pool: Sequence[_Measured], refits: Mapping[int, bool], size: int
 ) -> dict[Identity, float]:
     """Of the schedules that are legal at `size`, each from its nearest trial, or from that of its like."""
     space, expected = space_for(workload.with_span(1, size), device), dict[Identity, float]()
     near = [each for each in pool if _REACH[0] <= size / each.size <= _REACH[1]]
     near.sort(key=lambda each: max(size / each.size, each.size / size))
     entries = [(each.schedule, each.correction) for each in near]
-    for each in near[:_REFITTED] if refit else ():
+    for each in near[:_REFITTED] if refits[size] else ():
         entries += [(schedule, each.correction * _UNMEASURED) for schedule in space.refits(each.schedule)]
     for schedule, correction in entries:
-        if (key := identity(schedule)) not in expected:
+        if (key := _shared(identity(schedule))) not in expected:
             plan = space.plan(schedule)
             expected[key] = (
                 0.0 if isinstance(plan, Rejected) else plan.estimate_us * correction * favour(plan)
@@ -110,6 +118,7 @@ def contenders(
     seen: Mapping[Workload, Sequence[Observation]],
     finalists: Mapping[Workload, Sequence[Schedule]],
     thorough: Collection[Workload],
+    parallel: Map,
 ) -> list[Candidate]:
     """`seen` and `finalists` are by searched bucket. A bucket's own leader contends at its top.
 
@@ -118,14 +127,11 @@ def contenders(
     failed = {identity(each.point.schedule) for observed in seen.values() for each in observed if each.failed}
     pool = [each for each in _pool(seen) if identity(each.schedule) not in failed]
     measured, per_size = {identity(each.schedule) for each in pool}, lower(workload).a.rows.per_m
-    expected = {
-        bucket: {
-            size: _expected_us(workload, device, pool, size, bucket in thorough)
-            for size in grid(bucket.span.min, bucket.span.max, per_size)
-        }
-        for bucket in seen
-        if bucket.span
-    }
+    grids = {part: list(grid(part.span.min, part.span.max, per_size)) for part in seen if part.span}
+    refits = {size: bucket in thorough for bucket, sizes in grids.items() for size in sizes}
+    times = parallel(partial(_expected_us, workload, device, pool, refits), list(refits))
+    by_size = dict(zip(refits, times, strict=True))
+    expected = {bucket: {size: by_size[size] for size in sizes} for bucket, sizes in grids.items()}
     assert workload.span
     chosen, low = [], workload.span.min
     for (bucket, sizes), tops in zip(expected.items(), _cuts(expected, thorough), strict=True):

@@ -156,9 +156,24 @@ class Prior:
                 raise ValueError(f"the model has version {header['version']}, not {MODEL_VERSION}")
             winners = [(found, schedules) for found, schedules in header["winners"]]
             model = ranker.load(trees, header["trust"]) if trees else None
-            return cls(model, header["names"], winners, header["trial_count"])
+            prior = cls(model, header["names"], winners, header["trial_count"])
         except (OSError, EOFError, zlib.error, KeyError, TypeError) as error:
             raise ValueError(f"the model is damaged: {error}") from error
+        vars(prior)["_dumped"] = data
+        return prior
+
+    @functools.cached_property
+    def _dumped(self) -> bytes:
+        return self.dumps()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A process that is sent the same prior with every batch parses it once."""
+        return _received, (self._dumped,)
+
+
+@functools.lru_cache(maxsize=2)
+def _received(data: bytes) -> Prior:
+    return Prior.loads(data)
 
 
 @functools.lru_cache(maxsize=256)

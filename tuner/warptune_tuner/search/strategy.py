@@ -3,6 +3,8 @@
 import collections
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError
@@ -13,6 +15,7 @@ from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import identity, space_for
 from warptune_tuner.search.bucket import BucketSearch
 from warptune_tuner.search.dispatch import contenders
+from warptune_tuner.search.mapping import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest, observations
 
 DEFAULT_TRIALS = 48
@@ -31,11 +34,16 @@ _FINALISTS = 4
 _FINALIST_SLOWDOWN = 1.15
 
 
-def _seen(workload: Workload, device: Device, history: Sequence[Trial]) -> dict[Workload, list[Observation]]:
+def _by_bucket(device: Device, history: Sequence[Trial]) -> dict[Workload, list[Trial]]:
     trials = collections.defaultdict(list)
     for trial in history:
         if trial.device.key == device.key:
             trials[trial.workload].append(trial)
+    return trials
+
+
+def _seen(workload: Workload, device: Device, history: Sequence[Trial]) -> dict[Workload, list[Observation]]:
+    trials = _by_bucket(device, history)
     return {part: observations(space_for(part, device), trials[part]) for part in buckets(workload, device)}
 
 
@@ -61,6 +69,32 @@ def budgets(workload: Workload, device: Device, trials: int, sizes: Sequence[int
     return [trials if is_wanted(bucket) else min(trials, FEW_TRIALS) for bucket in buckets(workload, device)]
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """One bucket's part of a batch. It depends on no other bucket's part, so any process can search it."""
+
+    bucket: Workload
+    device: Device
+    trials: Sequence[Trial]
+    hints: Sequence[Schedule]
+    count: int
+    plans: int
+    explore: float
+
+
+def _search_turn(
+    prior: Prior, seed: int, stop_early: bool, among: Sequence[Schedule] | None, turn: _Turn
+) -> list[Schedule]:
+    space = space_for(turn.bucket, turn.device)
+    seen = observations(space, turn.trials)
+    search = BucketSearch(space, prior, seen, random.Random(f"{seed} {turn.bucket.key} {len(seen)}"))
+    if among is None:
+        search.gather(turn.plans, turn.hints)
+    else:
+        search.add(among)
+    return [] if stop_early and search.exhausted() else search.pick(turn.count, turn.explore)
+
+
 def propose(
     workload: Workload,
     device: Device,
@@ -75,40 +109,50 @@ def propose(
     among: Sequence[Schedule] | None = None,
     sizes: Sequence[int] | None = None,
     per_bucket: int | None = None,
+    parallel: Map = map,
 ) -> list[Candidate]:
     """Up to `batch` new candidates; none when the search is done. Equal arguments give equal answers.
 
     `trials` is the budget of each bucket, and `explore` the share of a batch that ignores the model's choice.
     `among` limits the search to given schedules, for replaying recorded trials.
     `sizes` is as for `budgets`, and `per_bucket` the most candidates of one bucket.
+    `parallel` may search the buckets side by side, which changes no answer.
     """
     prior, seen = prior or Prior(), _seen(workload, device, history)
     untried = sum(not observed for observed in seen.values())
     # Every bucket gets a few trials first, so that a job which runs out of time has a kernel for each.
     share = max(2, batch // untried) if untried else batch
     allowed = dict(zip(seen, budgets(workload, device, trials, sizes), strict=True))
-    proposed: list[Candidate] = []
-    for bucket in sorted(seen, key=lambda part: len(seen[part])):
+    own_trials, plans = _by_bucket(device, history), _PLANS_PER_BATCH if prior.model else _PLANS_WITHOUT_MODEL
+
+    def turn_of(bucket: Workload, room: int) -> _Turn:
         # Even a small budget is spent in two batches, so that the second learns from the first.
         budget, few = allowed[bucket], len(seen) > 1 and allowed[bucket] <= RANGE_TRIALS
         left = (
             budget - len(seen[bucket]) if seen[bucket] else min(budget, max(_LEAST_BATCH - few, budget // 2))
         )
-        count = min(share, left, per_bucket or batch, batch - len(proposed))
-        if count <= 0:
-            continue
-        rng = random.Random(f"{seed} {bucket.key} {len(seen[bucket])}")
-        search = BucketSearch(space_for(bucket, device), prior, seen[bucket], rng)
-        if among is None:
-            plans = _PLANS_PER_BATCH if prior.model else _PLANS_WITHOUT_MODEL
-            plans = _PLANS_FOR_FEW if few else plans // min(3, max(1, untried))
-            search.gather(plans, _other_buckets_best(bucket, seen)[:2])
-        else:
-            search.add(among)
-        if not (stop_early and search.exhausted()):
-            proposed += [
-                Candidate(workload=bucket, schedule=each) for each in search.pick(count, explore * (not few))
-            ]
+        return _Turn(
+            bucket,
+            device,
+            own_trials[bucket],
+            hints=_other_buckets_best(bucket, seen)[:2],
+            count=min(share, left, per_bucket or batch, room),
+            plans=_PLANS_FOR_FEW if few else plans // min(3, max(1, untried)),
+            explore=explore * (not few),
+        )
+
+    waiting = collections.deque(sorted(seen, key=lambda part: len(seen[part])))
+    proposed: list[Candidate] = []
+    # A bucket whose search is done leaves its room to those that still wait.
+    while waiting and (room := batch - len(proposed)) > 0:
+        turns = []
+        while waiting and room:
+            if (turn := turn_of(waiting.popleft(), room)).count > 0:
+                turns.append(turn)
+                room -= turn.count
+        picks = parallel(partial(_search_turn, prior, seed, stop_early, among), turns)
+        for turn, schedules in zip(turns, picks, strict=True):
+            proposed += [Candidate(workload=turn.bucket, schedule=each) for each in schedules]
     return proposed
 
 
@@ -139,7 +183,7 @@ def has_success(workload: Workload, history: Sequence[Trial]) -> bool:
     return bool(history) and any(map(fastest, _seen(workload, history[-1].device, history).values()))
 
 
-def finalists(workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
+def finalists(workload: Workload, history: Sequence[Trial], parallel: Map = map) -> list[Candidate]:
     """The fastest few of every bucket, on the device of the latest trial. Empty if no trial succeeded.
 
     A bucket with no success of its own enters untried schedules, which the contest checks like any other.
@@ -165,5 +209,5 @@ def finalists(workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
         chosen[bucket] = list({identity(schedule): schedule for schedule in schedules}.values())
     if workload.span and device.is_gpu:
         thorough = [bucket for bucket, observed in seen.items() if len(observed) > FEW_TRIALS]
-        return contenders(workload, device, seen, chosen, thorough)
+        return contenders(workload, device, seen, chosen, thorough, parallel)
     return [Candidate(workload=bucket, schedule=each) for bucket, own in chosen.items() for each in own]

@@ -1,0 +1,54 @@
+"""A GPU's search runs in several processes, and gives the answers of one."""
+
+import os
+from contextlib import closing
+
+import pytest
+from tests.service.scripted import H100, latency_us
+
+from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.operation import Range
+from warptune_schemas.trial import Trial
+from warptune_schemas.workload import Matmul
+from warptune_service.jobs.planners import Planners
+from warptune_tuner import search
+from warptune_tuner.devices import device_for
+from warptune_tuner.kernels.registry import template_version
+
+
+@pytest.fixture(scope="module")
+def planners():
+    with closing(Planners(2)) as planners:
+        yield planners
+
+
+def test_planners_change_no_answer(planners):
+    workload = Matmul(m=Range(min=1, max=100), n=4096, k=1024, dtype="bfloat16")
+    prior = search.Prior.fit(search.shipped_trials("sm_90")[:400])
+    history, options = [], {"trials": 6, "batch": 16, "seed": 0, "prior": prior}
+    while batch := search.propose(workload, H100, history, parallel=planners.map, **options):
+        assert batch == search.propose(workload, H100, history, **options)
+        history += [
+            Trial(
+                **dict(each),
+                device=H100,
+                template_version=template_version(each.schedule["template"]),
+                status="ok",
+                latency_us=latency_us(each),
+            )
+            for each in batch
+        ]
+    assert len(history) == sum(search.budgets(workload, H100, 6)) > 16
+    assert search.finalists(workload, history, planners.map) == search.finalists(workload, history)
+
+
+def test_results_keep_their_order_and_come_from_other_processes(planners):
+    assert planners.map(abs, range(-5, 0)) == [5, 4, 3, 2, 1]
+    assert planners.map(abs, []) == []
+    assert str(os.getpid()) not in planners.map(os.readlink, ["/proc/self"] * 2)
+
+
+def test_an_error_keeps_its_kind_and_the_planners_go_on(planners):
+    with pytest.raises(UnsupportedWorkloadError, match="sm_1"):
+        planners.map(device_for, ["cpu", "sm_1"])
+    assert planners.map(abs, [-1, -2]) == [1, 2]
