@@ -34,6 +34,8 @@ services:
     restart: unless-stopped
     environment:
       WARPTUNE_SERVER: http://server:8000
+      # The token crosses only this file's own network.
+      WARPTUNE_ALLOW_HTTP: "1"
       WARPTUNE_TOKEN: ${WARPTUNE_WORKER_TOKEN:-}
     volumes:
       - build-cache:/var/lib/warptune

@@ -32,7 +32,7 @@ from warptune_schemas.job import (
 from warptune_schemas.lines import limited_lines
 from warptune_schemas.model import ModelReport, ModelSummary
 from warptune_schemas.record import History, KernelFilter, KernelRecord
-from warptune_service.proxies import transport_for
+from warptune_service.proxies import check_token_is_safe, transport_for
 
 Targeted = TypeVar("Targeted", bound=Target)
 
@@ -43,6 +43,7 @@ PASSING_STATUSES = (None, 502, 503, 504)
 class Client:
     """A connection to `warptune serve`. `url` and `token` default to WARPTUNE_SERVER and WARPTUNE_TOKEN.
 
+    A token goes to another host only over HTTPS, unless WARPTUNE_ALLOW_HTTP is set.
     While waiting for a job, it outlasts a server that is away for up to `patience` seconds.
     """
 
@@ -58,14 +59,17 @@ class Client:
             raise ServerError("the token holds characters that no token has")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            self._http = httpx.Client(
-                base_url=self.url,
-                headers=headers,
-                timeout=httpx.Timeout(timeout, connect=10),
-                transport=transport_for(httpx.URL(self.url), httpx.HTTPTransport),
-            )
+            parsed = httpx.URL(self.url)
         except httpx.InvalidURL as error:
             raise ServerError(f"{url!r:.80} is not a server's URL: {error}") from None
+        if token or parsed.userinfo:
+            check_token_is_safe(parsed)
+        self._http = httpx.Client(
+            base_url=parsed,
+            headers=headers,
+            timeout=httpx.Timeout(timeout, connect=10),
+            transport=transport_for(parsed, httpx.HTTPTransport),
+        )
         self._timeout, self._patience = timeout, patience
 
     def __enter__(self) -> Self:

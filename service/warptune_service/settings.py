@@ -47,9 +47,11 @@ class Settings(BaseModel):
     tls_cert: AbsolutePath | None = None
     tls_key: AbsolutePath | None = None
     require_token: bool = False
-    """Ask for tokens on loopback too, as a server behind a proxy must."""
+    """Ask for tokens on loopback too, even from requests that show no sign of a proxy."""
     allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     """Host names that are accepted beside loopback ones where no token is needed."""
+    allow_http: bool = False
+    """Let a client or a worker send its token to another host without TLS."""
     heartbeat_file: AbsolutePath | None = None
     """A worker touches this file every few seconds while it is joined."""
     max_queue: int = Field(2000, ge=1)

@@ -136,3 +136,21 @@ def test_an_import_is_streamed_and_a_long_line_stops_it(url, service):
             client.import_lines([lines[0], *[b"x" * 1000] * 10_000])
         with pytest.raises(warptune.WarptuneError, match="line 101: a line is limited"):
             client.import_lines(io.BytesIO(lines[0] + b"\n" * 99 + bytes(2**22)))
+
+
+def test_a_token_leaves_the_host_only_over_tls_unless_the_user_opts_in(monkeypatch, command):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("nothing may connect"))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("nothing may be looked up"))
+    exposed = [("far.example", "wt_1"), ("HTTP://192.0.2.1:80", "wt_1"), ("http://:wt_1@far.example", None)]
+    for url, token in exposed:
+        with pytest.raises(warptune.WarptuneError, match=r"unencrypted to .*WARPTUNE_ALLOW_HTTP=1"):
+            warptune.Client(url, token)
+    for url in ("https://far.example", "localhost:1", "http://127.0.0.2", "http://[::1]:1"):
+        warptune.Client(url, "wt_1").close()
+    monkeypatch.setenv("WARPTUNE_TOKEN", "wt_1")
+    for line in ("worker", "jobs", "tune matmul --m 1 --n 1 --k 1 --dtype int8"):
+        ran = command(f"{line} --server far.example")
+        assert ran.status == 2 and "WARPTUNE_ALLOW_HTTP=1" in ran.err and "wt_1" not in ran.err
+    monkeypatch.setenv("WARPTUNE_ALLOW_HTTP", "1")
+    for url, token in exposed:
+        warptune.Client(url, token).close()

@@ -213,6 +213,18 @@ def test_loopback_refuses_other_sites(server):
         assert server.http.get("/v1/jobs", headers=headers).json()["items"] == []
 
 
+@pytest.mark.parametrize(
+    "name", ["Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "Via", "X-Real-IP", "CF-Connecting-IP"]
+)
+def test_a_request_through_a_proxy_needs_a_token_even_on_loopback(server, name):
+    for host in ("127.0.0.1:8000", "tuner.example"):
+        headers = {name: "127.0.0.1", "Host": host}
+        assert "through a proxy" in refusal(server.http.post("/v1/jobs", json=JOB, headers=headers), 401)
+        refusal(server.http.get(BEST, headers=headers), 401)
+        assert server.http.get("/healthz", headers=headers).status_code == 200
+        assert server.http.get("/v1/jobs", headers=headers | server.bearer("read")).json()["items"] == []
+
+
 def test_joining_and_administering_need_a_token_even_on_loopback(server):
     for path in ("/v1/workers/join", "/v1/import", "/v1/kernels/0123456789abcdef/rollback"):
         refusal(server.http.post(path), 401)

@@ -55,5 +55,5 @@ def test_workers_get_gpus_and_no_database():
     assert {services[name]["build"]["target"] for name in ("server", "worker")} <= STAGES.keys()
     worker = services["worker"]
     assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert set(worker["environment"]) == {"WARPTUNE_SERVER", "WARPTUNE_TOKEN"}
+    assert set(worker["environment"]) == {"WARPTUNE_SERVER", "WARPTUNE_TOKEN", "WARPTUNE_ALLOW_HTTP"}
     assert not set(worker.get("networks", ["default"])) & set(services["database"]["networks"])

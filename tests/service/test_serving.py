@@ -1,5 +1,6 @@
 """A whole `warptune serve` over HTTPS: its ports, its own worker, and how it ends."""
 
+import html
 import json
 import os
 import re
@@ -175,9 +176,9 @@ def test_the_command_that_a_waiting_job_advises_runs_as_it_is(tmp_path):
         fleet.get("/v1/jobs")
         job = fleet.http.post("/v1/jobs", json={"workload": matmul(7), "trials": 1}).json()
         [command] = re.findall("`(.*?)`", job["waiting"])
-        assert f"<code>{command}</code>" in fleet.http.get(f"/ui/jobs/{job['id']}").text
+        assert f"<code>{html.escape(command)}</code>" in fleet.http.get(f"/ui/jobs/{job['id']}").text
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"PATH": path, "WARPTUNE_HOME": str(fleet.settings.home)}
+        environment = os.environ | {"PATH": path, "WARPTUNE_HOME": str(tmp_path / "the user's own")}
         with subprocess.Popen(command, shell=True, env=environment, process_group=0) as shell:
             try:
                 assert fleet.get(f"/v1/jobs/{job['id']}", wait=120)["state"] == "succeeded"

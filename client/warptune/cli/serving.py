@@ -76,6 +76,7 @@ def create(
 
     with Service() as service:
         print(service.create_token(scope, name))
+        show.note(f"This token is valid for servers that use the database {service.store.database}.")
 
 
 @token.command("list")

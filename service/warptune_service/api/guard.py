@@ -37,6 +37,12 @@ _GRANTS: dict[str, set[str]] = {
     "admin": {"read", "tune", "worker", "admin"},
 }
 _TUNING = re.compile(r"/v1/(jobs(/.*)?|revalidate|models)", re.DOTALL)
+_FORWARDING = re.compile(rb"forwarded|^via$|^x-envoy-|(real|client|connecting)-ip")
+"""Matches the names of the headers that proxies and tunnels add, such as X-Forwarded-For and X-Real-IP."""
+_UNKNOWN_TOKEN = (
+    "the token is unknown or has been revoked. A token is valid only in the database where it was created, "
+    "so create it with the server's WARPTUNE_HOME or WARPTUNE_DATABASE_URL"
+)
 
 
 def _needed_scope(method: str, path: str) -> fleet.Scope:
@@ -48,12 +54,17 @@ def _needed_scope(method: str, path: str) -> fleet.Scope:
     return "tune" if _TUNING.fullmatch(path) else "admin"
 
 
+def _is_forwarded(scope: Scope) -> bool:
+    return any(_FORWARDING.search(name) for name, _ in scope["headers"])
+
+
 def require(scope: Scope, needed: fleet.Scope) -> None:
     granted = scope["state"]["granted"]
     if needed in _GRANTS.get(granted, ()):
         return
     if scope["state"]["token_id"] is None:
-        raise UnauthorizedError(f"this needs a token with the scope {needed}, in Authorization: Bearer")
+        subject = "a request through a proxy" if _is_forwarded(scope) else "this"
+        raise UnauthorizedError(f"{subject} needs a token with the scope {needed}, in Authorization: Bearer")
     raise ForbiddenError(f"this needs a token with the scope {needed}, and yours has {granted}")
 
 
@@ -145,10 +156,12 @@ class Guard:
             await self._app(scope, receive, send)
             return
         headers, path = Headers(scope=scope), scope["path"]
+        # A proxy connects over loopback on behalf of callers who may be anywhere.
+        needs_token = self._needs_tokens or _is_forwarded(scope)
         try:
-            self._check_place(headers)
+            self._check_place(headers, needs_token)
             if path != "/healthz":
-                await self._identify(scope, _secret(headers))
+                await self._identify(scope, _secret(headers), needs_token)
                 require(scope, _needed_scope(scope["method"], path))
             if scope["method"] in ("POST", "PUT") and path != IMPORT_PATH:
                 receive = await _checked_body(scope, receive)
@@ -166,10 +179,10 @@ class Guard:
             server_url.set(f"{scheme}://{headers.get('host', 'localhost')}")
         await self._app(scope, receive, send)
 
-    def _check_place(self, headers: Headers) -> None:
+    def _check_place(self, headers: Headers, needs_token: bool) -> None:
         """Keep other sites' pages from using a browser's access to this server."""
         host = _place(f"//{headers.get('host', '')}")
-        if not self._needs_tokens and host[0] not in self._hosts:
+        if not needs_token and host[0] not in self._hosts:
             raise ForbiddenError(f"the Host {headers.get('host')!r:.80} is not this server's")
         origin = headers.get("origin")
         if origin is not None and (not host[0] or _place(origin) != host):
@@ -177,12 +190,12 @@ class Guard:
         if headers.get("sec-fetch-site") == "cross-site" and headers.get("sec-fetch-dest") != "document":
             raise ForbiddenError("another site's page may link to this server, but not call it")
 
-    async def _identify(self, scope: Scope, secret: str | None) -> None:
+    async def _identify(self, scope: Scope, secret: str | None, needs_token: bool) -> None:
         granted: fleet.Scope | None
         if secret is None:
-            granted = None if self._needs_tokens else "tune"
+            granted = None if needs_token else "tune"
         elif self._local_token and secrets.compare_digest(secret.encode(), self._local_token.encode()):
             granted = "worker"
         elif (granted := await self._quick.scope(secret)) is None:
-            raise UnauthorizedError("the token is unknown or has been revoked")
+            raise UnauthorizedError(_UNKNOWN_TOKEN)
         scope.setdefault("state", {}).update(granted=granted, token_id=token_id(secret) if secret else None)

@@ -23,7 +23,7 @@ from warptune_service.fleet.joining import JOIN_PATH, Admission, JoinRequest, ve
 from warptune_service.health import HEARTBEAT_SECONDS
 from warptune_service.jobs.workers import LocalWorker, Report, Stop, Task
 from warptune_service.logs import configure_logs
-from warptune_service.proxies import transport_for
+from warptune_service.proxies import check_token_is_safe, transport_for
 from warptune_service.settings import Settings, connect_host
 from warptune_tuner.devices import local_slots
 from warptune_tuner.measure import process
@@ -175,7 +175,9 @@ async def _serve_all(http: httpx.AsyncClient, workers: list[LocalWorker], settin
         task.result()
 
 
-def _http_client(server: str, token: str | None, verify: ssl.SSLContext | bool) -> httpx.AsyncClient:
+def _http_client(
+    server: str, token: str | None, verify: ssl.SSLContext | bool, beside_server: bool
+) -> httpx.AsyncClient:
     try:
         url = httpx.URL(server if "://" in server else f"http://{server}")
     except httpx.InvalidURL as error:
@@ -187,8 +189,10 @@ def _http_client(server: str, token: str | None, verify: ssl.SSLContext | bool) 
             "joining needs a token: run `warptune token create --scope worker` on the server, "
             "and put it in WARPTUNE_TOKEN here"
         )
+    if not beside_server:
+        check_token_is_safe(url)
     headers = {"Authorization": f"Bearer {token}"}
-    transport = transport_for(url, httpx.AsyncHTTPTransport, verify)
+    transport = transport_for(url, httpx.AsyncHTTPTransport, verify, direct=beside_server)
     return httpx.AsyncClient(base_url=url, headers=headers, timeout=15, transport=transport)
 
 
@@ -199,9 +203,13 @@ def run_worker(
     arch: str | None = None,
     settings: Settings | None = None,
     verify: ssl.SSLContext | bool = True,
+    beside_server: bool = False,
 ) -> None:
-    """Work for a server until SIGINT or SIGTERM. Raises if it refuses this worker."""
-    http = _http_client(server, token or os.environ.get("WARPTUNE_TOKEN"), verify)
+    """Work for a server until SIGINT or SIGTERM. Raises if it refuses this worker.
+
+    With `beside_server`, the address is this host's own, so no proxy is used and the token stays here.
+    """
+    http = _http_client(server, token or os.environ.get("WARPTUNE_TOKEN"), verify, beside_server)
     settings = settings or Settings.from_env()
     if not (slots := local_slots(arch)):
         raise HostFaultError(f"this host has no {arch} device")
@@ -228,7 +236,7 @@ def _main() -> None:
         verify.check_hostname = False
         verify.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
-        run_worker(server, token, arch=arch, settings=Settings(home=home), verify=verify)
+        run_worker(server, token, arch=arch, settings=Settings(home=home), verify=verify, beside_server=True)
     except WarptuneError as error:
         log.error("the local worker stopped: %s", error)
         sys.exit(1)
