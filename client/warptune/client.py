@@ -32,6 +32,7 @@ from warptune_schemas.job import (
 from warptune_schemas.lines import limited_lines
 from warptune_schemas.model import ModelReport, ModelSummary
 from warptune_schemas.record import History, KernelFilter, KernelRecord
+from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
 from warptune_service.proxies import check_token_is_safe, transport_for
 
 Targeted = TypeVar("Targeted", bound=Target)
@@ -118,7 +119,11 @@ class Client:
 
     def model(self, model_id: str, size: int | None = None) -> ModelReport:
         """Each layer's time, share and speed-up. A range is taken at `size`, or at its largest."""
-        return self._ask(ModelReport, "GET", f"/v1/models/{quote(model_id, safe='')}", query={"size": size})
+        return self._ask(ModelReport, "GET", _model(model_id), query={"size": size})
+
+    def cancel_model(self, model_id: str) -> list[Job]:
+        """Cancel the queued and running jobs for a model's workloads, and return them."""
+        return self._ask(Page[Job], "DELETE", f"{_model(model_id)}/jobs").items
 
     def job(self, job_id: str) -> Job:
         return self._ask(Job, "GET", _job(job_id))
@@ -204,6 +209,16 @@ class Client:
     def rollback(self, kernel_id: str) -> History:
         return self._ask(History, "POST", f"{_kernel(kernel_id)}/rollback")
 
+    def delete(self, kernel_id: str, *, dry_run: bool = False) -> Deletion:
+        """Remove a kernel with its bundle and its jobs. Needs an admin token."""
+        return self._ask(Deletion, "DELETE", _kernel(kernel_id), query={"dry_run": dry_run})
+
+    def prune(self, request: PruneRequest) -> PruneReport:
+        """Remove old finished jobs, replaced kernels and retired trials. Needs an admin token."""
+        # Rewriting a large database may outlast any timeout.
+        response = self._send("POST", "/v1/prune", json=request.model_dump(mode="json"), timeout=None)
+        return self._parse(PruneReport, response.text)
+
     def revalidate(self, request: RevalidateRequest) -> list[Job]:
         return self._ask(Page[Job], "POST", "/v1/revalidate", body=request).items
 
@@ -281,6 +296,10 @@ class Client:
 
 def _job(job_id: str) -> str:
     return f"/v1/jobs/{quote(job_id, safe='')}"
+
+
+def _model(model_id: str) -> str:
+    return f"/v1/models/{quote(model_id, safe='')}"
 
 
 def _kernel(kernel_id: str) -> str:

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import os
 import threading
 import warnings
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from warptune.client import PASSING_STATUSES, Client, for_own_gpu
@@ -21,12 +23,33 @@ def _warn(message: str) -> None:
     warnings.warn(message, OfflineWarning, stacklevel=2)
 
 
+def _fetched_folder() -> Path:
+    return Settings.from_env().home / "fetched"
+
+
+def _fetched_path(folder: Path, record: KernelRecord) -> Path:
+    device = hashlib.sha256(f"{record.arch} {record.hardware.key}".encode()).hexdigest()[:16]
+    return folder / record.workload.key / f"{device}.zip"
+
+
+def unused_fetched(before: datetime) -> list[Path]:
+    """The bundles that this host last fetched or used before that time."""
+    return [path for path in _fetched_folder().glob("*/*.zip") if path.stat().st_mtime < before.timestamp()]
+
+
+def forget_fetched(record: KernelRecord) -> None:
+    """Remove this host's copy of a kernel, so that an outage cannot bring it back."""
+    path = _fetched_path(_fetched_folder(), record)
+    if any(kept.id == record.id for kept, _ in _kept(path.parent)):
+        path.unlink(missing_ok=True)
+
+
 class RememberingClient(Client):
     """The host keeps the last bundle that it fetched for each workload and device, from whichever server."""
 
     def __init__(self, url: str, say: Callable[[str], None] | None = None) -> None:
         super().__init__(url)
-        self._folder, self._say = Settings.from_env().home / "fetched", say or _warn
+        self._folder, self._say = _fetched_folder(), say or _warn
         self._outage: ServerError | None = None
         """Once met, it is not waited for again."""
         self._recalled: dict[str, bytes] = {}
@@ -56,9 +79,8 @@ class RememberingClient(Client):
         return content
 
     def _keep(self, record: KernelRecord, content: bytes) -> None:
-        device = hashlib.sha256(f"{record.arch} {record.hardware.key}".encode()).hexdigest()[:16]
         try:
-            write_atomically(self._folder / record.workload.key / f"{device}.zip", content)
+            write_atomically(_fetched_path(self._folder, record), content)
         except OSError as error:
             self._say(f"kernels are not kept for use without the server: {self._folder}: {error.strerror}")
 
@@ -72,6 +94,9 @@ class RememberingClient(Client):
             cause = f"{outage}; and this host has fetched no kernel for {request.workload}"
             raise ServerError(cause, outage.status)
         record, content = kept[device]
+        with contextlib.suppress(OSError):
+            # Pruning goes by this time.
+            os.utime(_fetched_path(self._folder, record))
         with self._lock:
             if not self._recalled:
                 self._say(f"{outage}; using kernels that this host fetched before, from {self._folder}")

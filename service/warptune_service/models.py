@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from warptune_schemas.device import Device
-from warptune_schemas.job import BatchItem
+from warptune_schemas.job import BatchItem, Job
 from warptune_schemas.model import MAX_NAMES, Layer, ModelReport, TimedLayer
 from warptune_schemas.record import Bucket
 from warptune_service.store import Store
@@ -24,12 +24,28 @@ def layers_of(items: Iterable[tuple[BatchItem, str, Device | None]]) -> list[Lay
     return list(layers.values())
 
 
-def _look_up(store: Store, layers: list[Layer]) -> Iterator[TimedLayer]:
+def _by_device(
+    store: Store, layers: list[Layer]
+) -> Iterator[tuple[str, str | None, Device | None, list[Layer]]]:
+    """Each arch and device name, with the known device that it means and its layers."""
     known = store.devices.known()
     for arch, name in dict.fromkeys((layer.arch, layer.device) for layer in layers):
         # A job that names no device goes to the first that joins.
         device = next(iter(named((each for each in known if each.arch == arch), name)), None)
-        own = [layer for layer in layers if (layer.arch, layer.device) == (arch, name)]
+        yield arch, name, device, [layer for layer in layers if (layer.arch, layer.device) == (arch, name)]
+
+
+def unfinished_jobs(store: Store, model_id: str) -> Iterator[Job]:
+    """The queued and running jobs for a model's workloads on its devices."""
+    for arch, name, device, own in _by_device(store, store.models.get(model_id)[1]):
+        for job in store.jobs.unfinished([layer.workload.key for layer in own], arch, device):
+            # A job may be waiting for another card of the same arch.
+            if job.device in (None, name) or (device and named([device], job.device)):
+                yield job
+
+
+def _look_up(store: Store, layers: list[Layer]) -> Iterator[TimedLayer]:
+    for arch, name, device, own in _by_device(store, layers):
         keys = [layer.workload.key for layer in own]
         jobs, served = (
             store.jobs.newest(keys, arch, device),

@@ -30,8 +30,9 @@ from warptune_schemas.job import (
 from warptune_schemas.model import ModelReport, ModelSummary
 from warptune_schemas.problem import InvalidRequestError, NotFoundError, StorageError
 from warptune_schemas.record import History, KernelFilter, KernelRecord
+from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
 from warptune_schemas.workload import Workload
-from warptune_service import exchange, models
+from warptune_service import exchange, models, upkeep
 from warptune_service.advice import how_to_join
 from warptune_service.jobs import records
 from warptune_service.jobs.dispatcher import Dispatcher
@@ -161,8 +162,7 @@ class Service:
     def cancel(self, job_id: str) -> Job:
         """The job's trials are kept for the next request."""
         job = self.store.jobs.cancel(job_id)
-        self._dispatcher.stop(job_id)
-        self.signals.send(job_id, ended=True)
+        self._stop(job_id)
         return job
 
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
@@ -258,6 +258,9 @@ class Service:
         self.store.kernels.roll_back(kernel_id)
         return self.history(kernel_id)
 
+    def delete(self, kernel_id: str, *, dry_run: bool = False) -> Deletion:
+        return upkeep.delete_kernel(self.store.database, kernel_id, dry_run=dry_run)
+
     # Models
 
     def add_model(self, batch: BatchRequest) -> ModelSummary:
@@ -271,7 +274,17 @@ class Service:
     def model(self, model_id: str, size: int | None = None) -> ModelReport:
         return models.report(self.store, model_id, size)
 
+    def cancel_model(self, model_id: str) -> list[Job]:
+        """Cancel the queued and running jobs for a model's workloads, and return them."""
+        jobs = self.store.jobs.cancel_all({job.id for job in models.unfinished_jobs(self.store, model_id)})
+        for job in jobs:
+            self._stop(job.id)
+        return jobs
+
     # Administration
+
+    def prune(self, request: PruneRequest) -> PruneReport:
+        return upkeep.prune(self.store.database, request)
 
     def workers(self) -> list[Worker]:
         return self.executor.workers()
@@ -299,6 +312,10 @@ class Service:
         for arch in arches if report.trials else ():
             self.searcher.prepare(arch)
         return report
+
+    def _stop(self, job_id: str) -> None:
+        self._dispatcher.stop(job_id)
+        self.signals.send(job_id, ended=True)
 
     def _resolve(self, target: Target) -> tuple[str, Device | None]:
         """The arch that is meant, and the device if one is known. Live devices come before past ones."""

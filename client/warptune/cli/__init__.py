@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 from pydantic import ValidationError
 
-from warptune.cli import bench, doctor, records, serving, transfer, tune
+from warptune.cli import bench, doctor, records, serving, transfer, tune, upkeep
 from warptune.cli.options import with_option_groups
 from warptune.jobs import SWITCH_SECONDS
 from warptune_schemas.errors import InvalidWorkloadError, WarptuneError
@@ -23,6 +23,7 @@ for _command in (
     tune.tune, tune.workloads, bench.bench, serving.serve, serving.worker, records.workers,
     records.best, records.kernels, records.jobs, records.cancel,
     records.history, records.pin, records.unpin, records.rollback, tune.revalidate,
+    upkeep.delete, upkeep.prune, upkeep.backup,
     transfer.standalone, transfer.export, transfer.import_, doctor.doctor,
 ):  # fmt: skip
     app.command(_command.__name__.rstrip("_"))(with_option_groups(_command))

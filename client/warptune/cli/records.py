@@ -106,11 +106,19 @@ def jobs(
 
 
 def cancel(
-    job: Annotated[str, typer.Argument(help="A job's id.")], server: Server = None, as_json: Json = False
+    job: Annotated[str | None, typer.Argument(help="A job's id.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Stop all of this model's jobs. The id ends its page's URL."),
+    ] = None,
+    server: Server = None,
+    as_json: Json = False,
 ) -> None:
-    """Stop a job. Its trials are kept."""
+    """Stop a job, or all of a model's. Their trials are kept."""
+    if (job is None) == (model is None):
+        raise typer.BadParameter("give either a job's id or --model")
     with open_backend(server) as backend:
-        _print_jobs([backend.cancel(job)], as_json)
+        _print_jobs(backend.cancel_model(model) if model else [backend.cancel(job or "")], as_json)
 
 
 def _print_jobs(found: list[Job], as_json: bool) -> None:

@@ -36,7 +36,7 @@ _GRANTS: dict[str, set[str]] = {
     "worker": {"worker"},
     "admin": {"read", "tune", "worker", "admin"},
 }
-_TUNING = re.compile(r"/v1/(jobs(/.*)?|revalidate|models)", re.DOTALL)
+_TUNING = re.compile(r"/v1/(jobs(/.*)?|revalidate|models(/[^/]*/jobs)?)", re.DOTALL)
 _FORWARDING = re.compile(rb"forwarded|^via$|^x-envoy-|(real|client|connecting)-ip")
 """Matches the names of the headers that proxies and tunnels add, such as X-Forwarded-For and X-Real-IP."""
 _UNKNOWN_TOKEN = (

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from warptune_schemas.job import Page
 from warptune_schemas.record import History, KernelFilter, KernelRecord
+from warptune_schemas.upkeep import Deletion
 from warptune_service.api.common import TheService
 from warptune_service.store.paging import DEFAULT_LIMIT, MAX_LIMIT
 
@@ -30,6 +31,19 @@ def list_kernels(query: Annotated[KernelQuery, Query()], service: TheService) ->
 @router.get("/{kernel_id}")
 def get_kernel(kernel_id: str, service: TheService) -> KernelRecord:
     return service.kernel(kernel_id)
+
+
+class DeleteQuery(BaseModel):
+    # A misspelt dry_run must not be taken for a deletion.
+    model_config = ConfigDict(extra="forbid")
+
+    dry_run: bool = Field(False, description="Report what would be removed, and remove nothing")
+
+
+@router.delete("/{kernel_id}")
+def delete_kernel(kernel_id: str, query: Annotated[DeleteQuery, Query()], service: TheService) -> Deletion:
+    """Remove a kernel with its bundle and its jobs. If it is the best, the one before it takes its place."""
+    return service.delete(kernel_id, dry_run=query.dry_run)
 
 
 @router.get(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from warptune_schemas.job import BatchRequest, Page
+from warptune_schemas.job import BatchRequest, Job, Page
 from warptune_schemas.model import ModelReport, ModelSummary
 from warptune_service.api.common import Cursor, Limit, TheService
 from warptune_service.store.paging import DEFAULT_LIMIT
@@ -34,3 +34,9 @@ def get_model(
 ) -> ModelReport:
     """Each layer's time, share and speed-up, by the kernels that are served now."""
     return service.model(model_id, size)
+
+
+@router.delete("/{model_id}/jobs")
+def cancel_jobs(model_id: str, service: TheService) -> Page[Job]:
+    """Cancel the queued and running jobs for the model's workloads. Their trials are kept."""
+    return Page[Job](items=service.cancel_model(model_id))

@@ -1,4 +1,4 @@
-"""The routes of the fleet, of monitoring, and of export and import."""
+"""The routes of the fleet, of monitoring, and of pruning, export and import."""
 
 import asyncio
 import io
@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect
 
 from warptune_schemas.fleet import Worker
 from warptune_schemas.job import ImportReport, Page
-from warptune_schemas.problem import MalformedError, UnavailableError
+from warptune_schemas.problem import InvalidRequestError, MalformedError, UnavailableError
+from warptune_schemas.upkeep import PruneReport, PruneRequest
 from warptune_service.api.common import TheService
 from warptune_service.api.guard import IMPORT_PATH, read_limited
 from warptune_service.fleet.joining import JOIN_PATH, Admission, JoinRequest
@@ -52,6 +53,15 @@ def join(body: JoinRequest, request: Request, service: TheService) -> Admission:
     admission: Admission = request.app.state.cluster.admit(body, request.state.token_id)
     service.searcher.prepare(body.worker.hardware.arch)
     return admission
+
+
+@router.post("/v1/prune")
+def prune(body: PruneRequest, request: Request, service: TheService) -> PruneReport:
+    """Remove old finished jobs, replaced kernels and retired trials. A best or pinned kernel always stays."""
+    if request.query_params:
+        # Ignoring `?dry_run=true` would remove what the caller only wanted listed.
+        raise InvalidRequestError("query", "is not read; give dry_run and the other fields in the body")
+    return service.prune(body)
 
 
 @router.get("/v1/export", response_class=StreamingResponse, responses={200: _JSON_LINES})

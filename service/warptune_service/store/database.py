@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ _OLDEST_SQLITE = (3, 35)
 """The first with RETURNING."""
 
 
-def _parse_url(location: str | Path) -> sa.URL:
+def parse_url(location: str | Path) -> sa.URL:
     if isinstance(location, Path):
         return sa.URL.create("sqlite", database=str(location))
     try:
@@ -38,6 +38,11 @@ def _parse_url(location: str | Path) -> sa.URL:
     raise InvalidRequestError(
         "WARPTUNE_DATABASE_URL", "must be postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH"
     )
+
+
+def describe_url(url: sa.URL) -> str:
+    """A database's name for messages, without its password."""
+    return str(url.database) if url.drivername == "sqlite" else url.set(query={}).render_as_string()
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
@@ -57,7 +62,7 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
 
 class Database:
     def __init__(self, location: str | Path) -> None:
-        self.url = _parse_url(location)
+        self.url = parse_url(location)
         self.is_sqlite = self.url.drivername == "sqlite"
         self.engine = self._sqlite_engine() if self.is_sqlite else self._postgresql_engine()
         # SQLite makes a second writer sleep and retry; a lock hands over at once.
@@ -89,7 +94,7 @@ class Database:
         )
 
     def __str__(self) -> str:
-        return str(self.url.database) if self.is_sqlite else self.url.set(query={}).render_as_string()
+        return describe_url(self.url)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -126,6 +131,30 @@ class Database:
             elif alone:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_ID)))
             yield connection
+
+    def size_bytes(self) -> int:
+        query = "SELECT pg_database_size(current_database())"
+        if self.is_sqlite:
+            query = "SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"
+        with self.read() as connection:
+            return int(connection.exec_driver_sql(query).scalar_one())
+
+    def compact(self, tables: Sequence[sa.Table]) -> None:
+        """Return the space of these tables' deleted rows to the file system, by rewriting them."""
+        with self._writer, self.read() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("VACUUM")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+                return
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+            # Every other query queues behind a rewrite that waits, as it would for a running pg_dump.
+            connection.exec_driver_sql("SET lock_timeout = '5s'")
+            try:
+                connection.exec_driver_sql(
+                    f"VACUUM (FULL, ANALYZE) {', '.join(each.name for each in tables)}"
+                )
+            finally:
+                connection.exec_driver_sql("RESET lock_timeout")
 
     def _revision(self) -> str | None:
         with self.read() as connection:

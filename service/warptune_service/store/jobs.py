@@ -182,6 +182,16 @@ def _claimable(connection: sa.Connection, device: Device, only: Collection[str] 
     return None
 
 
+def _is_for(
+    table: sa.FromClause, keys: Collection[str], arch: str, device: Device | None
+) -> sa.ColumnElement[bool]:
+    """Whether a job is for one of these workloads on `device`, or on a card of its arch that is not known."""
+    known = sa.select(devices.c.id).where(devices.c.known).correlate(None)
+    here = table.c.device_id.is_(None) | table.c.device_id.not_in(known)
+    here |= table.c.device_id == id_of(device) if device else sa.false()
+    return table.c.workload_key.in_(keys) & (table.c.arch == arch) & here
+
+
 class Jobs:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -219,15 +229,18 @@ class Jobs:
     def newest(self, keys: Collection[str], arch: str, device: Device | None) -> dict[str, Job]:
         """By workload key, the last job for `device`, or for a card of its arch that has not been seen."""
         other = jobs.alias()
-        known = sa.select(devices.c.id).where(devices.c.known).correlate(None)
-        here = other.c.device_id.is_(None) | other.c.device_id.not_in(known)
-        here |= other.c.device_id == id_of(device) if device else sa.false()
         last = sa.select(sa.func.max(other.c.seq)).group_by(other.c.workload_key)
-        last = last.where(other.c.workload_key.in_(keys), other.c.arch == arch, here)
+        last = last.where(_is_for(other, keys, arch, device))
         with self._database.read() as connection:
             return {
                 row.workload_key: _job(row) for row in connection.execute(_JOBS.where(jobs.c.seq.in_(last)))
             }
+
+    def unfinished(self, keys: Collection[str], arch: str, device: Device | None) -> list[Job]:
+        """The queued and running jobs for these workloads, chosen as in `newest`."""
+        with self._database.read() as connection:
+            rows = connection.execute(_JOBS.where(_OPEN, _is_for(jobs, keys, arch, device)))
+            return [_job(row) for row in rows]
 
     def counts(self) -> dict[str, int]:
         with self._database.read() as connection:
@@ -240,6 +253,13 @@ class Jobs:
             _find(connection, job_id)
             connection.execute(jobs.update().where(jobs.c.id == job_id, _OPEN).values(_ending("cancelled")))
             return _find(connection, job_id)
+
+    def cancel_all(self, job_ids: Collection[str]) -> list[Job]:
+        """In one transaction, so that none starts in the place of another. Returns them oldest first."""
+        chosen = jobs.c.id.in_(job_ids)
+        with self._database.write(alone=True) as connection:
+            connection.execute(jobs.update().where(chosen, _OPEN).values(_ending("cancelled")))
+            return [_job(row) for row in connection.execute(_JOBS.where(chosen).order_by(jobs.c.seq))]
 
     def claim(
         self, owner: str, device: Device, lease_seconds: float, only: Collection[str] | None = None

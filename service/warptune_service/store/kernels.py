@@ -49,7 +49,7 @@ def _entry(row: Any) -> Entry:
     return Entry(record, row.library_sha256, row.imported, best, bool(row.pinned), row.trials_given or 0)
 
 
-def _same_key(table: sa.Table, workload: Workload, device: Device) -> sa.ColumnElement[bool]:
+def same_key(table: sa.Table, workload: Workload, device: Device) -> sa.ColumnElement[bool]:
     return (table.c.workload_key == workload.key) & (table.c.device_id == id_of(device))
 
 
@@ -94,20 +94,21 @@ def find_entry(connection: sa.Connection, kernel_id: str) -> Entry:
 
 
 def best_entry(connection: sa.Connection, workload: Workload, device: Device) -> Entry | None:
-    row = connection.execute(_ENTRIES.where(_same_key(bests, workload, device))).first()
+    row = connection.execute(_ENTRIES.where(same_key(bests, workload, device))).first()
     return _entry(row) if row else None
 
 
 def set_best(connection: sa.Connection, record: KernelRecord, *, pinned: bool, trials_given: int) -> None:
     values = {"kernel_id": record.id, "pinned": pinned, "trials_given": trials_given}
-    update = bests.update().where(_same_key(bests, record.workload, record.hardware)).values(values)
+    update = bests.update().where(same_key(bests, record.workload, record.hardware)).values(values)
     if not connection.execute(update).rowcount:
         key = {"workload_key": record.workload.key, "device_id": id_of(record.hardware)}
         connection.execute(bests.insert().values(values | key))
 
 
-def _history(connection: sa.Connection, workload: Workload, device: Device) -> list[Entry]:
-    rows = connection.execute(_ENTRIES.where(_same_key(kernels, workload, device))).all()
+def history_entries(connection: sa.Connection, workload: Workload, device: Device) -> list[Entry]:
+    """Newest first."""
+    rows = connection.execute(_ENTRIES.where(same_key(kernels, workload, device))).all()
     return [_entry(row) for row in sorted(rows, key=lambda row: -row.seq)]
 
 
@@ -187,7 +188,7 @@ class Kernels:
     def of_workload(self, workload: Workload, device: Device) -> list[Entry]:
         """Newest first."""
         with self._database.read() as connection:
-            return _history(connection, workload, device)
+            return history_entries(connection, workload, device)
 
     def search(self, wanted: KernelFilter, limit: int, cursor: str | None) -> Page[KernelRecord]:
         query = sa.select(kernels.c.seq, kernels.c.record).join_from(kernels, devices)
@@ -209,14 +210,16 @@ class Kernels:
 
     def keep_bundle(self, kernel_id: str, content: bytes) -> bytes:
         """Store a bundle that was built late. The first one stays, and is returned."""
-        with self._database.write() as connection:
+        with self._database.write(alone=True) as connection:
+            # It may have been deleted during the build.
+            find_entry(connection, kernel_id)
             insert_new(connection, bundles, [{"kernel_id": kernel_id, "content": content}])
         return self.bundle(kernel_id) or content
 
     def history(self, kernel_id: str) -> History:
         with self._database.read() as connection:
             record = find_entry(connection, kernel_id).record
-            entries = _history(connection, record.workload, record.hardware)
+            entries = history_entries(connection, record.workload, record.hardware)
         return History(
             items=[entry.record for entry in entries],
             best=next((entry.record.id for entry in entries if entry.best), None),
@@ -236,14 +239,14 @@ class Kernels:
     def unpin(self, kernel_id: str) -> None:
         with self._database.write(alone=True) as connection:
             record = find_entry(connection, kernel_id).record
-            key = _same_key(bests, record.workload, record.hardware)
+            key = same_key(bests, record.workload, record.hardware)
             connection.execute(bests.update().where(key).values(pinned=False))
 
     def roll_back(self, kernel_id: str) -> None:
         """Serve the measured kernel that was stored before the present best."""
         with self._database.write(alone=True) as connection:
             record = find_entry(connection, kernel_id).record
-            entries = _history(connection, record.workload, record.hardware)
+            entries = history_entries(connection, record.workload, record.hardware)
             measured = [entry for entry in entries if entry.record.origin == "measured"]
             for newer, older in pairwise(measured):
                 if newer.best:
