@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from warptune_runtime.reference.routing import Routing, draw_routing, group_rows
 from warptune_schemas.experts import Moe
 from warptune_schemas.workload import Workload
-from warptune_tuner.measure.routing import Routing, draw_routing, group_rows
 
 
 class Operands:

@@ -28,6 +28,7 @@ from benchmarks.peer_calls import peers_of
 from benchmarks.racing import Entrant, Track, mean_and_worst, reason
 
 from warptune_runtime.processor import usable_cores
+from warptune_runtime.reference.routing import Routing
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Candidate, Schedule
 from warptune_schemas.workload import Workload, parse_workload
@@ -35,7 +36,6 @@ from warptune_tuner import devices
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.builder import Builder
 from warptune_tuner.measure.cuda.tensors import Rotation
-from warptune_tuner.measure.routing import Routing
 
 Row = dict[str, Any]
 

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 import torch
 
+from warptune_runtime.reference.routing import Routing
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.template import Built
@@ -17,7 +18,6 @@ from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tensors import Rotation
 from warptune_tuner.measure.cuda.timer import CAREFUL, Pace, Replay, Sweep, Timer
-from warptune_tuner.measure.routing import Routing
 
 SCREENING = Pace(most_sets=8, replay_us=100, rounds=2)
 

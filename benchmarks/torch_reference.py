@@ -7,10 +7,10 @@ import torch
 import tvm_ffi
 from torch.nn import functional
 
+from warptune_runtime.reference.inputs import make_inputs, unpack
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Conv2d
-from warptune_tuner.measure.inputs import make_inputs, unpack
 
 _SLICE_ELEMENTS = 2**26
 _ACTIVATIONS = {

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_runtime.memory import is_torch
+from warptune_runtime.reference import inputs
 from warptune_schemas import dtypes
-from warptune_tuner.measure import inputs
 
 Array = TypeVar("Array")
 

@@ -6,9 +6,9 @@ from benchmarks.random_cases import random_workload
 from benchmarks.torch_reference import assert_agrees, random_inputs, to_torch
 
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference import results as reference
+from warptune_runtime.reference.inputs import make_inputs
 from warptune_schemas.errors import WrongResultError
-from warptune_tuner.measure import reference
-from warptune_tuner.measure.inputs import make_inputs
 
 
 @pytest.mark.parametrize("kind", ["matmul", "conv2d", "subbyte"])

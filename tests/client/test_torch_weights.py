@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from warptune_runtime.reference.weights import draw_weights
 from warptune_schemas.preparing import prepare
 from warptune_schemas.weights import FORMATS, WeightLayout
-from warptune_tuner.measure.weights import draw_weights
 
 
 def as_tensor(array):

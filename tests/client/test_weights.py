@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import warptune
+from warptune_runtime.reference.weights import dequantise, draw_weights
 from warptune_schemas.bundle import BundleError
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.preparing import prepare
 from warptune_schemas.weights import FORMATS, WeightLayout
 from warptune_schemas.workload import parse_workload
-from warptune_tuner.measure.weights import dequantise, draw_weights
 
 SHAPE = {"n": 10, "k": 40, "dtype": "float16"}
 CODES, ZEROS = np.ones((10, 40), np.uint8), np.zeros((10, 2), np.uint8)

@@ -7,14 +7,14 @@ import numpy as np
 
 from warptune_runtime.driver import call
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.inputs import make_case
+from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
+from warptune_runtime.reference.routing import routings
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.cuda.gpu import Memory
 from warptune_tuner.measure.cuda.library import Library
-from warptune_tuner.measure.inputs import make_case
-from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected
-from warptune_tuner.measure.routing import routings
 
 BY_NAME = {template.name: template for template in TEMPLATES}
 

@@ -13,6 +13,8 @@ from tests.tuner.plugging import installed
 
 from warptune_runtime.driver import CudaError
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.inputs import make_inputs
+from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 from warptune_schemas.errors import HostFaultError, WrongResultError
 from warptune_schemas.trial import Candidate
 from warptune_tuner.devices import Slot
@@ -22,8 +24,6 @@ from warptune_tuner.kernels.views import Linear, Stride
 from warptune_tuner.measure.cuda import bench as bench_module
 from warptune_tuner.measure.cuda import tensors, timer, vendor, verification, weights
 from warptune_tuner.measure.cuda.oracle import Oracle
-from warptune_tuner.measure.inputs import make_inputs
-from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected
 from warptune_tuner.measure.runner import Runner
 
 QUICK = timer.Pace(most_sets=3, replay_us=1, rounds=1)

@@ -6,8 +6,8 @@ from tests.cuda.cases import DIRECTED
 from tests.cuda.harness import run
 from tests.tuner.test_experts import assert_rows_of_no_group_are_kept, hostile_offsets
 
-from warptune_tuner.measure.inputs import make_case
-from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected
+from warptune_runtime.reference.inputs import make_case
+from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 
 
 @pytest.mark.parametrize("name", ["grouped-wgmma", "grouped-wgmma-swap", "grouped-mma-repacked"])

@@ -11,12 +11,12 @@ from tests.cuda.cases import case, matmul
 from tests.cuda.harness import run_and_compare
 
 from warptune_runtime.driver import call as driver_call
+from warptune_runtime.reference.inputs import make_inputs
+from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 from warptune_tuner.kernels.cuda.build import build, link
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.library import Library
-from warptune_tuner.measure.inputs import make_inputs
-from warptune_tuner.measure.reference import TENSOR_CORES, compare, expected
 
 CASE = case(matmul({"min": 4, "max": 32}, 16, 128, steps="residual"), "mma_direct", split_k=2)
 A, B, RESIDUAL, OUT, WORKSPACE = range(5)

@@ -7,13 +7,13 @@ import pytest
 from tests.cuda.cases import CASES, DIRECTED, case, conv, matmul, stem
 from tests.cuda.harness import BY_NAME, run, run_and_compare
 
+from warptune_runtime.reference.inputs import make_inputs
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.steps import Step
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.cost import TRIGGERS
 from warptune_tuner.kernels.cuda.epilogue.layout import STORES
 from warptune_tuner.kernels.cuda.pipeline import warp_specialized as wgmma
-from warptune_tuner.measure.inputs import make_inputs
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -14,12 +14,12 @@ from tests.tuner.test_row_quantisation import (
 )
 
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.inputs import make_case
+from warptune_runtime.reference.results import TENSOR_CORES, expected
 from warptune_schemas.errors import WrongResultError
 from warptune_tuner.measure.cuda import vendor
 from warptune_tuner.measure.cuda.bench import CudaBench
 from warptune_tuner.measure.cuda.oracle import Oracle
-from warptune_tuner.measure.inputs import make_case
-from warptune_tuner.measure.reference import TENSOR_CORES, expected
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

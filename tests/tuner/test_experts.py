@@ -7,13 +7,13 @@ import tvm_ffi
 from tests.tuner.test_cpu import loaded
 
 from warptune_runtime.kernel import prepare_inputs
+from warptune_runtime.reference.inputs import make_case
+from warptune_runtime.reference.results import compare, expected
+from warptune_runtime.reference.routing import draw_routing
+from warptune_runtime.reference.weights import draw_weights
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.workload import Matmul, parse_workload
-from warptune_tuner.measure.inputs import make_case
-from warptune_tuner.measure.reference import compare, expected
-from warptune_tuner.measure.routing import draw_routing
-from warptune_tuner.measure.weights import draw_weights
 
 LAYER = {"op": "moe", "m": 5, "experts": 4, "top_k": 2, "hidden": 48, "intermediate": 32, "dtype": "float16"}
 

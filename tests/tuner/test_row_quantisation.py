@@ -5,13 +5,13 @@ import pytest
 from tests.tuner.test_cpu import random_build
 
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.results import expected
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.workload import Matmul, parse_workload
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.cpu import _output_bits
-from warptune_tuner.measure.reference import expected
 from warptune_tuner.search import Prior, shipped_trials
 
 E4M3 = "float8_e4m3fn"

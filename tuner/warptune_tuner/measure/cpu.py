@@ -14,6 +14,9 @@ import tvm_ffi
 
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.processor import cpu_device
+from warptune_runtime.reference.inputs import Array, make_case, make_inputs
+from warptune_runtime.reference.results import compare, expected
+from warptune_runtime.reference.routing import Routing, routings
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC
 from warptune_schemas.errors import WrongResultError
@@ -21,9 +24,6 @@ from warptune_schemas.trial import Check
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.bench import Contest, Timing, passed_checks
-from warptune_tuner.measure.inputs import Array, make_case, make_inputs
-from warptune_tuner.measure.reference import compare, expected
-from warptune_tuner.measure.routing import Routing, routings
 
 _GUARD_BYTES = 4096
 _NAN_BYTE = 0xFF

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from warptune_runtime import driver
+from warptune_runtime.reference.routing import Routing
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Check
 from warptune_schemas.workload import Workload
@@ -18,7 +19,6 @@ from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, PeriodicOracle, 
 from warptune_tuner.measure.cuda.timer import BRIEF, Replay, Sweep, Timer, contest_pace
 from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
-from warptune_tuner.measure.routing import Routing
 
 _KEPT_WORKLOADS = 6
 _LONG_FLOOR_US = 25

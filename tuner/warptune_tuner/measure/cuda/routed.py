@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptune_runtime.reference.results import TENSOR_CORES
+from warptune_runtime.reference.routing import group_rows
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.workload import Matmul
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
@@ -19,8 +21,6 @@ from warptune_tuner.measure.cuda.tasks import (
     type_code,
 )
 from warptune_tuner.measure.cuda.weights import dequantised, first_row
-from warptune_tuner.measure.reference import TENSOR_CORES
-from warptune_tuner.measure.routing import group_rows
 
 
 def _uploaded(gpu: Gpu, numbers: NDArray[Any]) -> Memory:

@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from warptune_runtime.reference.results import TENSOR_CORES
 from warptune_schemas import dtypes
 from warptune_schemas.quantisable import scale_blocks
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 from warptune_tuner.measure.cuda.gpu import THREADS, Gpu, Memory
-from warptune_tuner.measure.reference import TENSOR_CORES
 
 TYPES = (
     "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2",

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warptune_runtime.reference.inputs import POSITIVE, needs_small_rows
+from warptune_runtime.reference.routing import Routing, draw_routing
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError
@@ -17,8 +19,6 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tasks import type_code
 from warptune_tuner.measure.cuda.weights import draw_prepared
-from warptune_tuner.measure.inputs import POSITIVE, needs_small_rows
-from warptune_tuner.measure.routing import Routing, draw_routing
 
 POISON = 0xFF
 """NaN in every float format."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from warptune_runtime.reference.routing import Routing, draw_routing, routings
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Check
@@ -15,7 +16,6 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, Guarded, PeriodicOracle, draw_inputs, repeats
-from warptune_tuner.measure.routing import Routing, draw_routing, routings
 
 
 def verify(gpu: Gpu, workload: Workload, built: Built, sizes: Sequence[int]) -> Check:

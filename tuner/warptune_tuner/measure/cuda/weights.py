@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from warptune_runtime.reference.weights import Array, drawn_weights
 from warptune_schemas.weights import UNIT_ROWS, WeightLayout
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
-from warptune_tuner.measure.weights import Array, drawn_weights
 
 _PERIOD_ROWS = 61 * UNIT_ROWS
 """A prime number of units, so that rows read a whole number of tiles from their place still show."""

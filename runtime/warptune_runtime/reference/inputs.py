@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.routing import Routing, draw_routing
+from warptune_runtime.reference.weights import drawn_weights
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.experts import Moe
 from warptune_schemas.preparing import split_prepared
 from warptune_schemas.quantisable import LARGEST_CODE
 from warptune_schemas.workload import Matmul, MatmulChain, Workload
-from warptune_tuner.measure.routing import Routing, draw_routing
-from warptune_tuner.measure.weights import drawn_weights
 
 Array = NDArray[Any]
 

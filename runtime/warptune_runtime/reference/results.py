@@ -12,14 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.inputs import Array, unpack
+from warptune_runtime.reference.routing import group_rows
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.quantisable import GREATEST_FIXED_SCALE, LARGEST_CODE, LEAST_ROW_SCALE, SCALE_BLOCK
 from warptune_schemas.steps import GATES
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
-from warptune_tuner.measure.inputs import Array, unpack
-from warptune_tuner.measure.routing import group_rows
 
 _FLOAT32_ROUNDING = 2.0**-24
 _STEEPEST_ACTIVATION = 1.13
@@ -328,9 +328,8 @@ def _activate(name: str, x: Array, errors: Array, arithmetic: Arithmetic) -> tup
     if name == "relu":
         return np.maximum(x, 0), np.where(x + errors <= 0, 0.0, errors)
     if name == "gelu":
-        from scipy.special import ndtr  # type: ignore[import-untyped]
-
-        gate = ndtr(x)
+        # NumPy has no erf, and the runtime does without SciPy.
+        gate = np.fromiter(map(math.erfc, (x / -math.sqrt(2)).flat), np.float64, x.size).reshape(x.shape) / 2
     elif name == "gelu_tanh":
         gate = 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     elif name in ("silu", "sigmoid"):
