@@ -122,10 +122,7 @@ def checked(model: type[Model], **fields: Any) -> Model:
     try:
         return model(**fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        if isinstance(ours := first.get("ctx", {}).get("error"), InvalidRequestError):
-            raise ours from None
-        raise InvalidRequestError(*describe_error(first)) from None
+        raise InvalidRequestError(*describe_error(error.errors()[0])) from None
 
 
 def tuning_task(backend: Backend, workload: Workload, options: JobOptions) -> Task:

@@ -43,6 +43,16 @@ class Bucket(BaseModel):
     vendor: Vendor | None = Field(default=None, exclude_if=lambda vendor: vendor is None)
 
 
+class Incumbent(BaseModel):
+    """The kernel that was the best when another was tuned, and its schedule's time in the same contest."""
+
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    latency_us: Microseconds
+    """With a range, at its largest size."""
+
+
 class KernelRecord(BaseModel):
     """A kernel for one workload on one model of device."""
 
@@ -64,6 +74,7 @@ class KernelRecord(BaseModel):
     buckets: tuple[Bucket, ...] | None = None
     check: Check | None = None
     vendor: Vendor | None = None
+    incumbent: Incumbent | None = Field(default=None, exclude_if=lambda incumbent: incumbent is None)
     toolchain: dict[str, str] = {}
     created_at: datetime
 

@@ -27,6 +27,7 @@ from warptune_schemas.fields import (
     at_most,
 )
 from warptune_schemas.operation import Extent, Operation, lower_names
+from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.quantisable import Quantisable
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Activation, Epilogue, Reach, Step
 from warptune_schemas.weights import UNIT_ROWS, WeightLayout
@@ -364,6 +365,9 @@ def describe_error(error: Mapping[str, Any]) -> tuple[str, str]:
     if error["type"] == "unknown_op":
         named.append("op")
     kind, value, limits = error["type"], error.get("input"), error.get("ctx", {})
+    if isinstance(ours := limits.get("error"), InvalidRequestError):
+        field, cause = ours.problems[0]
+        return ".".join([*named, field]), cause
     cause = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")
     if kind in ("too_short", "too_long") and isinstance(value, Sized):
         bound = f"least {limits['min_length']}" if kind == "too_short" else f"most {limits['max_length']}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from warptune_schemas.device import Device
 from warptune_schemas.job import BatchItem, Job
 from warptune_schemas.model import MAX_NAMES, Layer, ModelReport, TimedLayer
+from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.record import Bucket
 from warptune_service.store import Store
 from warptune_service.targets import named
@@ -57,9 +58,17 @@ def _look_up(store: Store, layers: list[Layer]) -> Iterator[TimedLayer]:
             yield TimedLayer(**fields, job=job, kernel=served.get(key) or (job.kernel if job else None))
 
 
+def _check_size(layers: list[Layer], size: int | None) -> None:
+    spans = sorted({(span.min, span.max) for layer in layers if (span := layer.workload.span)})
+    if size and spans and not any(least <= size <= most for least, most in spans):
+        ranges = " or ".join(f"{least}..{most}" for least, most in spans[:3])
+        raise InvalidRequestError("size", f"must lie in {ranges}, and {size} does not")
+
+
 def report(store: Store, model_id: str, size: int | None) -> ModelReport:
     """A workload with a range is taken at its bucket for `size`; by default, at its largest."""
     summary, stored = store.models.get(model_id)
+    _check_size(stored, size)
     layers = list(_look_up(store, stored))
     total_us = ours_us = theirs_us = 0.0
     for layer in layers:

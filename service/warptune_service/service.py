@@ -47,6 +47,7 @@ from warptune_service.store.kernels import Entry, NewKernel
 from warptune_service.store.paging import DEFAULT_LIMIT, MAX_LIMIT
 from warptune_service.targets import identity, listed_card, matching, named, only
 from warptune_tuner.devices import device_for
+from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cuda.cards import cards_named
 from warptune_tuner.kernels.registry import check_supported
 
@@ -158,6 +159,14 @@ class Service:
         """Oldest first."""
         self.store.jobs.get(job_id)
         return self.store.trials.of_job(job_id, limit, cursor)
+
+    def reused_trials(self, job: Job) -> list[StoredTrial]:
+        """The trials of earlier jobs that this job's search builds on, oldest first."""
+        if job.kind != "tune" or job.trials_planned is None or not (device := self.store.jobs.device(job.id)):
+            return []
+        until = job.finished_at.timestamp() if job.finished_at else time.time()
+        earlier = self.store.trials.before(buckets(job.workload, device), device, job.id, until)
+        return [trial for trial in earlier if records.is_current(trial)]
 
     def cancel(self, job_id: str) -> Job:
         """The job's trials are kept for the next request."""
@@ -272,7 +281,11 @@ class Service:
         return self.store.models.page(limit, cursor)
 
     def model(self, model_id: str, size: int | None = None) -> ModelReport:
-        return models.report(self.store, model_id, size)
+        report = models.report(self.store, model_id, size)
+        explained = {job.id: job for job in self._explained([each.job for each in report.layers if each.job])}
+        for layer in report.layers:
+            layer.job = explained[layer.job.id] if layer.job else None
+        return report
 
     def cancel_model(self, model_id: str) -> list[Job]:
         """Cancel the queued and running jobs for a model's workloads, and return them."""

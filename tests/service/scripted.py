@@ -98,6 +98,7 @@ class Script:
         """May raise, or return the status of a failure."""
         self.reason = "as scripted"
         self.incumbent_wins = False
+        self.incumbent_us = None
         self.rejects = False
         self.toolchain = {}
         monkeypatch.setattr(workers, "Runner", lambda slot, _cache: ScriptedRunner(self, slot))
@@ -171,6 +172,7 @@ class ScriptedRunner:
             toolchain=workers.toolchain(self.device),
             host="linux-x86_64",
             incumbent_won=incumbent_won,
+            incumbent_us=self.script.incumbent_us if incumbent else None,
             rejected=rejected,
         )
 

@@ -1,14 +1,16 @@
 """The pages in a real browser, with an H100's records and a worker that does as a test says."""
 
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 from tests.client import hosting
 from tests.client.hosting import submit, watched
-from tests.service.scripted import H100, keep, matmul, request, tune
+from tests.service.scripted import H100, keep, matmul, request, tune, until
 
 from warptune_schemas.job import BatchRequest, JobRequest
+from warptune_schemas.problem import UnavailableError
 from warptune_service.jobs import searching
 
 PHONE = {"width": 360, "height": 640}
@@ -209,7 +211,10 @@ def test_a_forms_error_is_shown_at_its_field_until_that_is_mended(page, service)
     page.get_by_label("Epilogue").fill("relu")
     expect(alert).to_be_hidden()
     page.get_by_label("Operation").select_option("matmul_chain")
-    for widths, text in [("64", "widths: must have at least 2 items, not 1"), ("64, ?", "widths.1: must be")]:
+    for widths, text in [
+        ("64", "widths: must have at least 2 items, not 1"),
+        ("64, ?", "widths: must be a whole"),
+    ]:
         submit(page, widths=widths)
         expect(alert).to_have_text(re.compile(f"^{text}[^\n]*$"))
     page.get_by_label("Operation").select_option("json")
@@ -221,6 +226,97 @@ def test_a_forms_error_is_shown_at_its_field_until_that_is_mended(page, service)
         submit(page, json=text)
         expect(alert).to_contain_text(cause)
     assert not service.jobs().items
+
+
+def marked(page):
+    return sorted(page.locator("[aria-invalid]").evaluate_all("fields => fields.map((each) => each.name)"))
+
+
+def test_each_error_marks_its_own_fields_and_goes_when_one_of_them_changes(page, service):
+    alerts = page.get_by_role("alert")
+    for op, fields, names, start in [
+        ("matmul", {"m": "1..8", "sizes": "9"}, ["sizes"], "sizes: must lie in 1..8"),
+        ("matmul", {"sizes": "0"}, ["sizes"], "sizes: must be greater"),
+        ("matmul", {"m": "9..2"}, ["m"], "m: min (9) is above"),
+        ("matmul", {"n": "7", "epilogue": "swiglu"}, ["epilogue", "n"], "a gate halves"),
+        ("matmul", {"m": "900000000", "n": "900000000"}, ["k", "m", "n"], ""),
+        ("conv2d", {"groups": "5"}, ["groups", "in_channels"], "groups (5) does not divide"),
+        ("conv2d", {"height": "2"}, ["height", "kernel", "padding"], "kernel spans 3 pixels"),
+        ("conv2d", {"stride": "0"}, ["stride"], "stride: must be greater"),
+    ]:
+        page.goto("/ui/jobs"), page.goto("/")
+        page.get_by_label("Operation").select_option(op)
+        submit(page, **fields)
+        expect(alerts).to_have_text([re.compile(f"^{re.escape(start)}")])
+        assert marked(page) == names
+    submit(page, width="x", trials="-1")
+    expect(alerts).to_have_count(3)
+    page.get_by_label("Stride").fill("2")
+    expect(alerts).to_have_text([re.compile("^width: "), re.compile("^trials: ")])
+    assert marked(page) == ["trials", "width"]
+
+
+def test_a_whole_request_is_taken_as_json_with_the_forms_options(page, service):
+    for body, title in [
+        ({"name": "tiny", "workloads": [matmul(1), matmul(2)]}, "tiny"),
+        ({"workload": matmul(3), "force": True}, "matmul 3x64x64"),
+    ]:
+        page.goto("/")
+        page.get_by_label("Operation").select_option("json")
+        submit(page, json=f" {json.dumps(body)}\n", trials="5")
+        expect(page.locator("h1")).to_contain_text(title)
+    assert [(job.trials, job.force) for job in service.jobs().items] == [(5, True), (5, False), (5, False)]
+    page.go_back()
+    page.get_by_label("Retune").check()
+    submit(page)
+    expect(page.get_by_role("alert")).to_have_text("force: is given in the JSON too")
+
+
+def test_a_models_page_says_why_it_waits_refuses_a_foreign_size_and_cancels(page, service):
+    batch = BatchRequest(workloads=[matmul(RANGE), matmul(2)], arch="sm_90")
+    service.submit_batch(batch)
+    page.goto(f"/ui/models/{service.add_model(batch).id}")
+    expect(page.locator("#waiting-1")).to_contain_text("2 jobs are queued: no worker with sm_90 is connected")
+    page.get_by_label("At m").fill("513")
+    page.get_by_role("button", name="Show").click()
+    expect(page.get_by_role("alert")).to_contain_text("The size must lie in 1..512, and 513 does not")
+    page.get_by_role("button", name="Cancel its jobs").click()
+    expect(page.locator("tbody .badge")).to_have_text(["cancelled"] * 2)
+    expect(page.locator("#waiting-1, [data-cancel]")).to_have_count(0)
+
+
+def test_a_resubmitted_job_shows_the_trials_that_it_reuses(page, server, service, script):
+    server.add_worker()
+    ranged = JobRequest(workload=matmul({"min": 1, "max": 2}), arch="cpu", trials=12)
+    script.hold_after(9)
+    first = service.submit(ranged)
+    until(lambda: service.job(first.id).trials_done == 9)
+    service.cancel(first.id)
+    earlier = [trial.latency_us for trial in service.trials(first.id).items if trial.workload.max_size == 2]
+    page.goto(f"/ui/jobs/{service.submit(ranged).id}")
+    expect(page.locator("#search circle.reused")).to_have_count(len(earlier))
+    expect(page.locator(".stats")).to_contain_text(
+        re.compile(rf"{min(earlier):.1f} µs.*Reused trials\s*9", re.DOTALL)
+    )
+    expect(page.locator("#fastest td").first).to_have_text(f"{min(earlier):.1f}reused")
+    script.resume()
+    least = until(lambda: (job := service.jobs().items[0]).done and job).best_latency_us
+    expect(page.locator("#final")).to_contain_text(f"The best trial took {least:.1f} µs")
+    page.goto(f"/ui/jobs/{first.id}")
+    expect(page.locator("#search circle")).to_have_count(len(earlier))
+
+
+def test_a_retune_shows_the_old_kernels_time_from_the_same_contest(page, server, service, script):
+    server.add_worker()
+    old, script.incumbent_us = tune(service), 131.0
+    new = tune(service, force=True)
+    page.goto(f"/ui/jobs/{old.id}")
+    expect(page.locator("#successor")).to_contain_text(
+        "In the same contest, this kernel's schedule took 131 µs"
+    )
+    page.goto(f"/ui/kernels/{new.kernel.id}")
+    expect(page.locator("#incumbent")).to_contain_text("whose schedule took 131 µs in the same contest")
+    expect(page.locator(".list tbody tr").first).to_contain_text("against 131")
 
 
 def test_going_back_finds_the_form_as_it_was_left(page, service):
@@ -252,6 +348,27 @@ def test_faults_are_told_in_plain_words(page, service):
     expect(page.get_by_role("status")).to_contain_text("out of date")
     page.context.set_offline(False)
     expect(page.get_by_role("status")).to_be_hidden()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_no_page_keeps_an_error_once_the_server_is_back(page, service, monkeypatch):
+    page.goto(f"/ui/jobs/{service.submit(request(3)).id}")
+    page.context.set_offline(True)
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("Nothing was cancelled")
+    page.context.set_offline(False)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    def away(*_):
+        raise UnavailableError("the database is not answering")
+
+    record = keep(service, matmul(), (1.0, None))
+    for method, place in [("source", "pre.source"), ("kernel", "#cause")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(service, method, away)
+            page.goto(f"/ui/kernels/{record.id}")
+            expect(page.locator(place)).to_contain_text("not answering")
+        expect(page.locator("pre.source")).to_have_text("; scripted")
 
 
 def test_every_page_fits_a_phone_and_can_be_read(page, server, service, script):

@@ -17,7 +17,8 @@ WORKLOADS = {
 FOUND = {
     "int8": "a", "uint8": "b", "U8": "b", "fp16": "cg", "torch.half": "cg", "bf16": "ef", "e4m3": "d",
     "fp8": "d", "fp16->fp32": "c", "dtype=FP16": "cg", "out_dtype=i32": "ab", "out_dtype=fp32": "c",
-    "m=64": "a", "M = 640, n=32": "b", "m=1..512": "d", "batch=1..4": "f", "batch=2": "e", "batch=1": "abcd",
+    "m=64": "ad", "M = 640, n=32": "b", "m=1..512": "d", "batch=1..4": "f", "batch=2": "ef",
+    "batch=1": "abcdf", "batch=5": "", "m=32": "d", "m=512": "d", "m=513": "", "m=0": "", "n=5 m=3": "",
     "64": "acd", "16": "g", "64x64x64": "a", "8\u00d764": "c", "4x64x64": "",
     "matmul": "abcd", "conv": "ef", "op=Conv2D": "ef", "chain": "g", "widths=32,48": "g",
     "gelu": "c", "bias+gelu": "c", "epilogue=bias,gelu": "c", "batch_norm": "f", "batch_invariant=true": "d",
@@ -41,3 +42,14 @@ def test_each_search_finds_what_it_means(any_database, service):
 
     assert {text: search(text) for text in FOUND} == FOUND
     assert [search(kernel_id[:8]) for kernel_id in names] == list(WORKLOADS)
+
+
+def test_a_size_finds_exactly_the_ranges_that_hold_it(any_database, service):
+    spans = [(1, 9), (2, 10), (10, 100), (19, 20), (99, 1010), (101, 1009)]
+    ids = {
+        keep(service, matmul({"min": low, "max": high}), {high: (1.0, None)}).id: (low, high)
+        for low, high in spans
+    }
+    for size in {max(1, edge + step) for span in spans for edge in span for step in (-1, 0, 1)}:
+        found = {ids[record.id] for record in service.kernels(KernelFilter(q=f"m={size}")).items}
+        assert found == {(low, high) for low, high in spans if low <= size <= high}, size

@@ -147,6 +147,7 @@ def test_the_incumbent_stays_only_if_it_is_faster(runner):
     slow, fast = faulty("slow"), faulty("none")
     assert runner.finish(WORKLOAD, [slow], incumbent=[fast]).incumbent_won
     outcome = runner.finish(WORKLOAD, [fast], incumbent=[slow, faulty("retired")])
+    assert outcome.incumbent_us > outcome.choices[0].latency_us
     assert (outcome.incumbent_won, outcome.choices[0].schedule, outcome.rejected) == (
         False,
         fast.schedule,

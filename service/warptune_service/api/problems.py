@@ -82,8 +82,9 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def _invalid(request: Request, error: RequestValidationError) -> Response:
         # The first part of a location says only "body" or "query".
-        items = [{**item, "loc": item["loc"][1:] or item["loc"]} for item in error.errors()[:_MAX_FIELDS]]
-        return answer(request.scope, problem_for(InvalidWorkloadError(describe_errors(items))))
+        items = [{**item, "loc": item["loc"][1:]} for item in error.errors()[:_MAX_FIELDS]]
+        problems = [(field or "body", cause) for field, cause in describe_errors(items)]
+        return answer(request.scope, problem_for(InvalidWorkloadError(problems)))
 
     @app.exception_handler(HTTPException)
     async def _http(request: Request, error: HTTPException) -> Response:

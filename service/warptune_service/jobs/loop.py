@@ -259,7 +259,7 @@ class JobRun:
         # So does any win of a schedule whose stored binary is not the one that has just been timed.
         current = best and not records.is_stale(best, outcome.toolchain)
         stays = current and outcome.incumbent_won and self.claim.order.kind == "tune"
-        winner = None if stays else records.measured_kernel(self._workload, self.claim.device, outcome)
+        winner = None if stays else records.measured_kernel(self._workload, self.claim.device, outcome, best)
         self._patiently(partial(self._store.jobs.succeed, self.claim, winner, trials_given))
         log.info("job succeeded", extra={"job": self.claim.id, "trials": len(self._own)})
 

@@ -12,7 +12,7 @@ from typing import Any
 from warptune_schemas.bundle import LIBRARY, make_manifest, pack_bundle
 from warptune_schemas.device import Device
 from warptune_schemas.operation import Range
-from warptune_schemas.record import Bucket, KernelRecord
+from warptune_schemas.record import Bucket, Incumbent, KernelRecord
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
 from warptune_service.store.kernels import Entry, NewKernel
@@ -80,9 +80,17 @@ def _pack(record: KernelRecord, outcome: Outcome) -> bytes:
     return pack_bundle(manifest, outcome.files)
 
 
-def measured_kernel(workload: Workload, device: Device, outcome: Outcome) -> NewKernel:
+def measured_kernel(
+    workload: Workload, device: Device, outcome: Outcome, best: Entry | None = None
+) -> NewKernel:
     parts = [(choice.workload, choice.model_dump(include=_PER_BUCKET)) for choice in outcome.choices]
-    evidence = {"check": outcome.check, "vendor": outcome.vendor, "toolchain": outcome.toolchain}
+    evidence: dict[str, Any] = {
+        "check": outcome.check,
+        "vendor": outcome.vendor,
+        "toolchain": outcome.toolchain,
+    }
+    if best and outcome.incumbent_us:
+        evidence["incumbent"] = Incumbent(id=best.record.id, latency_us=outcome.incumbent_us)
     record = _record(workload, device, parts, origin="measured", **evidence)
     return NewKernel(Entry(record, _library_sha256(outcome)), _pack(record, outcome))
 

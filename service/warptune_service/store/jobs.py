@@ -220,6 +220,13 @@ class Jobs:
         with self._database.read() as connection:
             return _find(connection, job_id)
 
+    def device(self, job_id: str) -> Device | None:
+        with self._database.read() as connection:
+            spec = connection.scalar(
+                sa.select(devices.c.spec).join_from(jobs, devices).where(jobs.c.id == job_id)
+            )
+        return read_device(spec) if spec else None
+
     def page(self, state: JobState | None, limit: int, cursor: str | None) -> Page[Job]:
         query = _JOBS.where(jobs.c.state == state) if state else _JOBS
         with self._database.read() as connection:

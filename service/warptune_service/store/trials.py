@@ -83,6 +83,19 @@ class Trials:
         # Sorting here keeps SQLite from walking the device's whole index for its order.
         return [(row.job_id, _trial(row)) for row in sorted(rows, key=lambda row: row.seq)]
 
+    def before(
+        self, buckets: Sequence[Workload], device: Device, job_id: str, until: float
+    ) -> list[StoredTrial]:
+        """The trials of these workloads on this device that others than this job had stored by `until`."""
+        query = _WITH_DEVICE.where(
+            trials.c.workload_key.in_([bucket.key for bucket in buckets]),
+            trials.c.device_id == id_of(device),
+            trials.c.job_id.is_distinct_from(job_id),
+            trials.c.created_at <= until,
+        )
+        with self._database.read() as connection:
+            return sorted(map(_stored_trial, connection.execute(query)), key=lambda trial: trial.id)
+
     def everything(self) -> Iterator[tuple[str, float, Trial]]:
         """Each trial with its uid and time, oldest first."""
         for row in every_row(self._database, _WITH_DEVICE, trials.c.seq):

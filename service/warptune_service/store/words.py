@@ -38,7 +38,7 @@ def _condition(word: str) -> Condition:
     # What is no field, value or arch is looked for as it stands.
     with suppress(ValueError):
         if assigns:
-            return _field(name, value)
+            return _field(name, value) | _in_range(name, value)
         return devices.c.arch == canonical_arch(word)
     if word in _LAYOUTS:
         return _field(_LAYOUTS[word], word)
@@ -93,6 +93,28 @@ def _field(name: str, text: str) -> Condition:
     if not found:
         raise ValueError(name)
     return sa.or_(*found)
+
+
+def _in_range(name: str, text: str) -> Condition:
+    """Whether a workload's field is a range that holds this size."""
+    if not re.fullmatch("[1-9][0-9]{0,17}", text):
+        return sa.false()
+    start, size = f'"{name}":{{"min":', int(text)
+    starts_in_time = _holds(kernels.c.record, start, _IN_WORKLOAD, f"({_numbers_below(size + 1)}),")
+    ends_early = _holds(kernels.c.record, start, _IN_WORKLOAD, rf'[0-9]+,"max":({_numbers_below(size)})\}}')
+    return starts_in_time & ~ends_early
+
+
+def _numbers_below(limit: int) -> str:
+    """A regular expression: the two databases share no way to compare a number inside JSON text."""
+    digits = str(limit)
+    # A smaller number is shorter, or has a lower digit in the first place where the two differ.
+    lower = [
+        f"{digits[:place]}[0-{int(digit) - 1}][0-9]{{{len(digits) - place - 1}}}"
+        for place, digit in enumerate(digits)
+        if digit != "0"
+    ]
+    return "|".join([f"[0-9]{{0,{len(digits) - 1}}}", *lower])
 
 
 def _equals(op: str, name: str, value: Any) -> Condition:

@@ -1,5 +1,6 @@
 """The routes of the pages."""
 
+from collections import Counter
 from importlib import resources
 from typing import Annotated
 from urllib.parse import urlencode
@@ -56,19 +57,22 @@ def jobs(request: Request, cursor: str | None = None, state: JobState | None = N
 def job(request: Request, job_id: str) -> Response:
     service = _service(request)
     found = service.job(job_id)
-    trials = _trials(service, found)
+    reused = service.reused_trials(found)
+    trials = reused + _trials(service, found)
     # Only times at one size can be compared, so a range shows its largest bucket.
     size = max((trial.workload.max_size for trial in trials), default=0)
     shown = [trial for trial in trials if trial.workload.max_size == size]
     vendor = found.kernel.vendor_at(size) if found.kernel else None
     early_us = found.vendor_latency_us if size == found.workload.max_size else None
-    planned = found.trials_planned if not found.done and len(shown) == len(trials) else 0
+    planned = len(reused) + (found.trials_planned or 0) if not found.done and len(shown) == len(trials) else 0
     return render(
         "job.html",
         job=found,
         size=size,
+        reused={trial.id for trial in reused},
+        reused_shown=sum(trial.workload.max_size == size for trial in reused),
         library=vendor.library if vendor else "Vendor",
-        chart=charts.search_chart(shown, planned or 0, vendor.latency_us if vendor else early_us),
+        chart=charts.search_chart(shown, planned, vendor.latency_us if vendor else early_us),
         sizes=charts.range_chart(found.kernel) if found.kernel else None,
         history=service.history(found.kernel.id) if found.kernel else None,
         fastest=sorted((trial for trial in shown if trial.latency_us), key=lambda t: t.latency_us or 0)[:5],
@@ -92,11 +96,19 @@ def models(request: Request, cursor: str | None = None) -> Response:
 
 @router.get("/ui/models/{model_id}")
 def model(request: Request, model_id: str, size: Annotated[int | None, Query(ge=1)] = None) -> Response:
-    report = _service(request).model(model_id, size)
+    service, problem = _service(request), None
+    try:
+        report = service.model(model_id, size)
+    except InvalidRequestError as error:
+        report, problem = service.model(model_id), error
     ranged = [layer.workload for layer in report.layers if layer.workload.span]
+    unfinished = [layer.job for layer in report.layers if layer.job and not layer.job.done]
     return render(
         "model.html",
         model=report,
+        problem=problem,
+        unfinished=unfinished,
+        waiting=Counter(job.waiting for job in unfinished if job.waiting),
         size=size or max((workload.max_size for workload in ranged), default=None),
         size_name=" or ".join(sorted({workload.dynamic_field for workload in ranged})),
     )

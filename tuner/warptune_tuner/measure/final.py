@@ -94,6 +94,7 @@ class Final:
     def _decide(self) -> Outcome:
         builds = self._start(self._candidates)
         rankings = [self._rank(bucket, self._entries(bucket, builds)) for bucket in self._buckets]
+        incumbent_us = next((entry.timing.latency_us for entry in rankings[-1] if entry.incumbent), None)
         while all(rankings):
             winners = [ranking[0] for ranking in rankings]
             library = self._link(winners) if self._workload.span else winners[0].built
@@ -103,7 +104,7 @@ class Final:
                 else library
             )
             if isinstance(library, Built) and isinstance(check, Check):
-                return self._outcome(winners, library, check)
+                return self._outcome(winners, library, check, incumbent_us)
             assert isinstance(check, Failure)
             self._drop_culprits(rankings, check)
         cause = f"; the last: {self._rejected[-1].reason}" if self._rejected else ""
@@ -211,12 +212,15 @@ class Final:
     def _reject(self, candidate: Candidate, failure: Failure) -> None:
         self._rejected.append(self._runner.trial(candidate, failure))
 
-    def _outcome(self, winners: list[_Entry], library: Built, check: Check) -> Outcome:
+    def _outcome(
+        self, winners: list[_Entry], library: Built, check: Check, incumbent_us: float | None
+    ) -> Outcome:
         return outcome(library, [winner.choice for winner in winners], self._runner.device).model_copy(
             update={
                 "check": check,
                 "vendor": winners[-1].vendor,
                 "incumbent_won": all(winner.incumbent for winner in winners),
+                "incumbent_us": incumbent_us,
                 "rejected": self._rejected,
             }
         )

@@ -29,6 +29,8 @@ class Outcome(BaseModel):
     toolchain: dict[str, str]
     host: str
     incumbent_won: bool = False
+    incumbent_us: float | None = None
+    """The stored schedule's time in the same contest; with a range, at its largest size."""
     rejected: list[Trial] = []
     """Finalists that failed in the contest or the full check."""
 

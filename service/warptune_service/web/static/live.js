@@ -1,7 +1,7 @@
 // The server renders every page. This script keeps #live current.
 // It polls, as a browser has six connections to a server, and an event stream would hold one for each tab.
 
-import { ask, parsePage } from "./api.js";
+import { ask, parsePage, serverIsBack } from "./api.js";
 
 const SOURCE_CHARACTERS = 200_000;
 const live = document.getElementById("live");
@@ -75,6 +75,7 @@ async function showSource(box) {
     box.textContent = text.slice(0, SOURCE_CHARACTERS) + (text.length > SOURCE_CHARACTERS ? "\n… The link above has the rest." : "");
   } catch (error) {
     box.textContent = `The source cannot be shown: ${error.message}`;
+    if (error.isOutage) setTimeout(showSource, 3000, box);
   }
 }
 
@@ -85,7 +86,8 @@ document.addEventListener("click", async ({ target }) => {
     say("refusal", "");
     await refresh();
   } catch (error) {
-    say("refusal", `The job was not cancelled. ${error.message}`);
+    say("refusal", `Nothing was cancelled. ${error.message}`);
+    if (error.isOutage) serverIsBack().then(() => say("refusal", ""));
   }
 });
 document.querySelectorAll("[data-source]").forEach(showSource);
