@@ -43,6 +43,9 @@ SAME = {
     "a Japanese title": ("行列の、サイズ\n" + CSV).encode("shift_jis"),
     "a title that names fields": "sizes m n k\n2024-01-02\n" + CSV,
     "spaces": CSV.replace(",", "   "),
+    "UTF-8 with a line from Windows": "Größe\n".encode()
+    + CSV.replace("14336", "14\u00a0336").encode("cp1252"),
+    "spaces, and a comma in a heading": CSV.replace(",", " ").replace("epilogue", "epilogue Time(ms,mean)"),
     "semicolons": "sep=;\n" + CSV.replace(",", ";").replace("+", ", "),
     "title": ("Größen, Modell 7\nsizes are m, n, k\n,,,,,\n" + CSV).encode("cp1252"),
     "blank rows": CSV.replace("\n", "\n,,,,,\n\n"),

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-_PAIRS = {"kernel", "stride", "padding", "dilation"}
+PAIRS = ("kernel", "stride", "padding", "dilation")
 _RANGES = {"m", "batch"}
 _NUMBERS = {
     "m", "n", "k", "batch", "group_size", "height", "width", "in_channels", "out_channels", "groups", "count",
@@ -26,13 +26,13 @@ def parse_cell(field: str, text: str, delimiter: str = ",") -> Any:
         return _number(field, text, delimiter)
     if field.endswith("epilogue"):
         return re.findall(r"[^\s,;|+>\[\]()'\"]+", text)
-    if field in _PAIRS or field in ("widths", "parts"):
+    if field in PAIRS or field in ("widths", "parts"):
         parts = re.findall(r"[^\s,;|+>xX\u00d7\[\]()'\"]+", text.replace("->", " "))
-        if field in _PAIRS and delimiter != "," and re.fullmatch(r"\d+,0+", text) and int(parts[0]):
+        if field in PAIRS and delimiter != "," and re.fullmatch(r"\d+,0+", text) and int(parts[0]):
             raise ValueError(
                 f"{field}: {text!r} could be one number or two; write {parts[0]} or {parts[0]}x0"
             )
-        return parts[0] if field in _PAIRS and len(parts) == 1 else parts
+        return parts[0] if field in PAIRS and len(parts) == 1 else parts
     # AMD's libraries mark a real type, as in bf16_r.
     return text.removesuffix("_r") if field.endswith("dtype") else text
 

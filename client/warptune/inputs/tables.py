@@ -7,40 +7,34 @@ from typing import Any
 
 from warptune.errors import InputFileError
 from warptune.inputs.cells import parse_cell
-from warptune.inputs.columns import ABOUT, IGNORED, columns_of, fields_named, in_our_words, keys_of
+from warptune.inputs.columns import ABOUT, IGNORED, columns_of, fields_named, keys_of
 from warptune.inputs.listing import Difference, Remarks
+from warptune.inputs.rows import workload_fields
 from warptune.inputs.text import KINDS
 
 _BLANKS = {"", "-", "n/a", "na", "#n/a", "null", "nan", "none"}
 _DELIMITERS = "\t;|, "
+_NUMBER = re.compile(r"(?:^|[\t;|, ])[^\w\t;|, ]*\d")
+_RULE = re.compile(r":?[-=]{3,}:?")
 _COMMENT = re.compile(r"```|#(?![A-Z]+[/!?]|\d)")
 """A spreadsheet's #REF! or a row called #1 is no comment."""
 
 
-class _Sniffer(csv.Sniffer):
-    def __init__(self) -> None:
-        self.preferred = list(_DELIMITERS)
-
-
-def read_table(text: str, remarks: Remarks | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's line, and the row as `{workload, count?, name?, group?}`. Adds to `remarks`."""
-    remarks = remarks or Remarks()
+def read_table(text: str, remarks: Remarks) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row's line number, and the row as `{workload, count?, name?, group?}`."""
     lines = [line + "\n" for line in text.split("\n")]
-    first = _find_header(lines)
+    first, delimiter = _find_header(lines)
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+    rows = ([cell.strip().strip("\ufeff\u200b") for cell in row] for row in reader)
     line = first + 1
     try:
-        delimiter = _Sniffer().sniff(re.sub("[\"']", "", lines[first][:4000]), _DELIMITERS).delimiter
-        reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-        rows = ([cell.strip().strip("\ufeff\u200b") for cell in row] for row in reader)
         headings = next(rows)
-        columns, header = columns_of(headings, remarks.notices), list(filter(None, keys_of(headings)))
+        columns = columns_of(headings, remarks.notices)
         line = first + reader.line_num + 1
         for cells in rows:
-            filled = [cell for cell in cells if cell]
-            is_rule = all(re.fullmatch(r":?[-=]{3,}:?", cell) for cell in filled)
-            if not (is_rule or _COMMENT.match(filled[0]) or list(filter(None, keys_of(filled))) == header):
-                about, fields = _split(columns, cells, delimiter)
-                workload, differences = in_our_words(fields, remarks.notices)
+            if _is_data(cells, headings):
+                about, fields = _parse_row(columns, cells, delimiter)
+                workload, differences = workload_fields(fields, remarks.notices)
                 remarks.differences += [Difference(f"line {line}", reason) for reason in differences]
                 yield line, {"workload": workload, **about}
             line = first + reader.line_num + 1
@@ -48,23 +42,35 @@ def read_table(text: str, remarks: Remarks | None = None) -> Iterator[tuple[int,
         raise InputFileError(f"line {line}: {error}") from None
 
 
-def _find_header(lines: list[str]) -> int:
-    """The last line that names fields before the numbers start. A title may name some too."""
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """Return the header's index and its delimiter.
+
+    The header is the last line before the numbers that splits into three or more fields' names.
+    A title above it may name some too.
+    """
     header = None
-    for index, line in enumerate(lines[:100]):
-        if header is not None and len(re.findall(r"(?:^|[\t;|, ])[^\w\t;|, ]*\d", line[:4000])) > 1:
+    for index, line in enumerate(line[:4000] for line in lines[:100]):
+        if header and len(_NUMBER.findall(line)) > 1:
             break
-        if max(fields_named(re.split(gap, line[:4000])) for gap in (r"[\t;|,]", " ")) >= 3:
-            header = index
+        if delimiter := next((each for each in _DELIMITERS if fields_named(line.split(each)) >= 3), None):
+            header = index, delimiter
     if header is None:
         raise InputFileError(f"line 1: neither JSON nor a table with a header row; {KINDS}")
     return header
 
 
-def _split(
+def _is_data(cells: list[str], headings: list[str]) -> bool:
+    """False for a blank row, a Markdown rule, a comment and a repeated header."""
+    filled = [cell for cell in cells if cell]
+    if all(_RULE.fullmatch(cell) for cell in filled) or _COMMENT.match(filled[0]):
+        return False
+    return list(filter(None, keys_of(filled))) != list(filter(None, keys_of(headings)))
+
+
+def _parse_row(
     columns: list[str | None], cells: list[str], delimiter: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a row says about its workload, and the rest."""
+    """Return the row's name, group and count, and then its other fields."""
     fields: dict[str, Any] = {}
     for index, cell in enumerate(cells):
         column = columns[index] if index < len(columns) else None

@@ -1,5 +1,6 @@
 """A file's text, whichever of the usual encodings it was saved in."""
 
+import codecs
 import json
 import re
 
@@ -9,9 +10,16 @@ KINDS = (
 )
 
 
-def decode(data: bytes) -> str:
-    from bs4.dammit import UnicodeDammit  # Slow to import, and most commands read no file.
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
-    # The first encoding that fits, not the likeliest: statistics of prose misjudge a table of numbers.
-    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
-    return re.sub(r"\r*\n|\r", "\n", str(text.unicode_markup)).rstrip("\x1a")
+
+# Excel on Windows saves a CSV file in this encoding.
+codecs.register_error("warptune.windows-1252", _as_windows_1252)
+
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, taking invalid bytes as Windows-1252. Lines end in a line feed."""
+    text = data.decode(json.detect_encoding(data), errors="warptune.windows-1252")
+    return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
