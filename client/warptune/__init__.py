@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from warptune.inputs.models import workloads
     from warptune.packing import pack, unpack
     from warptune.tuning import tune
-    from warptune_runtime.errors import ArgumentError
+    from warptune_runtime.errors import ArgumentError, CheckError
     from warptune_runtime.kernel import Kernel, load
     from warptune_schemas.bundle import BundleError
     from warptune_schemas.errors import InvalidWorkloadError, UnsupportedWorkloadError, WarptuneError
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
-    "ArgumentError", "BundleError", "Client", "InputFileError", "InvalidWorkloadError", "Kernel",
-    "OfflineWarning", "ServerError", "TuningError", "UnsupportedWorkloadError", "WarptuneError",
+    "ArgumentError", "BundleError", "CheckError", "Client", "InputFileError", "InvalidWorkloadError",
+    "Kernel", "OfflineWarning", "ServerError", "TuningError", "UnsupportedWorkloadError", "WarptuneError",
     "load", "pack", "tune", "unpack", "workloads",
 ]  # fmt: skip
 
@@ -28,7 +28,7 @@ _HOMES = {
     "warptune.errors": ("InputFileError", "OfflineWarning", "ServerError", "TuningError"),
     "warptune.inputs.models": ("workloads",),
     "warptune.packing": ("pack", "unpack"),
-    "warptune_runtime.errors": ("ArgumentError",),
+    "warptune_runtime.errors": ("ArgumentError", "CheckError"),
     "warptune_runtime.kernel": ("Kernel", "load"),
     "warptune.tuning": ("tune",),
     "warptune_schemas.bundle": ("BundleError",),

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from warptune.errors import ServerError
 from warptune.jobs import Model, WorkloadLike, as_workload, checked, tune_on
+from warptune_runtime.cards import local_gpus
 from warptune_runtime.kernel import Kernel, load
-from warptune_runtime.library import local_gpus
 from warptune_schemas.fleet import Worker
 from warptune_schemas.job import (
     BatchRequest,

@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from warptune_runtime.errors import ArgumentError
+from warptune_runtime.errors import ArgumentError, CheckError
 from warptune_schemas.errors import WarptuneError
 
 if TYPE_CHECKING:
     from warptune_runtime.kernel import Kernel, load
     from warptune_schemas.bundle import BundleError
 
-__all__ = ["ArgumentError", "BundleError", "Kernel", "WarptuneError", "load"]
+__all__ = ["ArgumentError", "BundleError", "CheckError", "Kernel", "WarptuneError", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,10 @@ class ArgumentError(WarptuneError, ValueError):
     """A tensor does not fit the kernel that it was passed to."""
 
 
+class CheckError(WarptuneError):
+    """A kernel that had never run failed its check on this host, or could not be checked."""
+
+
 class MissError(WarptuneError, RuntimeError):
     """A layer of a model that was optimised with `strict=True` would have run on PyTorch."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from warptune_runtime.checks import check_arguments, check_count
 from warptune_runtime.dtypes import numpy_dtype
-from warptune_runtime.errors import ArgumentError
+from warptune_runtime.errors import ArgumentError, CheckError
 from warptune_runtime.library import Run, ffi, library_function, open_library
 from warptune_runtime.memory import allocate, is_torch, onto_device, workspaces
 from warptune_runtime.saving import write_atomically
@@ -49,7 +49,7 @@ class Kernel:
             if out is None:
                 out = self._new_output(inputs[0])
             self._launch(inputs, out, workspace)
-        except ArgumentError:
+        except (ArgumentError, CheckError):
             raise
         except Exception as refusal:
             # The library has refused before launching, or a value was no tensor. Find out which.
@@ -84,7 +84,10 @@ class Kernel:
             raise ArgumentError(str(error)) from None
 
     def open(self) -> "Kernel":
-        """Load the library now, not at the first call. Raises `BundleError` if it is for another machine."""
+        """Load the library now, not at the first call. Raises `BundleError` if it is for another machine.
+
+        A kernel that has never run is checked first, and raises `CheckError` if it fails.
+        """
         self._run = open_library(self.bundle)
         return self
 

@@ -1,6 +1,5 @@
-"""Opens a bundle's library, once this machine is known to be able to run it."""
+"""Opens a bundle's library, once this machine is known to run it, and to get right results from it."""
 
-import ctypes
 import functools
 import importlib
 import os
@@ -10,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from warptune_runtime import driver
+from warptune_runtime.cards import installed_cards
+from warptune_runtime.errors import CheckError
 from warptune_runtime.processor import can_run, cpu_device
+from warptune_runtime.verification.verdicts import verdicts
 from warptune_schemas.bundle import LIBRARY, Bundle, BundleError, this_host
-from warptune_schemas.device import Device
 from warptune_schemas.manifest import Manifest
 
 Run = Callable[..., Any]
@@ -34,31 +34,6 @@ def ffi() -> Any:
         os.environ.pop(_NO_ADDON, None)
 
 
-@functools.cache
-def local_gpus() -> tuple[Device, ...]:
-    return tuple(driver.gpus())
-
-
-@functools.cache
-def _installed_archs() -> tuple[str, ...]:
-    """Asks NVML, because a process that has initialised CUDA cannot fork workers that use it."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return ()
-    if nvml.nvmlInit_v2():
-        return ()
-    archs: list[str] = []
-    card, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-    while not (
-        nvml.nvmlDeviceGetHandleByIndex_v2(len(archs), ctypes.byref(card))
-        or nvml.nvmlDeviceGetCudaComputeCapability(card, ctypes.byref(major), ctypes.byref(minor))
-    ):
-        archs.append(f"sm_{major.value}{minor.value}")
-    nvml.nvmlShutdown()
-    return tuple(archs)
-
-
 def check_runnable(manifest: Manifest) -> None:
     if manifest.host != this_host():
         raise BundleError(f"the bundle was built for {manifest.host}, and this host is {this_host()}")
@@ -67,13 +42,13 @@ def check_runnable(manifest: Manifest) -> None:
         if not can_run(record.hardware.isa):
             needed, present = record.hardware.isa, cpu_device().isa
             raise BundleError(f"the bundle needs a cpu with {needed}, and this one has {present}")
-    elif record.arch not in (archs := sorted(set(_installed_archs() or (gpu.arch for gpu in local_gpus())))):
+    elif record.arch not in (archs := sorted({card.arch for card in installed_cards()})):
         present = " and ".join(archs) or "no GPU, only cpu"
         raise BundleError(f"the bundle is for {record.arch}, and this host has {present}")
 
 
-def open_library(bundle: Bundle) -> Run:
-    """The library's `run`. What is loaded is the bytes that were checked, whatever becomes of the path."""
+def load_library(bundle: Bundle) -> Any:
+    """The module, with no check of its results. It has the bundle's bytes, whatever becomes of the path."""
     check_runnable(bundle.manifest)
     digest = bundle.manifest.checksums[LIBRARY]
     if digest not in _opened:
@@ -88,12 +63,24 @@ def open_library(bundle: Bundle) -> Run:
                 cause = str(error).strip().rpartition(f"{path}: ")[2]
                 hint = "; if TMPDIR is mounted noexec, choose another" if "map segment" in cause else ""
                 raise BundleError(f"{LIBRARY} cannot be loaded: {cause}{hint}") from None
-    run: Run = _opened[digest][1]
+    return _opened[digest][0]
+
+
+def _verified(bundle: Bundle) -> Any:
+    module = load_library(bundle)
+    if objection := verdicts([bundle])[0].objection:
+        record = bundle.manifest.record
+        raise CheckError(f"kernel {record.id} for {record.workload} {objection}")
+    return module
+
+
+def open_library(bundle: Bundle) -> Run:
+    """The library's `run`. Raises `CheckError` for a kernel that has never run, unless it passes now."""
+    run: Run = _verified(bundle)["run"]
     return run
 
 
 def library_function(bundle: Bundle, name: str) -> Run | None:
     """Another of the library's functions. Bundles of the first release have none of the later ones."""
-    open_library(bundle)
-    module = _opened[bundle.manifest.checksums[LIBRARY]][0]
+    module = _verified(bundle)
     return module[name] if module.implements_function(name) else None

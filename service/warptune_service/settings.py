@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from warptune_runtime.home import default_home
 from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.workload import describe_error
 
@@ -24,10 +25,6 @@ def connect_host(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def _default_home() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "warptune"
-
-
 def _names(value: Any) -> Any:
     return value.lower().replace(",", " ").split() if isinstance(value, str) else value
 
@@ -38,7 +35,7 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().abs
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    home: AbsolutePath = Field(default_factory=_default_home)
+    home: AbsolutePath = Field(default_factory=default_home)
     database_url: str | None = Field(None, repr=False)
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)

@@ -1,6 +1,7 @@
 """One service on the CPU, behind one server, for all of the client's tests."""
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tests.client.hosting import serving
 
 import warptune
 from warptune import cli
+from warptune_runtime.verification import child, verdicts
 from warptune_service.service import Service
 from warptune_service.settings import Settings
 
@@ -42,6 +44,14 @@ def _own_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("WARPTUNE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("WARPTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(verdicts, "_run_child", functools.partial(_check_here, verdicts._run_child))
+
+
+def _check_here(in_child, bundles, ordinal):
+    """Predicted `cpu` kernels get their whole check, without a second for starting its process."""
+    if any(bundle.manifest.record.hardware.is_gpu for bundle in bundles):
+        return in_child(bundles, ordinal)
+    return [verdicts.Verdict(*child.outcome_of(bundle, ordinal)) for bundle in bundles]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import warptune
 from warptune import progress
 from warptune.cli import bench, show
 from warptune.standalone import find_nvcc
-from warptune_runtime import library
+from warptune_runtime import cards, library
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.errors import CompileError
 from warptune_schemas.trial import Vendor
@@ -219,7 +219,7 @@ def test_a_predicted_gpu_bundle_is_built_with_no_gpu_and_refused_by_another_arch
     files = read_bundle(record["path"]).files
     assert b"mma" in files["kernel.cu"] and files["kernel.cubin"] in files["kernel.so"]
     for gpus, here in (((), "cpu"), ((device_for("sm_80"),), "sm_80")):
-        monkeypatch.setattr(library, "local_gpus", lambda gpus=gpus: gpus)
+        monkeypatch.setattr(cards, "local_gpus", lambda gpus=gpus: gpus)
         with pytest.raises(warptune.BundleError, match=f"is for sm_90, and this host has .*{here}"):
             warptune.load(record["path"])
 

@@ -14,7 +14,7 @@ from warptune.backend import open_backend
 from warptune.cli import show
 from warptune.cli.options import Json, Server
 from warptune.standalone import find_nvcc
-from warptune_runtime.library import local_gpus
+from warptune_runtime.cards import local_gpus
 from warptune_runtime.processor import cpu_device
 from warptune_schemas.bundle import this_host
 from warptune_schemas.errors import HostFaultError, WarptuneError

@@ -59,7 +59,7 @@ def tune_pack(
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
     try:
         from warptune.torch.tuner import Target, TunerSource
-        from warptune_runtime.library import local_gpus
+        from warptune_runtime.cards import local_gpus
         from warptune_runtime.torch import Report
         from warptune_runtime.torch.options import Options
         from warptune_runtime.torch.pack.save import add_to_pack, earlier_pack

@@ -13,7 +13,15 @@ from warptune.backend import open_tuner
 from warptune.jobs import Backend, Result, fetch_kernel, tune_all
 from warptune.torch.timers import speedup_at
 from warptune_runtime.kernel import Kernel
-from warptune_runtime.torch.dispatch.source import UNBOUNDED, Choice, KernelSource, Request, hardware_of
+from warptune_runtime.torch.dispatch.source import (
+    UNBOUNDED,
+    Choice,
+    KernelSource,
+    Request,
+    hardware_of,
+    objections,
+    runs_on,
+)
 from warptune_runtime.torch.dispatch.table import QUANTISED
 from warptune_runtime.torch.options import Options
 from warptune_schemas.errors import InvalidWorkloadError
@@ -141,7 +149,14 @@ class TunerSource(KernelSource):
 
             results = tune_all(backend, workloads, job, False if self.options.quiet else None, sizes=sizes)
             # A predicted kernel is built as it is fetched.
-            return dict(zip(workloads, threads.map(fetch, results), strict=True))
+            found = dict(zip(workloads, threads.map(fetch, results), strict=True))
+        kernels = {
+            workload: each
+            for workload, each in found.items()
+            if isinstance(each, Kernel) and runs_on(each, device)
+        }
+        checked = zip(kernels, objections(list(kernels.values()), device), strict=True)
+        return found | {workload: objection for workload, objection in checked if objection}
 
     def _choose(self, task: _Task, kernel: Kernel) -> Choice:
         if task.request.device.type != "meta":

@@ -52,11 +52,15 @@ TENSOR_CORES = Arithmetic(addition=2.0**-22, tfloat32=2.0**-9, fp8=2.0**-10, act
 
 
 def expected(
-    workload: Workload, inputs: Sequence[Array], arithmetic: Arithmetic = FLOAT32
+    workload: Workload,
+    inputs: Sequence[Array],
+    arithmetic: Arithmetic = FLOAT32,
+    hidden_columns: Array | slice = slice(None),
 ) -> tuple[Array, Array]:
     """(values, bounds) in the output's shape. Values are int64 for an integer output, else float64.
 
     Quantised weights are given as the 16-bit matrix that they stand for. Rows of no group are NaN.
+    If a `moe`'s first weights are given in part, `hidden_columns` says which result each column repeats.
     """
     if (whole := workload.joined()) != workload:
         joined = [np.concatenate([inputs[at] for at in places]) for places in workload.input_places]
@@ -64,7 +68,7 @@ def expected(
     if isinstance(workload, MatmulChain):
         values, errors = _chain(workload, inputs, arithmetic)
     elif isinstance(workload, Moe):
-        values, errors = _layer(workload, inputs, arithmetic)
+        values, errors = _layer(workload, inputs, arithmetic, hidden_columns)
     elif isinstance(workload, GroupedMatmul):
         values, errors = _grouped(workload, _named(workload, inputs), arithmetic)
     elif isinstance(workload, Matmul) and (workload.block_scale or workload.quantise_from):
@@ -77,8 +81,11 @@ def expected(
     return _stored(values, errors, workload.result_dtype)
 
 
-def compare(actual: Array, values: Array, bounds: Array) -> float:
-    """The largest error as a fraction of its bound. Raises `WrongResultError` if any is beyond it."""
+def compare(actual: Array, values: Array, bounds: Array, indices: Sequence[Array] = ()) -> float:
+    """The largest error as a fraction of its bound. Raises `WrongResultError` if any is beyond it.
+
+    For a sample of an output, `indices` gives each element's place along every axis.
+    """
     got = actual.astype(values.dtype)
     with np.errstate(invalid="ignore", divide="ignore"):
         ratios = np.where(got == values, 0.0, np.abs(got - values) / bounds)
@@ -86,8 +93,9 @@ def compare(actual: Array, values: Array, bounds: Array) -> float:
     wrong = ~(ratios <= 1)
     if wrong.any():
         at = tuple(int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape))
+        place = [int(axis[at]) for axis in indices] or list(at)
         raise WrongResultError(
-            f"{int(wrong.sum())} of {wrong.size} elements are wrong; out{list(at)} is {got[at]}, "
+            f"{int(wrong.sum())} of {wrong.size} elements are wrong; out{place} is {got[at]}, "
             f"not {values[at]} within {bounds[at]:.3g}"
         )
     return float(ratios.max())
@@ -181,7 +189,7 @@ def _one_group(
     elif workload.block_scale:
         a = a * named["a_scales"].repeat(SCALE_BLOCK, 1)[:, :k]
     if workload.block_scale:
-        b = b * named["b_scales"].repeat(SCALE_BLOCK, 0).repeat(SCALE_BLOCK, 1)[: workload.n, :k]
+        b = b * named["b_scales"].repeat(SCALE_BLOCK, 0).repeat(SCALE_BLOCK, 1)[: len(b), :k]
     errors = carried @ np.abs(b).T
     if not dtypes.is_integer(workload.dtype):
         sizes = (np.abs(a) + carried) @ np.abs(b).T
@@ -217,10 +225,12 @@ def _grouped(workload: GroupedMatmul, named: dict[str, Array], arithmetic: Arith
     return values, errors
 
 
-def _layer(layer: Moe, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple[Array, Array]:
+def _layer(
+    layer: Moe, inputs: Sequence[Array], arithmetic: Arithmetic, hidden_columns: Array | slice
+) -> tuple[Array, Array]:
     """Each product is rounded to 16 bits, and the weighted sum is in float32."""
     ids, weights = (_named(layer, inputs)[name] for name in ("expert_ids", "expert_weights"))
-    totals, errors = np.zeros((2, len(ids), layer.hidden))
+    totals, errors = np.zeros((2, len(ids), inputs[2].shape[1]))
     for expert in np.unique(ids[(ids >= 0) & (ids < layer.experts)]):
         tokens, slots = np.nonzero(ids == expert)
         hidden: dict[str, Array] = {}
@@ -230,7 +240,8 @@ def _layer(layer: Moe, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple
                 product, {name: inputs[at] for name, at in layer.places(number).items()}, expert, tokens
             )
             values, carried = _one_group(product, own | hidden, arithmetic, carried)
-            hidden["a"], carried = _rounded_interval(values, _in_float32(values, carried), layer.hidden_dtype)
+            rounded = _rounded_interval(values, _in_float32(values, carried), layer.hidden_dtype)
+            hidden["a"], carried = (each if number else each[:, hidden_columns] for each in rounded)
         assert carried is not None
         weight, sizes = weights[tokens, slots, None].astype(np.float64), np.abs(hidden["a"]) + carried
         np.add.at(totals, tokens, weight * hidden["a"])

@@ -81,7 +81,7 @@ void __syncwarp(unsigned) { Pass(ThisWarp().gate, 32); }
 #define GIVES(name, value) int name(int* result) { return *result = value, 0; }
 SUCCEEDS(cuInit) SUCCEEDS(cuCtxGetCurrent) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuStreamCreate) SUCCEEDS(cuStreamSynchronize)
-SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuDeviceGetPCIBusId)
+SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuDeviceGetPCIBusId)
 GIVES(cuDriverGetVersion, 13000) GIVES(cuDeviceGetCount, 1) GIVES(cuDeviceGet, 0) GIVES(cuDeviceTotalMem_v2, 1 << 30)
 
 int cuGetErrorString(int, const char** text) { return *text = machine.error.c_str(), 0; }
@@ -101,6 +101,23 @@ int cuMemsetD2D8Async(char* at, size_t pitch, int byte, size_t size, size_t rows
   return 0;
 }
 int cuMemcpyDtoDAsync_v2(void* to, void* from, size_t size) { return memcpy(to, from, size), 0; }
+int cuMemsetD8_v2(void* at, int byte, size_t size) { return memset(at, byte, size), 0; }
+int cuMemcpyDtoD_v2(void* to, void* from, size_t size) { return memcpy(to, from, size), 0; }
+struct Copy2d {
+  struct {
+    size_t x, y;
+    int kind;
+    char *host, *device, *array;
+    size_t pitch;
+  } from, to;
+  size_t width, height;
+};
+int cuMemcpy2D_v2(const Copy2d* copy) {
+  auto& [from, to, width, height] = *copy;
+  if (from.kind != 2 || to.kind != 1 || width > from.pitch || width > to.pitch) return Refuse("bad copy");
+  for (size_t row = 0; row < height; ++row) memcpy(to.host + row * to.pitch, from.device + row * from.pitch, width);
+  return 0;
+}
 int cuMemcpyDtoH_v2(void* to, void* from, size_t size) { return memcpy(to, from, size), 0; }
 int cuMemcpyHtoD_v2(void* to, void* from, size_t size) { return memcpy(to, from, size), 0; }
 

@@ -229,6 +229,7 @@ def test_another_gpu_of_the_arch_is_used_only_for_want_of_its_own_and_with_a_war
     h100, [choice, *_] = reference_device("sm_90"), read_pack(pack).choices
     h200 = h100.model_copy(update={"name": "NVIDIA H200"})
     monkeypatch.setattr(source, "local_gpus", lambda: [h200])
+    monkeypatch.setattr(source, "objections", lambda kernels, _: [None] * len(kernels))
 
     def find(*devices):
         held = source.KernelSource([choice, *(as_for(choice, device) for device in devices)])

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from warptune_runtime.cards import local_gpus
 from warptune_runtime.kernel import Kernel
-from warptune_runtime.library import local_gpus
 from warptune_runtime.processor import can_run, cpu_device
 from warptune_runtime.torch.ops.base import LayerKey, Rival
+from warptune_runtime.verification.verdicts import needs_check, verdicts
 from warptune_schemas.bundle import this_host
 from warptune_schemas.device import Device
 from warptune_schemas.workload import Workload
@@ -87,6 +88,16 @@ def runs_on(kernel: Kernel, device: torch.device) -> bool:
     return own.is_gpu or can_run(built_for.isa)
 
 
+def objections(kernels: Sequence[Kernel], device: torch.device) -> list[str | None]:
+    """Why each of these kernels for the device must not run, if it failed the check of its first load."""
+    bundles, is_gpu = [kernel.bundle for kernel in kernels], device.type == "cuda"
+    if is_gpu and any(map(needs_check, bundles)) and not torch.cuda.is_current_stream_capturing():
+        # The check's own process needs the memory that PyTorch holds and does not use.
+        torch.cuda.empty_cache()
+    found = verdicts(bundles, device.index if is_gpu else None)
+    return [verdict.objection and f"its kernel {verdict.objection}" for verdict in found]
+
+
 class KernelSource:
     """A fixed set of kernels, such as a pack's. A subclass may add to it on request."""
 
@@ -114,7 +125,7 @@ class KernelSource:
         """The choices of this family, best first. Another card's are used only if this one has none."""
         found = self._families.get(workload, [])[::-1]
         if device.type != "meta":
-            found = [choice for choice in found if runs_on(choice.kernel, device)]
+            found = [each for each in found if runs_on(each.kernel, device) and self.passes(each, device)]
         if found and device.type == "cuda":
             own, other = local_gpus()[device.index].key, found[0].kernel.record.hardware.key
             if not (tuned_here := [choice for choice in found if choice.kernel.record.hardware.key == own]):
@@ -123,6 +134,16 @@ class KernelSource:
         return sorted(
             found, key=lambda choice: (choice.kernel.record.origin != "measured", not choice.is_exact)
         )
+
+    def passes(self, choice: Choice, device: torch.device) -> bool:
+        """Whether a kernel for this device may give results. If not, `refusals` says why."""
+        kernels = [choice.kernel]
+        if needs_check(choice.kernel.bundle):
+            # Starting a check takes longer than checking a kernel, so the others come along.
+            kernels += [each.kernel for each in self.choices if runs_on(each.kernel, device)]
+        if objection := objections(kernels, device)[0]:
+            self.refusals[family_of(choice.kernel.workload)] = objection
+        return not objection
 
     def frozen(self) -> "KernelSource":
         """The same kernels, in a source that tunes no more and that the runtime alone can unpickle."""

@@ -3,18 +3,19 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from warptune_runtime.errors import PackError
+from warptune_runtime.library import load_library
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import custom_op, record
 from warptune_runtime.torch.dispatch.report import Decision, Report
 from warptune_runtime.torch.dispatch.route import Route
-from warptune_runtime.torch.dispatch.source import Choice, runs_on
+from warptune_runtime.torch.dispatch.source import Choice, family_of, runs_on
 from warptune_runtime.torch.dispatch.table import KernelTable, decision_for
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.ops.base import dtype_name
@@ -50,22 +51,30 @@ def load_pack(
     source.check_devices(sorted(devices, key=str) or [torch.empty(0).device])
     table = KernelTable([source], batch_invariant=bool(batch_invariant))
     fitting = {part: _fitting(part, source.choices) for part in module.modules()}
-    decisions = list(_decisions(module, table, fitting, source))
-    for choice in {id(each): each for choices in fitting.values() for each in choices}.values():
-        _open(choice, path)
+    needed = {id(each): each for choices in fitting.values() for each in choices}
+    failed = {at for at, each in needed.items() if not _open(each, source, sorted(devices, key=str))}
+    decisions = list(_decisions(module, table, fitting, source, failed))
     eager.install(module.eval(), table, lambda part: any(map(_needs_block, fitting[part])))
     table.coverage.start(strict=strict)
     vars(module)["warptune_report"] = Report(tuple(decisions), math.nan, table.coverage)
     return model
 
 
-def _open(choice: Choice, path: FilePath) -> None:
+def _open(choice: Choice, source: PackSource, devices: Sequence[torch.device]) -> bool:
+    """Load a kernel, unless it fails its check."""
+    path = source.path
     if choice.kernel.workload.weights and (version := choice.kernel.manifest.weight_layout) != LAYOUT_VERSION:
         raise PackError(f"{path}: a kernel takes weight layout {version}, not {LAYOUT_VERSION}")
     try:
-        choice.kernel.open()
+        load_library(choice.kernel.bundle)
     except BundleError as error:
         raise PackError(f"{path}: {error}") from None
+    return source.passes(choice, next(device for device in devices if runs_on(choice.kernel, device)))
+
+
+def _failure(name: str, choice: Choice, source: PackSource) -> Decision:
+    workload = choice.kernel.workload
+    return Decision(name, workload, False, source.refusals[family_of(workload)])
 
 
 def _needs_block(choice: Choice) -> bool:
@@ -109,11 +118,17 @@ def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
 
 
 def _decisions(
-    model: nn.Module, table: KernelTable, fitting: dict[nn.Module, list[Choice]], source: PackSource
-) -> Iterator[Decision]:
-    """Raises `PackError` if the pack is of no use to the model, or leaves a layer that cannot run."""
+    model: nn.Module, table: KernelTable, fitting: dict[nn.Module, list[Choice]], source: PackSource,
+    failed: Container[int],
+) -> Iterator[Decision]:  # fmt: skip
+    """Raises `PackError` if the pack is of no use to the model, or leaves a layer that cannot run.
+
+    `failed` has the ids of the choices that failed their checks.
+    """
     for name, layer in quantised_layers(model).items():
         if (choice := table.route(layer.key(), layer.prepared.device).choice_at(None)) is None:
+            if objection := source.refusals.get(layer.key().workload):
+                raise PackError(f"{source.path}: {name} is quantised, and {objection}")
             is_widened = any(each.kernel.workload.weights for each in source.choices)
             hint = _WIDENED * (is_widened and bool(layer.fields.get("quantise_from")))
             raise PackError(
@@ -125,10 +140,12 @@ def _decisions(
     for name, part in model.named_modules():
         if isinstance(part, QuantisedLayer | nn.Embedding):
             continue
-        if choices := fitting[part]:
+        if choices := [each for each in fitting[part] if id(each) not in failed]:
             yield decision_for(
                 name or "model", min(choices, key=lambda each: (not each.spans, _is_fused(each)))
             )
+        elif fitting[part]:
+            yield _failure(name or "model", fitting[part][0], source)
         elif isinstance(part, eager.LAYERS) or private.is_experts(type(part)):
             yield Decision(name or "model", None, False, source.missing)
 
@@ -166,11 +183,13 @@ class _Programs:
             for each in self.source.choices
             if any(runs_on(each.kernel, device) for device in self.devices)
         ]
-        for choice in usable:
-            _open(choice, path)
-        self.report = Report(
-            tuple(decision_for("program", each) for each in usable), math.nan, self.table.coverage
-        )
+        decisions = [
+            decision_for("program", each)
+            if _open(each, self.source, self.devices)
+            else _failure("program", each, self.source)
+            for each in usable
+        ]
+        self.report = Report(tuple(decisions), math.nan, self.table.coverage)
         self._routes: dict[tuple[str, torch.device], Route | None] = {}
         custom_op.add_finder(self.find)
 
@@ -180,7 +199,9 @@ class _Programs:
             encoded = self.source.aliases.get(name.rpartition("_")[0]) or name.partition(".")[0]
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 route = self.table.route(custom_op.decode_key(encoded), device)
-                self._routes[name, device] = route if route.choices else None
+                # PyTorch takes over from a kernel that failed its check.
+                is_refused = route.key.workload in self.source.refusals
+                self._routes[name, device] = route if route.choices or is_refused else None
         return self._routes[name, device]
 
 
