@@ -93,12 +93,13 @@ class Client:
         force: bool = False,
         progress: bool | None = None,
         sizes: Sequence[int] | None = None,
+        wait: bool = True,
     ) -> Kernel:
         """The server's best kernel, tuned first if need be. See `warptune.tune`."""
         options = checked(
             JobOptions, trials=trials, seconds=seconds, arch=arch, device=device, force=force, sizes=sizes
         )
-        return tune_on(self, workload, options, progress)
+        return tune_on(self, workload, options, progress, wait)
 
     def load(self, kernel_id: str) -> Kernel:
         return load(self.bundle(kernel_id))

@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import os
 import queue
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -29,7 +31,7 @@ from warptune_schemas.job import (
     RevalidateRequest,
     share_sizes,
 )
-from warptune_schemas.model import ModelSummary
+from warptune_schemas.model import MAX_NAMES, ModelSummary
 from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.record import History, KernelFilter, KernelRecord
 from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
@@ -145,6 +147,55 @@ def tuning_tasks(
     ]
 
 
+def without_waiting(backend: Backend, options: JobOptions) -> JobOptions:
+    """The options that get a stored or predicted kernel at once. `queue_jobs` asks for the real ones."""
+    if options.trials != 0 and not getattr(backend, "url", None):
+        cause = "only a server can go on tuning; set WARPTUNE_SERVER, or ask for 0 trials"
+        raise InvalidRequestError("wait", cause)
+    return options.model_copy(update={"trials": 0, "force": False})
+
+
+def queue_jobs(tasks: Sequence[Task], answered: Iterable[Result]) -> int:
+    """Start the real jobs of the workloads that got a kernel, and return how many the server is left with.
+
+    Call this once the bundles are fetched, as the jobs would compete with predictions for the server's cores.
+    """
+    return sum(not tasks[result.index]().done for result in answered if result.record)
+
+
+def still_tuning(count: int) -> str:
+    jobs = f"{count} job{'s' * (count > 1)}"
+    return f"The server goes on with {jobs}. Ask again afterwards to get the measured kernels."
+
+
+def add_page(
+    backend: Backend, name: str, entries: Iterable[Entry], options: JobOptions, say: Callable[[str], None]
+) -> None:
+    """Keep these workloads as a model. Only a page depends on that, so a refusal does not stop the tuning."""
+    items = [
+        {"workload": entry.workload, "count": entry.count, "names": entry.names[:MAX_NAMES]}
+        for entry in entries
+    ]
+    if len(items) < 2:
+        return
+    try:
+        target = {"arch": options.arch, "device": options.device}
+        model = backend.add_model(checked(BatchRequest, name=name[:200], workloads=items, **target))
+    except WarptuneError as error:
+        # The jobs will meet a general fault too, and tell of it.
+        if not is_general(error):
+            say(f"note: {name} gets no page: {error}")
+        return
+    if url := getattr(backend, "url", None):
+        say(f"Each layer's share of the time: {url}/ui/models/{model.id}")
+
+
+def model_name(source: str | os.PathLike[str]) -> str:
+    """For the page of a file, a model's folder or its config."""
+    path = Path(source).absolute()
+    return path.parent.name if path.name == "config.json" else path.name
+
+
 def run_jobs(
     backend: Backend, tasks: Iterable[Task], watch: Watcher, in_flight: int = JOBS_IN_FLIGHT
 ) -> Iterator[Result]:
@@ -208,7 +259,10 @@ def tune_all(
 
     tasks = tuning_tasks(backend, workloads, options, sizes)
     quiet = not (sys.stderr.isatty() if progress is None else progress)
-    with Progress(len(tasks), quiet=quiet, predicts=options.trials == 0) as bars, _switching_often():
+    with (
+        Progress(workloads, quiet=quiet, predicts=options.trials == 0) as bars,
+        _switching_often(),
+    ):
         return sorted(run_jobs(backend, tasks, bars.update), key=lambda result: result.index)
 
 
@@ -233,10 +287,16 @@ def fetch_kernel(backend: Backend, record: KernelRecord) -> "Kernel":
     return Kernel(read_bundle(backend.bundle(record.id)))
 
 
-def tune_on(backend: Backend, workload: WorkloadLike, options: JobOptions, progress: bool | None) -> "Kernel":
-    [result] = tune_all(backend, [as_workload(workload)], options, progress)
+def tune_on(
+    backend: Backend, workload: WorkloadLike, options: JobOptions, progress: bool | None, wait: bool = True
+) -> "Kernel":
+    workloads = [as_workload(workload)]
+    [result] = tune_all(backend, workloads, options if wait else without_waiting(backend, options), progress)
     if isinstance(result.outcome, WarptuneError):
         raise result.outcome
     if result.record is None:
         raise TuningError(f"{result.outcome.workload}: {result.error}")
-    return fetch_kernel(backend, result.record)
+    kernel = fetch_kernel(backend, result.record)
+    if not wait:
+        queue_jobs(tuning_tasks(backend, workloads, options), [result])
+    return kernel

@@ -72,14 +72,15 @@ def _measure(
 ) -> Iterator[Result]:
     """A new kernel was just timed beside the vendor. A stored one is timed again."""
     stored: list[tuple[int, KernelRecord]] = []
-    with Progress(len(listing)) as bars:
-        tasks = tuning_tasks(backend, [entry.workload for entry in listing], options)
+    workloads = [entry.workload for entry in listing]
+    with Progress(workloads) as bars:
+        tasks = tuning_tasks(backend, workloads, options)
         for result in run_jobs(backend, tasks, bars.update, jobs):
             if retime and result.record and not result.is_new:
                 stored.append((result.index, result.record))
             else:
                 yield result
-    with Progress(len(stored)) as bars:
+    with Progress([record.workload for _, record in stored]) as bars:
         tasks = [functools.partial(_start_retiming, backend, record) for _, record in stored]
         for result in run_jobs(backend, tasks, bars.update, jobs):
             index, earlier = stored[result.index]

@@ -15,7 +15,7 @@ from warptune.backend import open_tuner
 from warptune.cli import show
 from warptune.cli.options import Budget, Packing, Selection
 from warptune.errors import InputFileError, TuningError
-from warptune.jobs import Backend
+from warptune.jobs import Backend, model_name
 from warptune_runtime.errors import MissingExtraError
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.job import Job, JobOptions, JobRequest
@@ -50,7 +50,13 @@ def _watched_tuner(server: str | None, refusals: list[WarptuneError]) -> Iterato
 
 
 def tune_pack(
-    path: Path, selection: Selection, budget: Budget, packing: Packing, server: str | None, as_json: bool
+    path: Path,
+    selection: Selection,
+    budget: Budget,
+    packing: Packing,
+    server: str | None,
+    as_json: bool,
+    wait: bool,
 ) -> None:
     for name, value in dataclasses.asdict(selection).items():
         if value is not None and name not in ("source", "dtype", "batch_invariant"):
@@ -74,12 +80,13 @@ def tune_pack(
         job = job.model_copy(update={"arch": archs.pop() if len(archs) == 1 else None})
     options = Options.parse(
         max_rows=packing.max_rows, min_speedup=1.0 if packing.min_speedup is None else packing.min_speedup,
-        batch_invariant=bool(selection.batch_invariant),
+        batch_invariant=bool(selection.batch_invariant), wait=wait,
     )  # fmt: skip
     if options.max_rows and (largest := max(job.sizes or [0])) > options.max_rows:
         raise InputFileError(f"--sizes must not exceed --max-rows {options.max_rows}, and {largest} does")
     refusals: list[WarptuneError] = []
-    tuner = TunerSource(options, Target(job, functools.partial(_watched_tuner, server, refusals)))
+    target = Target(job, functools.partial(_watched_tuner, server, refusals))
+    tuner = TunerSource(options, target, model_name(selection.source))
     try:
         report = Report(tuple(_tune(selection, packing, job, tuner)), math.nan)
     except TuningError:

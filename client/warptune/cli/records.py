@@ -49,7 +49,7 @@ def best(
         for entry in listing:
             request = BestRequest(workload=entry.workload, arch=arch, device=device, predict=predict)
             try:
-                with Progress(1, predicts=predict):
+                with Progress([entry.workload], predicts=predict):
                     record = backend.best(request)
                 found.append(record_json(backend, record, out))
             except WarptuneError as error:

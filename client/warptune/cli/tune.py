@@ -12,16 +12,29 @@ from warptune.cli.options import Budget, DeviceName, Json, Packing, Selection, S
 from warptune.cli.pack import tune_pack
 from warptune.errors import InputFileError, TuningError
 from warptune.inputs.listing import Listing
-from warptune.jobs import Backend, Result, checked, is_general, run_jobs, tuning_tasks
+from warptune.jobs import (
+    Backend,
+    Result,
+    add_page,
+    is_general,
+    model_name,
+    queue_jobs,
+    run_jobs,
+    still_tuning,
+    tuning_tasks,
+    without_waiting,
+)
 from warptune.progress import Progress
 from warptune.saving import file_stem
 from warptune_runtime.saving import write_atomically
 from warptune_schemas.errors import WarptuneError
-from warptune_schemas.job import BatchRequest, Job, JobOptions, RevalidateRequest
-from warptune_schemas.model import MAX_NAMES
+from warptune_schemas.job import Job, RevalidateRequest
 from warptune_schemas.record import KernelRecord
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Write each kernel's bundle into this folder.")]
+NoWait = Annotated[
+    bool, typer.Option("--no-wait", help="Take stored or predicted kernels now, and let the server tune on.")
+]
 _NO_PACK = Packing()
 
 
@@ -63,13 +76,14 @@ def tune(
     server: Server = None,
     out: Out = None,
     as_json: Json = False,
+    no_wait: NoWait = False,
     packing: Packing = _NO_PACK,
 ) -> None:
     """Find the fastest kernel for each workload, or fetch it if it is stored."""
     if packing.pack is not None:
         if out is not None:
             raise InputFileError("--out does not go with --pack, which holds the bundles")
-        tune_pack(packing.pack, selection, budget, packing, server, as_json)
+        tune_pack(packing.pack, selection, budget, packing, server, as_json, wait=not no_wait)
         return
     if packing != _NO_PACK:
         raise InputFileError("--architecture, --max-rows and --min-speedup go with --pack")
@@ -78,16 +92,17 @@ def tune(
         show.note(str(Listing(listing.entries)))
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-    records, failures = {}, []
+    records, answered, failures = {}, [], []
+    listed = [entry.workload for entry in listing]
     with (
         open_tuner(server, show.note) as backend,
-        Progress(len(listing), predicts=options.trials == 0) as bars,
+        Progress(listed, predicts=options.trials == 0 or no_wait) as bars,
     ):
         own_sizes = {} if options.sizes else {entry.workload: entry.sizes for entry in listing if entry.sizes}
-        tasks = tuning_tasks(backend, [entry.workload for entry in listing], options, own_sizes)
-        if len(listing) > 1:
-            _add_model(backend, selection.source, listing, options)
-        for result in run_jobs(backend, tasks, bars.update):
+        tasks = tuning_tasks(backend, listed, options, own_sizes)
+        first = tuning_tasks(backend, listed, without_waiting(backend, options)) if no_wait else tasks
+        add_page(backend, model_name(selection.source), listing, options, show.note)
+        for result in run_jobs(backend, first, bars.update):
             if result.record:
                 try:
                     records[result.index] = record_json(backend, result.record, out)
@@ -97,33 +112,16 @@ def tune(
                 show.note(f"error: {listing[result.index].workload}: {result.error}")
                 failures.append(result)
                 continue
+            answered.append(result)
             if not as_json:
                 show.print_record(
                     result.record, trials=_effort(result), bundle=records[result.index].get("path")
                 )
+        if no_wait and (queued := queue_jobs(tasks, sorted(answered, key=lambda each: each.index))):
+            show.note(still_tuning(queued))
     if as_json and (records or len(listing) > 1):
         show.print_json([records[index] for index in sorted(records)])
     exit_for(failures, len(listing))
-
-
-def _add_model(backend: Backend, source: str, listing: Listing, options: JobOptions) -> None:
-    """Only a page depends on this, so a refusal does not stop the tuning."""
-    path = Path(source)
-    name = path.absolute().parent.name if path.name == "config.json" else path.name
-    items = [
-        {"workload": entry.workload, "count": entry.count, "names": entry.names[:MAX_NAMES]}
-        for entry in listing
-    ]
-    try:
-        target = {"arch": options.arch, "device": options.device}
-        model = backend.add_model(checked(BatchRequest, name=name[:200], workloads=items, **target))
-    except WarptuneError as error:
-        # The jobs will meet a general fault too, and tell of it.
-        if not is_general(error):
-            show.note(f"note: {name} gets no page: {error}")
-        return
-    if url := getattr(backend, "url", None):
-        show.note(f"Each layer's share of the time: {url}/ui/models/{model.id}")
 
 
 def _effort(result: Result) -> str:
@@ -156,7 +154,7 @@ def revalidate(
     request = RevalidateRequest(arch=arch, device=device, force=force)
     with open_backend(server) as backend:
         jobs = backend.revalidate(request)
-        with Progress(len(jobs)) as bars:
+        with Progress([job.workload for job in jobs]) as bars:
             results = list(
                 run_jobs(backend, [functools.partial(backend.job, job.id) for job in jobs], bars.update)
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from warptune.errors import TuningError
-from warptune.jobs import checked
+from warptune.jobs import checked, model_name
 from warptune.torch.examples import Example
 from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch.dispatch.report import Decision, Report, difference
@@ -39,6 +39,7 @@ def optimize(
     allow_tf32: bool | None = None,
     strict: bool = False,
     quiet: bool = False,
+    wait: bool = True,
 ) -> Model:
     """Make the module's layers run tuned kernels where faster, in place, and return it in evaluation mode.
 
@@ -48,14 +49,16 @@ def optimize(
     `warptune_report` says what was swapped, and is printed unless `quiet`.
     A call that PyTorch has to run warns once for each reason, or with `strict`, raises.
     float32 layers are swapped only where PyTorch itself may round to tfloat32, or with `allow_tf32`.
+    With `wait=False` a server predicts the kernels that it lacks, and tunes them for the next start.
     """
     options = Options.parse(
         trials=trials, seconds=seconds, max_rows=max_rows, max_batch=max_batch,
         batch_invariant=batch_invariant, min_speedup=min_speedup, allow_tf32=allow_tf32, strict=strict,
-        quiet=quiet,
+        quiet=quiet, wait=wait,
     )  # fmt: skip
     model = eager.plain_module(module)
-    examples, tuner = Example.all_of(model, example_inputs), TunerSource(options)
+    name = model_name(source) if (source := getattr(model, "name_or_path", "")) else type(model).__name__
+    examples, tuner = Example.all_of(model, example_inputs), TunerSource(options, name=name)
     table = KernelTable([tuner], options.allow_tf32, options.batch_invariant)
     # Parts that are compiled already would compile again for the survey.
     with eager.restored_on_error(model), torch.compiler.set_stance("force_eager"):

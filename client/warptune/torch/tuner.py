@@ -1,5 +1,6 @@
 """The source of kernels that tunes what a model asks for, and decides at which sizes each kernel runs."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,19 @@ from dataclasses import dataclass
 import torch
 
 from warptune.backend import open_tuner
-from warptune.jobs import Backend, Result, fetch_kernel, tune_all
+from warptune.inputs.listing import Entry
+from warptune.jobs import (
+    Backend,
+    Result,
+    add_page,
+    fetch_kernel,
+    model_name,
+    queue_jobs,
+    still_tuning,
+    tune_all,
+    tuning_tasks,
+    without_waiting,
+)
 from warptune.torch.timers import speedup_at
 from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch.dispatch.source import (
@@ -59,9 +72,11 @@ class _Task:
 class TunerSource(KernelSource):
     can_tune = True
 
-    def __init__(self, options: Options, target: Target | None = None) -> None:
+    def __init__(self, options: Options, target: Target | None = None, name: str | None = None) -> None:
+        """`name` is the model's, for its page. The backend does not know it, so the program's stands in."""
         super().__init__()
         self.options, self.target = options, target
+        self._name = name or f"{model_name(sys.argv[0] or 'python')}, compiled"
         self.failures: dict[Workload, str] = {}
         """Why each job that was tried brought no kernel."""
         self._tuned: set[tuple[Workload, str | None]] = set()
@@ -147,9 +162,15 @@ class TunerSource(KernelSource):
             def fetch(result: Result) -> Kernel | str:
                 return fetch_kernel(backend, result.record) if result.record else str(result.error)
 
-            results = tune_all(backend, workloads, job, False if self.options.quiet else None, sizes=sizes)
+            used = [task for task in tasks if task.request.callers] or tasks
+            add_page(backend, self._name, map(_entry, used), job, self._say)
+            first = job if self.options.wait else without_waiting(backend, job)
+            results = tune_all(backend, workloads, first, False if self.options.quiet else None, sizes=sizes)
             # A predicted kernel is built as it is fetched.
             found = dict(zip(workloads, threads.map(fetch, results), strict=True))
+            real = tuning_tasks(backend, workloads, job, sizes)
+            if not self.options.wait and (queued := queue_jobs(real, results)):
+                self._say(still_tuning(queued))
         kernels = {
             workload: each
             for workload, each in found.items()
@@ -157,6 +178,10 @@ class TunerSource(KernelSource):
         }
         checked = zip(kernels, objections(list(kernels.values()), device), strict=True)
         return found | {workload: objection for workload, objection in checked if objection}
+
+    def _say(self, line: str) -> None:
+        if not self.options.quiet:
+            print(line, file=sys.stderr)
 
     def _choose(self, task: _Task, kernel: Kernel) -> Choice:
         if task.request.device.type != "meta":
@@ -197,6 +222,10 @@ class TunerSource(KernelSource):
                 rival = "torchao" if request.rival and isinstance(task.workload, Matmul) else "PyTorch"
                 gain = speedup_at(kernel, request, size if examples or is_quick else span[0]), rival
             yield range(span.start, task.limit + 1) if reach in span else span, gain
+
+
+def _entry(task: _Task) -> Entry:
+    return Entry(task.workload, task.request.callers.total() or 1, tuple(filter(None, task.request.callers)))
 
 
 def _reach(workload: Workload, limit: int) -> int:

@@ -25,9 +25,10 @@ def tune_listing(listing: Listing, sizes: Collection[int], tuner: TunerSource) -
         searched = {*entry.sizes, *sizes} if workload.span else {workload.max_size}
         invariance = getattr(workload, "batch_invariant", False)
         limit = workload.max_size if workload.span else None
-        requests.append(
-            Request(key, torch.device("meta"), searched, not workload.span, None, limit, invariance)
-        )
+        request = Request(key, torch.device("meta"), searched, not workload.span, None, limit, invariance)
+        request.callers.update(entry.names[: entry.count])
+        request.callers[""] = entry.count - request.callers.total()
+        requests.append(request)
     tuner.fetch(requests)
     names = {family_of(entry.workload): entry.names[0] for entry in listing if entry.names}
     return [decision_for(names.get(family_of(each.kernel.workload), "layer"), each) for each in tuner.choices]

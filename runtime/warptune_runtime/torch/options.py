@@ -22,6 +22,7 @@ class Options(BaseModel):
     allow_tf32: bool | None = None
     strict: bool = False
     quiet: bool = False
+    wait: bool = True
 
     @classmethod
     def parse(cls, **given: object) -> Self:

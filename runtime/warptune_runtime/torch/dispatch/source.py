@@ -1,7 +1,7 @@
 """Where a kernel table gets its kernels."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -67,6 +67,8 @@ class Request:
     limit: int | None = None
     """The largest size to serve, unless the source's options name one."""
     batch_invariant: bool = False
+    callers: Counter[str] = field(default_factory=Counter)
+    """By name, how many of the model's layers call it. A kernel that is kept in reserve has none."""
 
 
 def family_of(workload: Workload) -> Workload:

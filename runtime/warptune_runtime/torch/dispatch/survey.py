@@ -1,6 +1,7 @@
 """What a model's layers ask of a table's sources."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -28,24 +29,26 @@ class Survey:
     layers: dict[Need | Decision, None] = field(default_factory=dict)
     """A `Decision` is for a layer that no kernel can serve."""
 
-    def request(self, call: Call, plan: Plan, is_exact: bool = False) -> None:
+    def request(self, call: Call, plan: Plan, is_exact: bool = False, caller: str | None = None) -> None:
         device = call.x.device
         request = self.requests.setdefault((plan.key, device), Request(plan.key, device, set(), is_exact))
         request.sizes.add(example_of(plan.size))
         request.rival = request.rival or plan.rival(call)
+        if caller:
+            request.callers[caller] = 1
 
     def note(self, call: Call, plan: Plan, layer: Place) -> None:
         """A fused call also asks for its products alone, which serve once a hook or an adapter is added."""
         for name in names_of(layer):
             self.layers[Need(name, plan.key, call.x.device, example_of(plan.size))] = None
-        self.request(call, plan)
+        self.request(call, plan, caller="+".join(names_of(layer)))
         for part in call.unfused():
             self.request(part, part.plans()[0])
 
     def include(self, other: "Survey") -> None:
         """Take on another survey's requests, and none of its layers."""
         for place, request in other.requests.items():
-            self.requests.setdefault(place, request).sizes.update(request.sizes)
+            self.requests.setdefault(place, replace(request, callers=Counter())).sizes.update(request.sizes)
 
     def refuse(self, layer: Place, reason: str) -> None:
         self.layers |= dict.fromkeys(Decision(name, None, False, reason) for name in names_of(layer))

@@ -149,7 +149,7 @@ def survey_layers(graph: fx.Graph, table: KernelTable, is_exact: bool) -> tuple[
                 layers.matches.remove(match)
                 continue
             if static_size(plan) != 0:
-                survey.request(call, plan, is_exact)
+                survey.request(call, plan, is_exact, match.name)
                 survey.layers[Need(match.name, plan.key, call.x.device, example_of(plan.size))] = None
         for name, miss in layers.refusals:
             survey.refuse(name, miss.reason)
