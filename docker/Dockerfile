@@ -1,8 +1,8 @@
-# From the repository's root: docker build -f docker/Dockerfile --target server (or worker, or serving) .
+# From the repository's root: docker build -f docker/Dockerfile --target server (or worker, worker-torch, serving) .
 
 FROM python:3.12-slim-bookworm AS build
 RUN pip install --no-cache-dir uv
-ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_PROJECT_ENVIRONMENT=/opt/warptune UV_PYTHON_DOWNLOADS=never
+ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PROJECT_ENVIRONMENT=/opt/warptune UV_PYTHON_DOWNLOADS=never
 WORKDIR /source
 COPY pyproject.toml uv.lock README.md ./
 RUN uv sync --frozen --no-dev --no-install-project
@@ -37,6 +37,16 @@ FROM runtime AS worker
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility WARPTUNE_HEARTBEAT_FILE=/tmp/warptune-heartbeat
 HEALTHCHECK --interval=10s --start-period=60s CMD ["python", "-m", "warptune_service.health", "worker"]
 CMD ["worker"]
+
+# With PyTorch, a worker also times cuBLASLt and cuDNN, so its records have a vendor time.
+FROM worker AS worker-torch
+USER root
+COPY pyproject.toml uv.lock /source/
+RUN pip install --no-cache-dir uv \
+    && UV_PROJECT_ENVIRONMENT=/opt/warptune uv sync --project /source --frozen --no-dev --no-install-project \
+        --inexact --extra torch --no-cache --compile-bytecode \
+    && python -c "import torch; assert torch.version.cuda"
+USER 10001
 
 FROM python:3.12-slim-bookworm AS build-serving
 # Empty for the runtime alone; torch or transformers adds those.

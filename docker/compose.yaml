@@ -30,6 +30,7 @@ services:
       database: {condition: service_healthy}
 
   worker:
+    # The target worker-torch adds PyTorch, for vendor times.
     build: {context: .., dockerfile: docker/Dockerfile, target: worker}
     restart: unless-stopped
     environment:

@@ -1,4 +1,4 @@
-"""What can be checked of the images without a Docker engine."""
+"""What can be checked of the images without building them, which docker/check.sh does."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def test_copied_paths_exist_and_are_not_ignored():
         for line in re.findall(r"^COPY (?!--)(.*) \S+$", DOCKERFILE, re.MULTILINE)
         for path in line.split()
     ]
-    assert len(copied) == 10
+    assert len(copied) == 12
     assert all((DOCKER.parent / path).exists() and f"!{path}" in allowed for path in copied)
 
 
@@ -36,6 +36,11 @@ def test_each_image_runs_a_real_command_unprivileged_with_a_health_check():
         name, *options = json.loads(re.search(r"^CMD (.*)$", stage, re.MULTILINE)[1])
         parameters = get_command(app).commands[name].params
         assert set(options) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+
+
+def test_the_worker_with_pytorch_is_unprivileged_too():
+    stage = STAGES["worker-torch"]
+    assert stage.startswith("worker ") and re.findall(r"^USER (.*)", stage, re.MULTILINE)[-1] == "10001"
 
 
 def test_the_serving_image_has_the_runtime_and_no_compiler():
