@@ -10,6 +10,8 @@ import warptune
 from warptune.jobs import tune_all
 from warptune_schemas.job import BatchRequest, JobOptions, JobRequest
 from warptune_schemas.workload import parse_workload
+from warptune_service import proxies
+from warptune_service.fleet import worker
 from warptune_service.proxies import proxy_for
 
 WORKLOAD = {"op": "matmul", "m": 9, "n": 10, "k": 11, "dtype": "int8"}
@@ -154,3 +156,11 @@ def test_a_token_leaves_the_host_only_over_tls_unless_the_user_opts_in(monkeypat
     monkeypatch.setenv("WARPTUNE_ALLOW_HTTP", "1")
     for url, token in exposed:
         warptune.Client(url, token).close()
+
+
+def test_a_servers_own_worker_needs_no_opt_in_and_uses_no_proxy(monkeypatch):
+    """Nothing connects."""
+    monkeypatch.setattr(proxies, "proxy_for", lambda url: pytest.fail("the token would leave the host"))
+    assert (
+        worker._http_client("http://192.0.2.1", "wt_1", True, beside_server=True).base_url.host == "192.0.2.1"
+    )
