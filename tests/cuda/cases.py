@@ -60,6 +60,7 @@ def case(workload, template, arch="sm_90", **knobs):
     listed = BY_NAME[template].knobs(workload, small_card(arch))
     schedule = {name: values[0] for name, values in listed.items()} | USUAL[template]
     schedule |= {"prefetch_mb": 0} if "prefetch_mb" in listed else {}
+    schedule |= {"prefetch_rows": False} if "prefetch_rows" in listed else {}
     schedule |= {"tile_k_bytes": 256} if workload.weights else {}
     schedule |= {"template": template, "trigger": "ready"} | knobs
     return Case(workload, (Candidate(workload=workload, schedule=schedule),), arch)
@@ -408,7 +409,7 @@ DIRECTED = {
         prefetch_mb=6, stage_residual=True, store="tma"),
     "w8a8-wgmma-swap-split": case(
         matmul(5, 100, 2320, "int8", "float16", "tensor_scale", **FIXED), "wgmma",
-        swap=True, tile_q=8, split_k=2, prefetch_mb=12),
+        swap=True, tile_q=8, split_k=2, prefetch_mb=12, prefetch_rows=True),
     "w8a8-wgmma-parts-gate": case(
         matmul(21, 128, 272, E4M3, steps="scale bias swiglu", parts=(64, 64), **FIXED), "wgmma",
         swap=True, tile_p=128, tile_q=24, prefetch_mb=6),
@@ -417,7 +418,7 @@ DIRECTED = {
     "w8a8-invariant": bucketed(
         matmul({"min": 1, "max": 70}, 48, 1040, E4M3, steps="scale", parts=(32, 16), batch_invariant=True,
                **BY_ROWS),
-        (8, "wgmma", {"swap": True, "tile_q": 8, "prefetch_mb": 6}),
+        (8, "wgmma", {"swap": True, "tile_q": 8, "prefetch_mb": 6, "prefetch_rows": True}),
         (70, "wgmma", {"tile_k_bytes": 256})),
     "w8a8-mma-split": case(
         matmul(37, 60, 300, E4M3, "float16", "geglu", quantise_from="float16"), "mma", "sm_89", split_k=2),

@@ -35,6 +35,12 @@ def can_prefetch(problem: Problem) -> bool:
     return plain and suits and problem.batch == 1 and not problem.groups
 
 
+def can_prefetch_rows(problem: Problem) -> bool:
+    """Whether a row quantiser can ask L2 for its row, in one run, before it may read any routing."""
+    job = problem.quantise_rows
+    return job is not None and job.source.vector_bytes == 16 and not problem.groups
+
+
 def gains_by_prefetch(problem: Problem, device: Device) -> bool:
     peak = rates(device)
     math_us = problem.workload.flops / 2 / peak.macs_per_us(problem.dtype, device.cores)

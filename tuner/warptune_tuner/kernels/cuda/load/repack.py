@@ -104,9 +104,9 @@ def _quantise(kernel: Kernel, job: Quantise, index: Expr) -> None:
     isa.store_global(kernel.pointer(job.scales) + wide(ir.div(index, _BLOCK_LANES)) * 4, [scale], 4, leads)
 
 
-def prelude(problem: Problem, device: Device) -> tuple[Launch, ...]:
+def prelude(problem: Problem, device: Device, prefetches_rows: bool = False) -> tuple[Launch, ...]:
     """The launches that come before the product."""
-    return *_preparation(problem, device), *row_quantiser(problem, device)
+    return *_preparation(problem, device), *row_quantiser(problem, device, prefetches_rows)
 
 
 def _preparation(problem: Problem, device: Device) -> tuple[Launch, ...]:

@@ -89,10 +89,12 @@ class _Team:
         self._row = ir.let(T.max(row, 0))
         self._reductions = 0
 
-    def write(self) -> None:
+    def write(self, prefetches: bool) -> None:
         kernel, job = self._kernel, self._job
         # The product may now set itself up and prefetch its weights. It waits for this kernel to end.
         kernel.launch_next()
+        if prefetches:
+            self._prefetch()
         kernel.wait_for_previous()
         source, largest = self._reader.row(self._row), ir.variable(0, "uint32")
         # The 16-bit rows should leave L2 before their codes do, unless other experts still need them.
@@ -112,6 +114,11 @@ class _Team:
             self._store(first, vectors if ir.is_known(first) else load(first), scale, inverse)
         leads = ir.all_of(self._exists, ir.equal(self._member, 0))
         isa.store_global(kernel.pointer(job.scales) + wide(self._row) * 4, [isa.as_word(scale)], 4, leads)
+
+    def _prefetch(self) -> None:
+        """Ask L2 for the row now. Later, its loads would queue behind the product's prefetch of weights."""
+        row, size = ir.cast("uint64", self._reader.row(self._row).address), u32(2 * self._job.source.depth)
+        isa.ptx("cp.async.bulk.prefetch.L2.global", row, size, only_if=ir.equal(self._member, 0))
 
     def _starts(self, first: Expr) -> list[Expr]:
         """Where each of this thread's vectors starts in the row."""
@@ -183,7 +190,7 @@ def _largest_magnitude(vectors: Sequence[Sequence[Expr]]) -> Expr:
     return T.max(upper >> u32(16), lower)
 
 
-def row_quantiser(problem: Problem, device: Device) -> tuple[Launch, ...]:
+def row_quantiser(problem: Problem, device: Device, prefetches: bool = False) -> tuple[Launch, ...]:
     """Return the problem's quantising launch, if it has one."""
     if not (job := problem.quantise_rows):
         return ()
@@ -194,6 +201,6 @@ def row_quantiser(problem: Problem, device: Device) -> tuple[Launch, ...]:
     geometry = Geometry(grid, threads, 8 * (threads // 32) * (teams.threads > 32))
 
     def body(kernel: Kernel) -> None:
-        _Team(kernel, job, problem.groups, teams).write()
+        _Team(kernel, job, problem.groups, teams).write(prefetches)
 
     return (define("quantise", geometry, device.capability, body),)

@@ -68,6 +68,7 @@ class WarpSpecialized(Costed):
     """With quantised weights, the multiplies that are dequantised for together and committed as a group."""
     scales: ScaleStage | None = None
     plain_prefetch: Prefetch | None = None
+    prefetches_rows: bool = False
 
 
 @dataclass(frozen=True)

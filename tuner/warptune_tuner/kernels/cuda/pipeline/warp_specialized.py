@@ -303,6 +303,5 @@ class _Pipeline:
 def wgmma_program(plan: WarpSpecialized) -> Program:
     cost, problem = plan.cost, plan.cost.tiling.problem
     main = define("multiply", cost.geometry, 90, lambda kernel: _Pipeline(kernel, plan).write())
-    return Program(
-        problem.workload, (*prelude(problem, cost.device), main), problem.workspace_bytes, strided=True
-    )
+    before = prelude(problem, cost.device, plan.prefetches_rows)
+    return Program(problem.workload, (*before, main), problem.workspace_bytes, strided=True)

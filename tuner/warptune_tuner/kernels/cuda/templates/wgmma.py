@@ -40,6 +40,7 @@ from warptune_tuner.kernels.cuda.load.layout import (
 from warptune_tuner.kernels.cuda.load.prefetch import (
     FAVOUR,
     can_prefetch,
+    can_prefetch_rows,
     gains_by_prefetch,
     plan_prefetch,
     prefetch_sizes,
@@ -289,7 +290,7 @@ class WgmmaTemplate:
     version = 2
     comparable_from = 1
     refits = staticmethod(wgmma_refits)
-    defaults: ClassVar[Schedule] = {"stage_residual": False, "prefetch_mb": 0}
+    defaults: ClassVar[Schedule] = {"stage_residual": False, "prefetch_mb": 0, "prefetch_rows": False}
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if device.capability != 90:
@@ -326,6 +327,8 @@ class WgmmaTemplate:
             knobs |= WGMMA_WEIGHT_KNOBS
         if isinstance(workload, Matmul) and can_prefetch(problem):
             knobs["prefetch_mb"] = prefetch_sizes(problem, device)
+        if can_prefetch_rows(problem):
+            knobs["prefetch_rows"] = (True, False)
         if can_stage_residual(problem):
             knobs["stage_residual"] = (False, True)
         if widened:
@@ -397,6 +400,7 @@ class WgmmaTemplate:
         of_weights = knobs.get("prefetch", 0), knobs.get("k_steps", 0)
         at_once = min(resident, ceil_div(device.cores * per_sm, tiling.cluster_size))
         prefetch = plan_prefetch(tiling, a if tiling.swap else b, at_once, knobs.get("prefetch_mb", 0))
+        ahead = prefetch, knobs.get("prefetch_rows", False)
         return WgmmaPlan(
-            cost, roles, k_blocks, (a, b), knobs["promotion_bytes"], shared, *of_weights, scales, prefetch
+            cost, roles, k_blocks, (a, b), knobs["promotion_bytes"], shared, *of_weights, scales, *ahead
         )

@@ -209,7 +209,10 @@ def wgmma_refits(workload: Workload, schedule: Schedule, device: Device) -> Iter
 def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Schedule]:
     problem, values = problem_of(workload), dict[str, Any](knobs)
     megabytes = knobs.get("prefetch_mb", (0,))[0]
-    prefetch = {"prefetch_mb": megabytes} if megabytes else {}
+    prefetch: Schedule = {"prefetch_mb": megabytes} if megabytes else {}
+    prefetch |= {"prefetch_rows": True} if "prefetch_rows" in knobs else {}
+    # After a quantiser, an earlier start would have the next call's prefetch compete with this one's loads.
+    trigger = "loaded" if "prefetch_rows" in knobs else "ready"
     if "shared" in knobs.get("fold", ()):
         yield from _window_seeds(problem, knobs)
     for shape in (*_shapes(problem, device, knobs), *_quad_shapes(problem, device, knobs)):
@@ -264,5 +267,5 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                     "blocks_per_sm": 2 if twice else 1,
                     "promotion_bytes": values["promotion_bytes"][-1],
                     "store": store,
-                    "trigger": "ready",
+                    "trigger": trigger,
                 }
