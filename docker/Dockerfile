@@ -55,8 +55,13 @@ COPY schemas /source/schemas
 COPY runtime /source/runtime
 RUN python -m venv /opt/warptune && /opt/warptune/bin/pip install --no-cache-dir "/source/runtime${EXTRAS:+[$EXTRAS]}"
 
-# A base for a program that runs packs. It has no tuner and no compiler.
+# A base for a program that runs packs. It has no tuner.
 FROM python:3.12-slim-bookworm AS serving
+ARG EXTRAS=
+# torch.compile, and so our backend, needs a compiler.
+RUN if [ -n "$EXTRAS" ]; then \
+        apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
+    fi
 RUN useradd --uid 10001 --create-home warptune
 COPY --from=build-serving /opt/warptune /opt/warptune
 ENV PATH=/opt/warptune/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -43,10 +43,12 @@ def test_the_worker_with_pytorch_is_unprivileged_too():
     assert stage.startswith("worker ") and re.findall(r"^USER (.*)", stage, re.MULTILINE)[-1] == "10001"
 
 
-def test_the_serving_image_has_the_runtime_and_no_compiler():
+def test_the_serving_image_has_the_runtime_and_a_compiler_only_with_pytorch():
     assert set(re.findall(r"^COPY (\w+) ", STAGES["build-serving"], re.MULTILINE)) == {"schemas", "runtime"}
     stage = STAGES["serving"]
-    assert stage.startswith("python:") and "\nUSER 10001\n" in stage and "apt-get" not in stage
+    assert stage.startswith("python:") and "\nUSER 10001\n" in stage
+    before, with_pytorch, after = re.split(r'ARG EXTRAS=\n.*\nRUN if \[ -n "\$EXTRAS" \]; then|\bfi\n', stage)
+    assert "g++" in with_pytorch and "apt-get" not in before + after
     assert re.findall(r"--from=(\S+)", stage) == ["build-serving"]
 
 
