@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 from benchmarks import networks
-from tests.torch.helpers import Mlp, optimize, tokens, twin_of
+from tests.torch.helpers import Mlp, coverage, optimize, tokens, twin_of
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
@@ -82,6 +82,19 @@ def bottleneck():
 def encoder():
     model = torch.nn.TransformerEncoderLayer(128, 2, 256, batch_first=True)
     return model.eval().to("cuda", torch.bfloat16), torch.randn(4, 9, 128).to("cuda", torch.bfloat16)
+
+
+@torch.no_grad()
+def test_the_fused_encoder_is_left_to_pytorch_only_where_the_host_is_the_limit(remote):
+    model, x = encoder()
+    fast = warptune.torch.optimize(twin_of(model), x, **OPTIONS | {"strict": False})
+    with pytest.warns(warptune.torch.MissWarning, match="fused encoder layer"):
+        assert torch.equal(fast(x), model(x))
+    assert coverage(fast)["served"] == 0
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = fast(x)
+    graph.replay()
+    assert difference(out, model(x)) < 2e-2 and coverage(fast)["served"] == 4
 
 
 @pytest.mark.parametrize("make", [bottleneck, encoder])

@@ -1,4 +1,4 @@
-"""Runs the README's Python examples as they are written, on the CPU and with a tiny model."""
+"""Runs the README's Python examples as they are written, with a tiny model."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ import torch
 import transformers
 from tests.torch.frontends.test_transformers import llama
 from tests.torch.helpers import OPTIONS, coverage
+from torch._dynamo.utils import counters
 
 import warptune.torch
 from warptune_runtime.torch.dispatch.report import difference
@@ -41,14 +42,18 @@ def plain(monkeypatch, tmp_path):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
 
 
+@pytest.fixture(autouse=True)
+def _predicted(monkeypatch):
+    """Kernels are predicted, and run even where PyTorch is faster."""
+    monkeypatch.setattr(warptune.torch, "optimize", functools.partial(warptune.torch.optimize, **OPTIONS))
+    monkeypatch.setattr(BackendOptions, "parse", functools.partial(BackendOptions.parse, **OPTIONS))
+
+
 @pytest.fixture
 def _cpu_for_gpu(monkeypatch):
-    """Kernels are predicted, and run even where PyTorch is faster."""
     monkeypatch.setattr(torch.nn.Module, "cuda", lambda self: self)
     monkeypatch.setattr(transformers.BatchEncoding, "to", lambda self, device: self)
     monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
-    monkeypatch.setattr(warptune.torch, "optimize", functools.partial(warptune.torch.optimize, **OPTIONS))
-    monkeypatch.setattr(BackendOptions, "parse", functools.partial(BackendOptions.parse, **OPTIONS))
 
 
 def joins_layers(model):
@@ -89,6 +94,19 @@ def test_a_model_generates_on_kernels_eagerly_then_compiled_then_from_its_pack(p
     assert torch.equal(tokens, names["tokens"])
     assert coverage(served) == {"served": LAYER_CALLS, "missed": {}}
     assert joins_layers(served)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_compiled_steps_run_in_a_cuda_graph(plain):
+    names, skips = {}, counters["inductor"]["cudagraph_skips"]
+    exec(EAGER, names)
+    assert_greedy(plain.cuda(), names.pop("tokens"))
+    exec(COMPILED, names)
+    assert_greedy(plain, names["tokens"])
+    assert joins_layers(names["model"]) and counters["inductor"]["cudagraph_skips"] == skips
+    # A replay runs no Python, and so is not counted.
+    counts = coverage(names["model"])
+    assert LAYER_CALLS < counts["served"] < 1.5 * LAYER_CALLS and not counts["missed"]
 
 
 def test_one_kernel_is_a_function_of_tensors(monkeypatch):

@@ -50,7 +50,7 @@ def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_undisturbed(*tensors: Tensor | None) -> bool:
+def is_undisturbed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing of PyTorch's would change or record an op on these tensors now."""
     return not (
         autocast_enabled()
@@ -59,8 +59,10 @@ def is_undisturbed(*tensors: Tensor | None) -> bool:
         or transforms_active()
         or jit_tracing()
         or forward_ad._current_level >= 0
-        or (torch.is_grad_enabled() and any_requires_grad(*tensors))
-        or any(each.is_neg() for each in tensors if each is not None)
+        or (torch.is_grad_enabled() and any_requires_grad(x, weight, bias))
+        or x.is_neg()
+        or weight.is_neg()
+        or (bias is not None and bias.is_neg())
     )
 
 
@@ -188,6 +190,9 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
 
+
+outside_graphs: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+"""`torch.compiler.disable`, without importing Dynamo."""
 
 set_frame_callback: Callable[[object], object] = _frames.set_eval_frame
 """Returns the previous one. With False, Dynamo runs code whose guards hold and compiles nothing."""

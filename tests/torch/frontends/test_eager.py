@@ -25,6 +25,7 @@ from warptune.torch import MissError, MissWarning, tuner
 from warptune.torch.examples import Example
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.dispatch.route import SLOWER
+from warptune_runtime.torch.frontends import patches
 from warptune_schemas.trial import Vendor
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
@@ -142,6 +143,27 @@ def test_only_the_bucket_where_the_vendor_is_faster_goes_to_pytorch(monkeypatch)
     assert coverage(layer) == {"served": 3, "missed": {SLOWER: 5}}
 
 
+@pytest.mark.parametrize(
+    ("vendors_us", "served"),
+    [((9, 11), 2), ((7, 11), 1), ((9, 10.5), 0)],
+    ids=["tie", "loss", "too little gain"],
+)
+def test_a_kernel_that_barely_loses_runs_in_eager(monkeypatch, vendors_us, served):
+    def fetch(*arguments, fetch=tuner.fetch_kernel):
+        kernel = fetch(*arguments)
+        vendors = [Vendor(library="BLAS", latency_us=us, speedup=us / 10) for us in vendors_us]
+        buckets = zip(kernel.record.buckets, vendors, strict=True)
+        timed = [each.model_copy(update={"vendor": vendor, "latency_us": 10}) for each, vendor in buckets]
+        kernel.record = kernel.record.model_copy(update={"buckets": timed})
+        return kernel
+
+    monkeypatch.setattr(tuner, "fetch_kernel", fetch)
+    layer = optimize(nn.Linear(8, 8).half(), tokens(), min_speedup=1.06)
+    with warnings.catch_warnings(action="ignore", category=MissWarning):
+        layer(tokens(4)), layer(tokens(5))
+    assert coverage(layer)["served"] == served
+
+
 def test_the_examples_sizes_get_the_full_search(client):
     optimize(nn.Linear(8, 3).half(), [tokens(2, 5), tokens(3)])
     [job] = client.jobs(limit=1).items
@@ -212,6 +234,20 @@ def test_pytorchs_fused_encoder_does_not_bypass_the_kernels():
     assert_served(fast, model, tokens(3, 4))
     assert_served(fast, model, tokens(2, 5), src_key_padding_mask=torch.arange(5) > torch.tensor([[2], [3]]))
     assert coverage(fast) == {"served": 32, "missed": {}}
+
+
+def test_a_short_call_of_the_fused_encoder_is_a_miss_unless_strict(monkeypatch):
+    monkeypatch.setattr(patches, "_is_short", lambda x: True)
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens()
+    fast = optimize(model, x)
+    with pytest.warns(MissWarning, match="fused encoder layer"):
+        assert torch.equal(fast(x), model(x))
+    assert coverage(fast)["served"] == 0 and list(coverage(fast)["missed"].values()) == [4]
+    # A hook takes the layer off its fast path.
+    fast.linear1.register_forward_hook(lambda *_: None)
+    assert_served(fast, model, x)
+    assert coverage(fast)["served"] == 8 and list(coverage(fast)["missed"].values()) == [4]
+    assert_served(optimize(model, x, strict=True), model, x)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -285,16 +285,51 @@ def test_batch_invariance_holds_beyond_max_rows(width):
     assert torch.equal(model(x), torch.cat([model(row[None]) for row in x]))
 
 
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy], ids=["itself", "a copy"])
+def test_a_layer_that_is_added_later_is_counted_outside_every_forward(duplicate):
+    x, model = tokens(), nn.Sequential(nn.Sequential(nn.Linear(8, 8))).half()
+    model = duplicate(pair(model, x, strict=True)[0])
+    head = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3)).half().eval()
+    expected, model[0].head = head[0](x), head
+    assert difference(head[0](x), expected) < 5e-3
+    assert coverage(model) == {"served": 1, "missed": {}}
+    with pytest.raises(MissError, match=r"0\.head\.1 \(matmul 6x3x8"):
+        head[1](x)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_with_joined_weights_is_a_layer(axis):
+    def joined(self, x):
+        weight = torch.cat([self.up.weight, self.down.weight], dim=axis)
+        return x @ (weight if axis else weight.T)
+
+    model, plain = pair(Mlp(), tokens(), strict=True)
+    model.body = plain.body = joined
+    with pytest.raises(MissError, match="matmul 6x16x8"):
+        model(tokens())
+    assert_served(warptune.torch.optimize(model, tokens(), **OPTIONS), plain, tokens())
+
+
+def test_a_compiled_model_runs_a_forward_that_its_class_gained_after_optimize(monkeypatch):
+    model, plain = pair(Mlp(), x := tokens())
+    monkeypatch.setattr(
+        nn.Linear, "forward", lambda self, x: 3 * functional.linear(x, self.weight, self.bias)
+    )
+    assert difference(torch.compile(model, backend="aot_eager", fullgraph=True)(x), plain(x)) < 5e-3
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "name"), [(torch.qint8, "linear_dynamic"), (torch.float16, "linear_dynamic_fp16")]
 )
-def test_a_layer_from_quantize_dynamic_is_a_miss(dtype, name):
+def test_a_layer_from_quantize_dynamic_is_a_miss(dtype, name, is_compiled):
     x, reason = torch.randn(3, 8), f"no kernel computes {name} as it is called here"
     with warnings.catch_warnings(action="ignore"):
         layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
         model, plain = pair(torch.ao.quantization.quantize_dynamic(layers, dtype=dtype), x)
     assert [each.reason for each in model.warptune_report.decisions] == [reason] * 2
+    run = torch.compile(model, backend="warptune", options=OPTIONS) if is_compiled else model
     with pytest.warns(MissWarning, match=reason):
         for _ in range(3):
-            assert torch.equal(model(x), plain(x))
+            assert torch.equal(run(x), plain(x))
     assert coverage(model) == {"served": 0, "missed": {reason: 6}}

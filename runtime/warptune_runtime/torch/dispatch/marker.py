@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from warptune_runtime.errors import ArgumentError
 from warptune_runtime.torch import private
@@ -18,7 +19,6 @@ from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
 from warptune_runtime.torch.ops.attention import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.functions import FUNCTIONS, OWN_LAYERS, read_call
-from warptune_runtime.torch.ops.linear import Linear
 
 NO_TABLE = ""
 
@@ -75,8 +75,8 @@ def serve(
 
 
 def _linear(table: KernelTable, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = table.run(call := Linear(x, (weight,), (bias,)), layer)
-    return out if isinstance(out, Tensor) else call.on_pytorch()
+    out = table.run_linear(x, weight, bias, layer)
+    return out if isinstance(out, Tensor) else functional.linear(x, weight, bias)
 
 
 def _is_weight(table: KernelTable, value: object) -> bool:

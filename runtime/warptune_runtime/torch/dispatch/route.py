@@ -33,11 +33,11 @@ class Absence:
 class Route(Callee):
     def __init__(
         self, key: LayerKey, device: torch.device, choices: Sequence[Choice], coverage: Coverage,
-        absence: Absence | None = None, batch_invariant: bool = False,
+        absence: Absence | None = None, batch_invariant: bool = False, takes_ties: bool = False,
     ) -> None:  # fmt: skip
         """`choices` come best first, and `absence` explains a size that none of them covers."""
         self.key, self.device, self.choices, self.coverage = key, device, choices, coverage
-        self.absence, self._batch_invariant = absence, batch_invariant
+        self.absence, self._batch_invariant, self._takes_ties = absence, batch_invariant, takes_ties
         self.layers = len(getattr(key.workload, "parts", ())) or 1
         """How many of the model's layers one call stands for."""
         ranged = key.workload.with_span(1, 1)
@@ -59,7 +59,9 @@ class Route(Callee):
     def pick(self, size: int) -> Launcher | Miss:
         if (found := self._by_size.get(size)) is None:
             choice = self.choice_at(size)
-            if choice and (self.key.is_required or choice.wins(size)):
+            if choice and (
+                self.key.is_required or choice.wins(size) or (self._takes_ties and choice.ties(size))
+            ):
                 found = self._launchers[self.choices.index(choice)]
             else:
                 found = self._miss(size, choice)

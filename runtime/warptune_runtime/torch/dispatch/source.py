@@ -14,10 +14,12 @@ from warptune_runtime.torch.ops.base import LayerKey, Rival
 from warptune_runtime.verification.verdicts import needs_check, verdicts
 from warptune_schemas.bundle import this_host
 from warptune_schemas.device import Device
-from warptune_schemas.workload import Workload
+from warptune_schemas.workload import Matmul, Workload
 
 UNBOUNDED = 2**31
 """The limit of a kernel that serves every size, in as many launches as that takes."""
+_TIE_US = 2.5
+"""Between our kernels, a call of cuBLASLt costs an H100's host about ten times this more than one of ours."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,21 @@ class Choice:
 
     def wins(self, size: int) -> bool:
         return any(least <= size <= greatest for least, greatest in self.spans)
+
+    def ties(self, size: int) -> bool:
+        """Whether a plain matmul loses less time on the GPU at this size than it would save the host."""
+        workload, record = self.kernel.workload, self.kernel.record
+        if not isinstance(workload, Matmul) or workload.weights or workload.quantise_from:
+            return False
+        lost = {
+            range(each.min, each.max + 1): each.latency_us - each.vendor.latency_us
+            for each in record.buckets or ()
+            if each.latency_us and each.vendor and not self.wins(each.max)
+        }
+        # If a size was given up where the kernel is faster, `min_speedup` asked for more than a tie.
+        return min(lost.values(), default=0) >= 0 and any(
+            size in span and loss_us < _TIE_US for span, loss_us in lost.items()
+        )
 
 
 @dataclass

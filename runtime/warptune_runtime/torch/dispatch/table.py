@@ -14,13 +14,14 @@ from warptune_runtime.errors import MissError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss, Place, describe
 from warptune_runtime.torch.dispatch.custom_op import OpRunner, name_of
-from warptune_runtime.torch.dispatch.obstacles import NOT_DENSE, TRACED, are_dense, obstacle
+from warptune_runtime.torch.dispatch.obstacles import NOT_DENSE, PLAIN, TRACED, are_dense, obstacle
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import ARGUMENT_ERRORS, Absence, EagerRunner, Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan, example_of, static_size
 from warptune_runtime.torch.ops.functions import BareProductError
+from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 TF32 = "float32 would be rounded to tfloat32; use a 16-bit dtype, or allow_tf32=True"
@@ -46,7 +47,9 @@ class KernelTable:
         self.coverage = Coverage()
         self.survey: Survey | None = None
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
-        """Those of the model's matrices, each sorted. They identify a weight that was cast or masked."""
+        """Those of the model's matrices, each sorted. They identify a cast, masked or joined weight."""
+        self.takes_ties = False
+        """Whether a kernel runs where it is barely slower than PyTorch's, to save the host's time."""
         self._start()
 
     def _start(self) -> None:
@@ -119,12 +122,32 @@ class KernelTable:
         self._remember(signature, (plan, runner := EagerRunner(route, found, plan.size)))
         return private.unviewed(plan.run(call, runner))
 
-    def outcome_of(self, call: Call) -> tuple[Plan, EagerRunner] | Miss | None:
-        """What is kept of an earlier eager call like this one."""
-        return self._calls.get(call.signature()) if are_dense(call.tensors()) else None
+    @private.never_compiled
+    def run_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Place, is_kn: bool = False
+    ) -> Tensor | Miss:
+        """`run` for a plain linear layer. Eager models wait for the host, so a repeat does little."""
+        if type(x) is not Tensor or x.is_nested or not private.is_undisturbed(x, weight, bias):
+            return self.run(Linear(x, (weight,), (bias,), is_kn), layer)
+        # A kernel checks the rest, and refuses what it cannot take.
+        kind = x.shape, x.dtype, x.get_device(), weight.shape, type(weight), type(bias), is_kn
+        known: Any = self._calls.get(kind)
+        if type(known) is tuple:
+            out: Tensor = known[1].launch((x, weight) if bias is None else (x, weight, bias), known[0].shape)
+            if out is not None:
+                return out
+        elif isinstance(known, Miss):
+            self.coverage.miss(layer, known)
+            return known
+        result = self.run(call := Linear(x, (weight,), (bias,), is_kn), layer)
+        is_plain = PLAIN.issuperset((type(weight), type(bias))) and are_dense(call.tensors())
+        # Whether float32 may be rounded can change between calls.
+        if is_plain and weight.is_contiguous() and x.dtype is not torch.float32:
+            self._remember(kind, self._calls.get(call.signature()))
+        return result
 
-    def _remember(self, signature: Hashable, outcome: tuple[Plan, EagerRunner] | Miss) -> None:
-        if signature is not None and self.survey is None:
+    def _remember(self, signature: Hashable, outcome: tuple[Plan, EagerRunner] | Miss | None) -> None:
+        if signature is not None and outcome and self.survey is None:
             if len(self._calls) >= _MAX_CACHED_CALLS:
                 self._calls.clear()
             self._calls[signature] = outcome
@@ -173,7 +196,7 @@ class KernelTable:
             choices = [choice for choice in found if self._may_round(key, choice.allow_tf32, rounds)]
             absence = self._refusal(key) if choices else self._absence(key, rounds)
             self._routes[key, device, rounds] = Route(
-                key, device, choices, self.coverage, absence, self.batch_invariant
+                key, device, choices, self.coverage, absence, self.batch_invariant, self.takes_ties
             )
         return self._routes[key, device, rounds]
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,36 +15,57 @@ from torch.compiler import is_dynamo_compiling
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.blocks import Block, block_key
-from warptune_runtime.torch.frontends.interception import is_traced_otherwise
+from warptune_runtime.torch.frontends.interception import is_marking, is_traced_otherwise
 from warptune_runtime.torch.frontends.layer_patch import LayerPatch
 from warptune_runtime.torch.frontends.patches import (
+    AddedPatch,
     AttentionPatch,
     EncoderPatch,
     ExpertsPatch,
     IdlePatch,
+    PackedPatch,
     Patch,
     expert_layers,
 )
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 
 _PATCH = "_warptune_patch"
+_PLACE = "_warptune_place"
+"""The table and the name of each module of an optimised model, whether or not it has a patch."""
+_MAX_JOINED = 4
 _BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__")
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
 
 
-def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or is_traced_otherwise():
+def _forward_for(kind: type[nn.Module], table_name: str | None) -> Callable[..., Any]:
+    """A new `forward` for a module of this class. With `table_name`, a tracer may pass its patch by."""
+    own = kind.forward
+    own_id = id(own)
+
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (is_dynamo_compiling() or is_traced_otherwise()):
+            return module._warptune_patch.run(module, args, kwargs)
+        # Guards on each patch and class would triple the time that Dynamo takes at every call.
+        if is_marking(table_name) and _has_forward(type(module), own_id):
+            return own(module, *args, **kwargs)
         return module._warptune_patch.trace(module, args, kwargs)
-    return module._warptune_patch.run(module, args, kwargs)
+
+    forward.__code__ = _code_for(forward.__code__, kind.__name__)
+    return forward
+
+
+@private.run_while_tracing
+def _has_forward(kind: type[nn.Module], function_id: int) -> bool:
+    return id(kind.forward) == function_id
 
 
 @functools.cache
-def _code_for(name: str) -> types.CodeType:
-    """A copy of `_forward` for each class of module.
+def _code_for(code: types.CodeType, name: str) -> types.CodeType:
+    """A copy of the code for each class of module.
 
     After a graph break, Dynamo compiles each module's `forward` on its own, and allows one function 8 graphs.
     """
-    return private.renamed(_forward.__code__, f"forward_of_{name}")
+    return private.renamed(code, f"forward_of_{name}")
 
 
 def plain_module(model: object) -> nn.Module:
@@ -81,17 +103,15 @@ def install(
     `may_fuse` says whether the table could have a fused kernel for a module's own weights.
     """
     remove_patches(model)
-    parts = {
-        name: part for name, part in model.named_modules() if not isinstance(part, torch.jit.ScriptModule)
-    }
+    parts = _scriptless(model)
     owners = {part for part in parts.values() if any(True for _ in matrices_of(part))}
-    table.weight_shapes = frozenset(
-        tuple(sorted(each.shape)) for part in owners for each in matrices_of(part)
-    )
+    table.takes_ties = True
+    table.weight_shapes = frozenset(shape for part in parts.values() for shape in _weight_shapes(part))
     fusable, blocks = set(filter(may_fuse, owners)), dict[object, Block]()
     stacks = (part for part in parts.values() if isinstance(part, nn.ModuleList | nn.Sequential))
     repeated = {inner for stack in stacks for child in stack.children() for inner in child.modules()}
     for name, part in parts.items():
+        vars(part)[_PLACE] = table, name
         if isinstance(part, QuantisedLayer):
             part.attach(table, name)
             continue
@@ -103,11 +123,45 @@ def install(
             patch.block = blocks.get(key) or blocks.setdefault(key, Block(type(part).__name__))
         # The patches around a repeated module intercept its products too, and each patch costs host time.
         is_entry = part not in repeated and not owners.isdisjoint(inside) and private.uncompiled(part) is part
-        is_layer = part in owners or private.has_packed_weights(part)
-        if part is model or is_layer or is_entry or left or patch.block or type(patch) is not Patch:
+        if part is model or part in owners or is_entry or left or patch.block or type(patch) is not Patch:
             vars(part)[_PATCH] = patch
             if not left:
                 _bind(part)
+
+
+@nn.modules.module.register_module_module_registration_hook
+def _patch_added(parent: nn.Module, name: str, added: nn.Module | None) -> None:
+    """Patch what is added to an optimised model, as it may be called outside every `forward` of the rest."""
+    if is_dynamo_compiling() or is_traced_otherwise() or added is None or _PLACE not in vars(parent):
+        return
+    table, path = vars(parent)[_PLACE]
+    for own_path, part in _scriptless(added, f"{path}.{name}".removeprefix(".")).items():
+        # A wrapper, such as an adapter, holds parts that have their tables already.
+        if _PLACE in vars(part) or patch_of(part) or isinstance(part, QuantisedLayer):
+            continue
+        vars(part)[_PLACE] = table, own_path
+        has_weights = any(True for inner in part.modules() for _ in matrices_of(inner))
+        if (has_weights or private.has_packed_weights(part)) and private.uncompiled(part) is part:
+            vars(part)[_PATCH] = AddedPatch(table, own_path, vars(part).get("forward"))
+            _bind(part)
+
+
+def _scriptless(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The modules that run Python, by name."""
+    named = model.named_modules(prefix=prefix)
+    return {name: part for name, part in named if not isinstance(part, torch.jit.ScriptModule)}
+
+
+def _weight_shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:
+    """Those of its matrices, and of neighbouring ones that `torch.cat` could join. Each is sorted."""
+    yield from (tuple(sorted(each.shape)) for each in matrices_of(module))
+    parts = module, *module.children()
+    near = [each.shape for part in parts for each in matrices_of(part) if each.dim() == 2]
+    for start, count in itertools.product(range(len(near)), range(2, _MAX_JOINED + 1)):
+        rows, columns = zip(*near[start : start + count], strict=True)
+        for joined, shared in ((rows, columns), (columns, rows)):
+            if len(set(shared)) == 1:
+                yield tuple(sorted((sum(joined), shared[0])))
 
 
 def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
@@ -115,6 +169,8 @@ def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
         return Patch
     if LayerPatch.takes(module):
         return LayerPatch
+    if private.has_packed_weights(module):
+        return PackedPatch
     if private.is_experts(type(module)):
         return ExpertsPatch
     if isinstance(module, nn.MultiheadAttention):
@@ -124,9 +180,11 @@ def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
 
 def _bind(module: nn.Module) -> None:
     """Set the methods that stand in for the module's own."""
-    forward = types.FunctionType(_code_for(type(module).__name__), globals(), "forward")
+    patch = vars(module)[_PATCH]
+    custom = patch.custom
+    is_plain = custom is None and type(patch).trace is Patch.trace
+    forward = _forward_for(type(module), patch.table_name if is_plain else None)
     # Callers such as transformers' `generate` read the signature.
-    custom = vars(module)[_PATCH].custom
     vars(forward)["__signature__"] = _with_self(custom) if custom else inspect.signature(type(module).forward)
     # A copy of the module would else run the original's `forward`.
     methods: dict[str, Callable[..., Any]] = {
@@ -135,7 +193,7 @@ def _bind(module: nn.Module) -> None:
         "__reduce_ex__": _reduce,
     }
     vars(module).update({name: types.MethodType(function, module) for name, function in methods.items()})
-    if isinstance(patch_of(module), ExpertsPatch):
+    if isinstance(patch, ExpertsPatch):
         expert_layers[id(module)] = module
 
 
@@ -156,6 +214,7 @@ def remove_patches(model: nn.Module) -> None:
     for part in model.modules():
         state = vars(part)
         state.pop("warptune_report", None)
+        state.pop(_PLACE, None)
         if (patch := patch_of(part)) is None:
             continue
         if "forward" in state and not _has_our_forward(part):
@@ -170,7 +229,7 @@ def remove_patches(model: nn.Module) -> None:
 @contextlib.contextmanager
 def restored_on_error(model: nn.Module) -> Iterator[None]:
     """If the block fails, leave each module with the patch, the table and the mode that it had before."""
-    names = (*_BOUND, "warptune_report", "training", *QuantisedLayer.ATTACHED)
+    names = (*_BOUND, _PLACE, "warptune_report", "training", *QuantisedLayer.ATTACHED)
     before = {
         part: {name: vars(part)[name] for name in names if name in vars(part)} for part in model.modules()
     }

@@ -34,6 +34,7 @@ class _Running(threading.local):
     """The innermost one whose `forward` is running."""
     is_training = False
     is_tracing_block = False
+    attention_calls = 0
 
 
 running = _Running()
@@ -110,12 +111,19 @@ def refuse_while_tracing(table_name: str, reason: str) -> None:
     tables[table_name].coverage.miss(COMPILED, Miss(reason))
 
 
+def is_marking(table_name: str | None) -> bool:
+    """Whether a tracer is inside `marking` for this table."""
+    if is_tracing_block():
+        return False
+    mode = private.current_function_mode()
+    return isinstance(mode, _Marking) and mode.table_name == table_name
+
+
 def marking(table_name: str, is_training: bool) -> contextlib.AbstractContextManager[object]:
     """The context in which a tracer runs a module's `forward`."""
     if is_tracing_block():
         return contextlib.nullcontext()  # Its graph is ours to rewrite.
-    mode = private.current_function_mode()
-    if isinstance(mode, _Marking) and mode.table_name == table_name:
+    if is_marking(table_name):
         return contextlib.nullcontext()
     if is_training:
         refuse_while_tracing(table_name, TRAINING)

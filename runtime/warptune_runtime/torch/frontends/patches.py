@@ -1,5 +1,6 @@
 """What runs in place of a module's `forward`. A patch keeps nothing of the module's state."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,6 +27,13 @@ from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.expert_layers import Arrangement, arrangement_of, routing_names, routing_of
 
 _NOT_ROUTED = "the experts are called with other arguments than tokens, ids and weights"
+_SHORT_ENCODER = Miss(
+    "at this size PyTorch's fused encoder layer takes less time than the host needs to launch its parts; "
+    'use a CUDA graph or torch.compile(model, backend="warptune")',
+    layers=4,
+)
+_SHORT_ENCODER_WORK = 2**33
+"""Tokens times the square of their width. An H100 multiplies that much in about 350 us."""
 # In PyTorch 2.11, Dynamo passes only constants to a function that runs while it traces.
 expert_layers = WeakValueDictionary[int, nn.Module]()
 
@@ -78,7 +86,20 @@ class IdlePatch(Patch):
     run = trace = Patch.own_forward
 
 
-class EncoderPatch(Patch):
+class AddedPatch(Patch):
+    """For a module that was added later. Within another `forward`, its products are intercepted already."""
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return (self.own_forward if running.scope else super().run)(module, args, kwargs)
+
+
+class PackedPatch(Patch):
+    """For a layer of `torch.ao.quantization`. No graph can hold it, so it is counted as in eager."""
+
+    trace = private.outside_graphs(Patch.run)
+
+
+class TransformerPatch(Patch):
     """For PyTorch's transformer layers, whose fused ops Dynamo would not show to a function mode."""
 
     def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -87,10 +108,38 @@ class EncoderPatch(Patch):
         return private.without_attention_fast_path(super().trace, module, args, kwargs)
 
 
-class AttentionPatch(EncoderPatch):
+class EncoderPatch(TransformerPatch):
+    """Leaves a short call of `nn.TransformerEncoderLayer` alone, as its one C++ call costs the host less."""
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        table, coverage = self.table, self.table.coverage
+        must_serve = coverage.is_strict or table.survey is not None or self._is_batch_invariant
+        if must_serve or type(module) is not nn.TransformerEncoderLayer or not (args and _is_short(args[0])):
+            return super().run(module, args, kwargs)
+        attention_calls = running.attention_calls
+        out = private.without_interception(type(module).forward, module, *args, **kwargs)
+        # Off its fast path the layer calls its children, whose own patches count their products.
+        if running.attention_calls == attention_calls:
+            coverage.miss(self.name, _SHORT_ENCODER)
+        return out
+
+    @functools.cached_property
+    def _is_batch_invariant(self) -> bool:
+        return self.table.is_batch_invariant
+
+
+def _is_short(x: object) -> bool:
+    """Whether the GPU would wait for the host to launch the parts of an encoder layer for these tokens."""
+    if type(x) is not Tensor or not x.is_cuda or torch.cuda.is_current_stream_capturing():
+        return False
+    return x.numel() * x.size(-1) < _SHORT_ENCODER_WORK
+
+
+class AttentionPatch(TransformerPatch):
     """Gives `nn.MultiheadAttention` the projections it has in a graph, so it needs the same kernels."""
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        running.attention_calls += 1
         if module.training or (args and args[0].is_nested):
             return super().run(module, args, kwargs)
         with WholeAttention(self):
