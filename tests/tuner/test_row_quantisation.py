@@ -12,6 +12,7 @@ from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.cpu import _output_bits
+from warptune_tuner.measure.cuda.oracle import layer_tolerance
 from warptune_tuner.search import Prior, shipped_trials
 
 E4M3 = "float8_e4m3fn"
@@ -171,3 +172,22 @@ def test_shipped_trials_of_ready_codes_carry_over():
         assert prior.nearby(ours, 1)[0][0] == best.schedule
         assert best.schedule["template"] != "wgmma" or Space(ours, device).adapt(best.schedule)["prefetch_mb"]
     assert len(trials) > 200
+
+
+@pytest.mark.parametrize("dtype", [E4M3, "int8"])
+def test_a_layers_tolerance_is_the_least_power_of_two_that_allows_a_hidden_rows_last_bit(dtype):
+    gate, up = np.random.default_rng(0).standard_normal((2, 1000, 64))
+    hidden = (gate / (1 + np.exp(-gate)) * up).astype(numpy_dtype("bfloat16"))
+    nudged = hidden.copy()
+    nudged.view(np.uint16)[np.arange(1000), np.abs(hidden.astype(np.float32)).argmax(1)] += 1
+
+    def quantised(rows):
+        scales = np.abs(rows).max(1, keepdims=True) / (127 if dtype == "int8" else 448)
+        return scales * (
+            np.rint(rows / scales) if dtype == "int8" else (rows / scales).astype(numpy_dtype(E4M3))
+        )
+
+    right, other = (quantised(each.astype(np.float32)) for each in (hidden, nudged))
+    moved = (np.linalg.norm(other - right, axis=1) / np.linalg.norm(right, axis=1)).max()
+    assert moved < layer_tolerance(parse_workload(LAYER | {"dtype": dtype})) < 2 * moved
+    assert layer_tolerance(parse_workload(LAYER | {"dtype": dtype, "fixed_scale": True})) == 2**-5

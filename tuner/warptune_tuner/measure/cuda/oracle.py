@@ -26,8 +26,13 @@ _KEPT_ELEMENTS = 2**28
 """A larger output is compared in parts, each worked out again for every candidate."""
 _LAYER_TOLERANCE = 2**-5
 """Of the error's norm. Bounds widen through a layer's two products, most of all in fp8."""
-_ROW_QUANTISED_TOLERANCE = 2**-4
+_RESCALED_FP8_TOLERANCE = 2**-4
 """One last bit of a hidden row's largest value changes its scale, which rounds the whole row anew."""
+
+
+def layer_tolerance(layer: Moe) -> float:
+    is_rescaled = layer.quantises_rows and not layer.fixed_scale
+    return _RESCALED_FP8_TOLERANCE if is_rescaled and layer.dtype != "int8" else _LAYER_TOLERANCE
 
 
 class _Verdict(NamedTuple):
@@ -123,8 +128,8 @@ class Oracle:
                     f"out{at} is {verdict.got}, not {verdict.value} within {verdict.bound:.3g}"
                 )
             worst = max(worst, verdict.worst)
-        tolerance = _ROW_QUANTISED_TOLERANCE if self._workload.quantises_rows else _LAYER_TOLERANCE
-        if isinstance(self._workload, Moe) and (error := self.relative_error(out, size)) > tolerance:
+        layer = self._workload
+        if isinstance(layer, Moe) and (error := self.relative_error(out, size)) > layer_tolerance(layer):
             raise WrongResultError(f"the output is off by {error:.3g} of its norm")
         return worst
 
