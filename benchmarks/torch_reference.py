@@ -15,6 +15,7 @@ from warptune_schemas.workload import Conv2d
 _SLICE_ELEMENTS = 2**26
 _ACTIVATIONS = {
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "silu": functional.silu,

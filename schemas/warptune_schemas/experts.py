@@ -112,13 +112,19 @@ class Moe(Quantisable):
             raise ValueError(f"out_dtype of a moe must be float16, bfloat16 or float32, not {self.out_dtype}")
         if self.top_k > self.experts:
             raise ValueError(f"top_k ({self.top_k}) is above experts ({self.experts})")
-        if GATES.isdisjoint(self.gate_up_epilogue) or set(self.gate_up_epilogue) - GATES - _EXPERT_STEPS:
-            raise ValueError("gate_up_epilogue takes one gate, and otherwise only scale and bias")
+        activations = [step for step in self.gate_up_epilogue if step not in _EXPERT_STEPS]
+        if len(activations) != 1 or activations[0] not in {*GATES, "relu2"}:
+            raise ValueError("gate_up_epilogue takes one gate or relu2, and otherwise only scale and bias")
         if set(self.down_epilogue) - _EXPERT_STEPS:
             raise ValueError("down_epilogue takes only scale and bias")
         if max(self.extents) > MAX_EXTENT:
             raise ValueError(f"m * top_k and 2 * intermediate are each limited to {MAX_EXTENT}")
         return self
+
+    @property
+    def up_columns(self) -> int:
+        """Of the first product, which a gate halves."""
+        return self.intermediate * (1 if GATES.isdisjoint(self.gate_up_epilogue) else 2)
 
     @property
     def hidden_dtype(self) -> str:
@@ -160,11 +166,11 @@ class Moe(Quantisable):
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
-        return 1, self.max_size * self.top_k, 2 * self.intermediate, self.hidden
+        return 1, self.max_size * self.top_k, self.up_columns, self.hidden
 
     @property
     def flops(self) -> int:
-        return 6 * self.max_size * self.top_k * self.intermediate * self.hidden
+        return 2 * self.max_size * self.top_k * (self.up_columns + self.intermediate) * self.hidden
 
     @property
     def weights(self) -> WeightLayout | None:
@@ -200,7 +206,7 @@ class Moe(Quantisable):
 def _products(layer: Moe, rows: int) -> tuple[GroupedMatmul, GroupedMatmul]:
     shared = layer.model_dump(include=Quantisable.model_fields.keys() - {"op"})
     shared |= {"m": rows, "groups": layer.experts, "out_dtype": layer.hidden_dtype}
-    first = {"n": 2 * layer.intermediate, "k": layer.hidden, "epilogue": layer.gate_up_epilogue}
+    first = {"n": layer.up_columns, "k": layer.hidden, "epilogue": layer.gate_up_epilogue}
     second = {"n": layer.hidden, "k": layer.intermediate, "epilogue": layer.down_epilogue}
     second |= {"quantise_from": layer.hidden_dtype} if layer.block_scale else {}
     return GroupedMatmul.model_validate(shared | first), GroupedMatmul.model_validate(shared | second)

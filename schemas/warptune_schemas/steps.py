@@ -9,7 +9,7 @@ from warptune_schemas.fields import AnyCase, at_most
 
 Step = Literal[
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual", "batch_norm",
-    "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "swiglu", "geglu", "clamped_swiglu",
+    "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
 Reach = Literal["column", "row", "tensor", "element"]

@@ -422,7 +422,7 @@ DIRECTED = {
         (70, "wgmma", {"tile_k_bytes": 256})),
     "w8a8-mma-split": case(
         matmul(37, 60, 300, E4M3, "float16", "geglu", quantise_from="float16"), "mma", "sm_89", split_k=2),
-    "w8a8-direct": case(matmul(9, 40, 203, "int8", "float32", **BY_ROWS), "mma_direct", "sm_80"),
+    "w8a8-direct": case(matmul(9, 40, 203, "int8", "float32", "relu2", **BY_ROWS), "mma_direct", "sm_80"),
     "w8a8-turing": case(matmul(20, 24, 1100, "int8", "float16", "scale", **FIXED), "mma", "sm_75"),
     "w8a8-grouped": case(grouped(50, 37, 40, 1056, E4M3, "scale", **FIXED), "wgmma"),
     "w8a8-moe-wgmma": layer_case(
@@ -431,6 +431,11 @@ DIRECTED = {
         moe(3, 9, 2, 144, 64, E4M3, **FIXED, **BY_CHANNEL), "wgmma", by_pair=True, swap=True, tile_q=8),
     "w8a8-moe-mma": layer_case(
         moe(21, 5, 2, 76, 44, "int8", out_dtype="float16", **FIXED, **BY_CHANNEL), "mma", "sm_80"),
+    "w8a8-moe-no-gate": layer_case(
+        moe(6, 3, 2, 80, 48, E4M3, out_dtype="float16", gate_up_epilogue=("relu2",), quantise_from="float16"),
+        "wgmma"),
+    "moe-no-gate": layer_case(
+        moe(12, 4, 2, 160, 96, weight_dtype="nvfp4", gate_up_epilogue=("scale", "bias", "relu2")), "mma"),
     "w8a8-moe-unscaled": layer_case(
         moe(6, 3, 2, 80, 48, "int8", out_dtype="float32", quantise_from="float16"), "mma"),
     "turing-float16": case(

@@ -42,6 +42,7 @@ def experts():
     biased = {"gate_up_epilogue": ["bias", "clamped_swiglu"], "down_epilogue": ["bias"]}
     yield layer | biased | {"dtype": "bfloat16", "weight_dtype": "mxfp4"}
     yield layer | fp8
+    yield layer | {"dtype": "float16", "gate_up_epilogue": ["bias", "relu2"]}
     yield layer | fp8 | given | {"intermediate": 132}
 
 

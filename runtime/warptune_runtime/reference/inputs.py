@@ -27,9 +27,10 @@ _NARROW_LIMIT = {"float16": 65504, "float8_e4m3fn": 448, "int8": 127}
 def needs_small_rows(workload: Workload) -> bool:
     """Whether the activations must be drawn small, because no scale comes between 8-bit weights and a gate.
 
-    The gate's output would otherwise overflow float16, in which an expert layer may hand it on.
+    Its output, like `relu2`'s, would otherwise overflow float16, in which an expert layer may hand it on.
     """
-    return workload.quantises_rows and workload.gated and "scale" not in workload.steps[0]
+    multiplies_sums = workload.gated or "relu2" in workload.steps
+    return workload.quantises_rows and multiplies_sums and "scale" not in workload.steps[0]
 
 
 def pack(values: Array, dtype: str) -> Array:

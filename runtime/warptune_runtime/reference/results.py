@@ -338,6 +338,9 @@ def _activate(name: str, x: Array, errors: Array, arithmetic: Arithmetic) -> tup
         return x, errors
     if name == "relu":
         return np.maximum(x, 0), np.where(x + errors <= 0, 0.0, errors)
+    if name == "relu2":
+        x, errors = _activate("relu", x, errors, arithmetic)
+        return x * x, errors * (2 * x + errors)
     if name == "gelu":
         # NumPy has no erf, and the runtime does without SciPy.
         gate = np.fromiter(map(math.erfc, (x / -math.sqrt(2)).flat), np.float64, x.size).reshape(x.shape) / 2

@@ -80,6 +80,7 @@ def test_experts_with_no_gate_multiply_in_8_bits(tmp_path):
     ours = load_checkpoint(tmp_path, device="cpu", dtype="float16").get_submodule(name)
     warptune.torch.optimize(ours, (x, ids, weights), **OPTIONS)
     theirs = plain.get_submodule(name)
+    assert ours.prepared.nbytes == theirs.up_proj.numel()
     inner = theirs.act_fn(torch.einsum("tk,tenk->ten", rounded(x, FP8), theirs.up_proj[ids]))
     terms = torch.einsum("tek,tenk->ten", rounded(inner.half(), FP8), theirs.down_proj[ids])
     assert difference(ours(x, ids, weights), (terms * weights[..., None]).sum(1)) < 3e-3

@@ -63,6 +63,7 @@ STEPS: dict[str, Step] = {
     "scaled_residual": Step(lambda f, x, other, scale: x + other * scale, 3),
     "batch_norm": Step(_batch_norm, 6),
     "relu": Step(lambda f, x: f.relu(x), 1),
+    "relu2": Step(lambda f, x: f.relu(x) * f.relu(x), 2),
     "gelu": Step(lambda f, x: x * 0.5 * (f.erf(x * math.sqrt(0.5)) + 1.0), 20),
     "gelu_tanh": Step(_gelu_tanh, 12),
     "silu": Step(lambda f, x: x * f.sigmoid(x), 10),

@@ -49,11 +49,11 @@ def _layer(
         return how
     if (shared := first.model_dump(include=_FORMAT)) != second.model_dump(include=_FORMAT):
         return "they differ in format"
-    steps = [*first.epilogue, how.gate] if how.gate else ["scale", "swiglu"]
+    steps, is_padded = [*first.epilogue, how.gate or "relu2"], first.block_scale and how.gate
     fields = {
         "op": "moe", "m": rows, "experts": first.groups, "top_k": how.top_k, "hidden": first.k,
         # The loader pads it, so that the gated rows start a block.
-        "intermediate": scale_blocks(second.k) * SCALE_BLOCK if first.block_scale else second.k,
+        "intermediate": scale_blocks(second.k) * SCALE_BLOCK if is_padded else second.k,
         "group_size": math.gcd(first.group_size or 0, second.group_size or 0) or None,
         "gate_up_epilogue": steps, "down_epilogue": second.epilogue,
     }  # fmt: skip

@@ -6,7 +6,7 @@ typedef unsigned long long Word;
 // The order is that of TYPES and STEPS in oracle.py.
 enum Type { kF32, kF16, kBF16, kE4M3, kE5M2, kI32, kI8, kU8, kI4, kU4, kI1, kExpected };
 enum Step { kScale, kRowScale, kTensorScale, kBias, kResidual, kScaledResidual,
-            kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kBatchNorm, kSwiglu, kGeglu, kClampedSwiglu };
+            kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kBatchNorm, kSwiglu, kGeglu, kClampedSwiglu, kRelu2 };
 
 // What an element should be, and how far off it may be. An int32 output keeps its integer in `value`.
 struct Expected {
@@ -216,6 +216,9 @@ __device__ __noinline__ int Apply(const Task& t, Int step, Bounded& value, const
     }
     case kRelu:
       return error = x + error <= 0 ? 0 : error, x = fmax(x, 0.0), 0;
+    case kRelu2:
+      error = x + error <= 0 ? 0 : error, x = fmax(x, 0.0);
+      return error *= 2 * x + error, x *= x, 0;
     case kGelu: case kGeluTanh: case kSilu: case kSigmoid: {
       double inner = step == kGeluTanh ? 0.7978845608028654 * (x + 0.044715 * x * x * x) : x / 2;
       double gate = 0.5 + 0.5 * (step == kGelu ? erf(x * 0.7071067811865476) : tanh(inner));

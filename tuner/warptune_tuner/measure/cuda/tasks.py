@@ -17,7 +17,7 @@ TYPES = (
 STEPS = (
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "batch_norm", "swiglu", "geglu",
-    "clamped_swiglu",
+    "clamped_swiglu", "relu2",
 )  # fmt: skip
 
 

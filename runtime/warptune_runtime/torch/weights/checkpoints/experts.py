@@ -13,7 +13,6 @@ from warptune_runtime.torch.weights.matrix import QuantisedWeights
 from warptune_schemas.quantisable import SCALE_BLOCK
 
 _BY_ROW = ("codes", "scales", "zeros", "tensor_scale")
-_SHARPNESS = 2.0**16
 
 
 class Common(NamedTuple):
@@ -85,8 +84,7 @@ def joined(gate: Projection, up: Projection, down: Projection) -> tuple[Projecti
     first, second = gate.weights.order, up.weights.order
     if first is not second and (first is None or second is None or not torch.equal(first, second)):
         raise ValueError("an expert's gating and gated projections have different g_idx")
-    if (order := down.weights.order) is not None:
-        gate, up = (_by_rows([each], lambda tensor: tensor[order.long()]) for each in (gate, up))
+    gate, up = _in_order(gate, down), _in_order(up, down)
     if down.weights.in_blocks and (extra := -len(gate.weights.codes) % SCALE_BLOCK):
         # The gated rows must start a block. Features whose weights are all zero add nothing.
         gate, up = (_padded(each, (0, 0, 0, extra)) for each in (gate, up))
@@ -106,17 +104,12 @@ def _padded(projection: Projection, margins: tuple[int, int, int, int]) -> Proje
     )
 
 
-def squared_relu(up: Projection, down: Projection) -> tuple[Projection, Projection]:
-    """Returns the `gate_up` and `down` with which SwiGLU computes an expert that has no gate.
+def ungated(up: Projection, down: Projection) -> tuple[Projection, Projection]:
+    """Returns the two projections of an expert that has no gate."""
+    return _in_order(up, down), down
 
-    The rows gate themselves: `silu(s * x) * (x / s)` is within `1 / s ** 2` of `relu(x) ** 2`.
-    The kernel applies s in float32.
-    """
-    if up.bias is not None:
-        raise ValueError("an expert with a bias and no gate is not supported")
-    (weights, _), down = joined(up, up, down)
-    factors = torch.tensor([_SHARPNESS, 1 / _SHARPNESS], dtype=torch.float32, device=weights.codes.device)
-    factors = factors.repeat_interleave(len(weights.codes) // 2)
-    if weights.tensor_scale is not None:
-        factors *= weights.tensor_scale
-    return Projection(weights._replace(tensor_scale=factors), None), down
+
+def _in_order(projection: Projection, down: Projection) -> Projection:
+    """With its outputs in the order in which `down` holds its inputs."""
+    order = down.weights.order
+    return projection if order is None else _by_rows([projection], lambda tensor: tensor[order.long()])

@@ -74,13 +74,12 @@ class PendingExperts(Placeholder):
 
     def add(self, part: Part, stored: Stored, form: Format) -> None:
         self.parts[part] = stored, form
-        is_doubled = self.layer.gate is None and part.projection == "up"
-        self.nbytes += stored.nbytes * (1 + is_doubled)
+        self.nbytes += stored.nbytes
 
     def load(self, reader: Reader) -> nn.Module:
         layer = self.layer
         return QuantisedExperts(
-            self._experts(reader), layer.experts, layer.top_k, layer.gate or "swiglu", reader.dtype
+            self._experts(reader), layer.experts, layer.top_k, layer.gate or "relu2", reader.dtype
         )
 
     def _experts(self, reader: Reader) -> Iterator[tuple[Projection, Projection]]:
@@ -104,7 +103,7 @@ class PendingExperts(Placeholder):
             read = [self._read(reader, Part(name, None if is_stacked else at), at, is_kn) for name in names]
             *inputs, down = (Projection(common.restate(weights), bias) for weights, bias in read)
             if layer.gate is None:
-                yield experts.squared_relu(inputs[0], down)
+                yield experts.ungated(inputs[0], down)
             else:
                 gate, up = experts.halves(inputs[0], layer.is_interleaved) if is_stacked else inputs
                 yield experts.joined(gate, up, down)
