@@ -64,7 +64,7 @@ def test_an_honest_kernel_is_timed_and_passes_every_check(bench, sabotaged):
         "gate-wgmma-nchw", "batch-norm", "dynamic-images", "scaled-wgmma-swap", "scaled-mma",
         "grouped-wgmma-swap", "grouped-wgmma-scaled", "moe-mma", "moe-mma-scaled", "parts-gate",
         "w8a8-wgmma", "w8a8-wgmma-parts-gate", "w8a8-wgmma-repacked", "w8a8-direct", "w8a8-grouped",
-        "w8a8-moe-wgmma", "w8a8-moe-mma", "moe-no-gate",
+        "w8a8-moe-wgmma", "w8a8-moe-mma", "w8a8-moe-no-gate",
     ],
 )  # fmt: skip
 def test_the_reference_on_the_device_agrees_with_numpy(gpu, name):

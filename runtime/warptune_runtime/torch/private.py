@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch._compile import _disable_dynamo
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -191,7 +192,7 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
     return function
 
 
-outside_graphs: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+outside_graphs: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
 """`torch.compiler.disable`, without importing Dynamo."""
 
 set_frame_callback: Callable[[object], object] = _frames.set_eval_frame

@@ -130,7 +130,7 @@ class KernelTable:
         if type(x) is not Tensor or x.is_nested or not private.is_undisturbed(x, weight, bias):
             return self.run(Linear(x, (weight,), (bias,), is_kn), layer)
         # A kernel checks the rest, and refuses what it cannot take.
-        kind = x.shape, x.dtype, x.get_device(), weight.shape, type(weight), type(bias), is_kn
+        kind: Any = x.shape, x.dtype, x.get_device(), weight.shape, type(weight), type(bias), is_kn
         known: Any = self._calls.get(kind)
         if type(known) is tuple:
             out: Tensor = known[1].launch((x, weight) if bias is None else (x, weight, bias), known[0].shape)
