@@ -130,6 +130,27 @@ def test_experts_are_checked_and_timed_on_the_routing_that_is_asked_for(monkeypa
     assert 1000 <= timing.latency_us < 2000 and set(asked) == {"skewed"}
 
 
+@pytest.mark.parametrize("name", ["grouped-mma-one-short-tile", "moe-mma"])
+def test_a_contest_of_experts_also_times_a_skewed_routing(bench, monkeypatch, tmp_path, name):
+    chosen, timed, medians_us = DIRECTED[name], [], bench._timer.medians_us
+    built = build(chosen.workload, chosen.plans, chosen.device, tmp_path)
+    monkeypatch.setattr(bench_module, "BRISK", QUICK)
+    at = next(at for at, each in enumerate(chosen.workload.inputs) if each.dtype == "int32")
+    argument, size = chosen.workload.inputs[at], chosen.workload.max_size
+
+    def noting(replays, pace):
+        timed.append({bench._gpu.read(each[at], argument.bytes_at(size)) for each in replays[0][1].sets})
+        return medians_us(replays, pace)
+
+    monkeypatch.setattr(bench._timer, "medians_us", noting)
+    timings = bench.contest(chosen.workload, [built, built], vendor=False).timings
+    assert all(each.latency_skewed_us for each in timings)
+    # A later trial is checked against the uniform routing's reference again.
+    assert bench.trial(chosen.workload, built).latency_skewed_us is None
+    routes = [tensors.draw_routing(chosen.workload, size, each) for each in ("uniform", "skewed", "uniform")]
+    assert timed == [{each[argument.name].tobytes()} for each in routes] and timed[0] != timed[1]
+
+
 def test_the_full_check_catches_a_kernel_that_ignores_a_stride(bench, monkeypatch, tmp_path):
     chosen, honest = case(matmul(20, 16, 64), "mma_direct"), Kernel.stride
     monkeypatch.setattr(

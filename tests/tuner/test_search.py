@@ -1,5 +1,6 @@
 """The search on a made-up machine whose times follow a formula that the estimate does not know."""
 
+import dataclasses
 import math
 import random
 from collections import Counter
@@ -20,6 +21,7 @@ from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.builder import covers
 from warptune_tuner.search import archive, shipped
+from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.prior import observations
 
 CPU = Device(arch="cpu", name="Model", cores=4, memory_bytes=2**34, l2_bytes=2**20, isa="x86-64-v4")
@@ -295,3 +297,35 @@ def test_a_range_is_served_in_finer_buckets_that_follow_its_waves():
         entered = [each.schedule for each in contenders if each.workload.m.min <= size <= each.workload.m.max]
         best_us = min(estimate_us(trial.schedule, size) for trial in history)
         assert min(estimate_us(schedule, size) for schedule in entered) <= 1.1 * best_us
+
+
+def test_a_family_that_the_model_underrates_is_found_before_the_search_stops():
+    """On a card where splitting k is far faster than its estimate says."""
+    workload = Matmul(m=512, n=4096, k=8192, dtype="float16")
+    space = Space(workload, H100)
+
+    def trial(schedule):
+        us = space.plan(schedule).estimate_us * (0.7 if schedule["split_k"] > 1 else 1)
+        fields = {"device": H100, "template_version": space.version(schedule), "status": "ok"}
+        return Trial(workload=workload, schedule=schedule, latency_us=us, **fields)
+
+    legal = [each for each in space.seeds if not isinstance(space.plan(each), Rejected)]
+    unsplit = sorted(
+        (each for each in legal if each["split_k"] == 1), key=lambda each: trial(each).latency_us
+    )
+    history = [trial(each) for each in unsplit[:24]]
+    batch = search.propose(workload, H100, history, trials=48, batch=8, seed=0, stop_early=True, explore=0)
+    assert any(each.schedule["split_k"] > 1 for each in batch)
+
+
+def test_a_prediction_avoids_what_the_models_disagree_on():
+    prior = search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+    space = Space(Matmul(m=300, n=5120, k=3072, dtype="float16"), H100)
+    points = list(filter(None, (plan_point(space, each) for each in space.seeds[:40])))
+    scores = prior.pessimistic_scores(points)
+    # The models' mean is centred on zero, so what is left is their disagreement.
+    assert len(prior.critics) == 4 and scores.mean() > 0.01
+    assert (search.Prior.loads(prior.dumps()).pessimistic_scores(points) == scores).all()
+    agreeing = dataclasses.replace(prior, critics=[(prior.model.trees(), prior.model.trust)])
+    plain = prior.scores(points)
+    assert agreeing.pessimistic_scores(points) == pytest.approx(plain - plain.mean())

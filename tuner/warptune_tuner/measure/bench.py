@@ -1,5 +1,6 @@
 """What the measuring child needs from a device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,6 +17,15 @@ class Timing:
     latency_serial_us: float | None = None
     """Without dependent launch; taken in a contest on a GPU."""
     power_limit_w: float | None = None
+    latency_skewed_us: float | None = None
+    """With most rows routed to a few experts; taken in a contest on a GPU."""
+
+    @property
+    def ranked_us(self) -> float:
+        """Real routings lie between the uniform and the skewed one."""
+        return (
+            math.sqrt(self.latency_us * self.latency_skewed_us) if self.latency_skewed_us else self.latency_us
+        )
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class Final:
 
         def ranked_us(entry: _Entry) -> float:
             edge = _INCUMBENT_EDGE**entry.incumbent * favour(space.plan(entry.candidate.schedule))
-            return entry.timing.latency_us * edge
+            return entry.timing.ranked_us * edge
 
         return sorted(entries, key=ranked_us)
 

@@ -26,6 +26,20 @@ _PATIENCE = 16
 """Trials that must pass without a gain before a search may stop."""
 _WORTHWHILE = 0.01
 """The least gain that counts, in log time."""
+_SHORTLIST = 16
+_FAMILY_DOUBT = 0.25
+"""A family is tried unless its best score is this much worse than the best of all."""
+_FAMILY_SLOWDOWN = 1.1
+"""It then stays in the search while its best time is within this of the fastest."""
+_LEAST_FOR_FAMILIES = 8
+"""A search's first trials are better spent on the favourites."""
+
+_Family = tuple[object, ...]
+
+
+def _family(schedule: Schedule) -> _Family:
+    """Families differ in several knobs at once, so no climb leads from one to another."""
+    return schedule["template"], schedule.get("swap"), schedule.get("split_k", 1) != 1
 
 
 def _sketch(schedule: Schedule) -> Identity:
@@ -107,6 +121,8 @@ class BucketSearch:
             self.add(space.seeds)
         measured = first_of_each_sketch((each.point.schedule for each in fastest(self._seen)), 4)
         self.add(itertools.chain.from_iterable(map(space.neighbours, measured)))
+        if len(self._seen) >= _LEAST_FOR_FAMILIES:
+            self.add(itertools.chain.from_iterable(map(space.neighbours, self._close_rivals().values())))
         for _ in range(3):
             ranked = (self._points[at].schedule for at in np.argsort(self._scores))
             parents = measured[:2] + first_of_each_sketch(ranked, 4)
@@ -127,12 +143,17 @@ class BucketSearch:
             self.gather(2 * plans, hints)
 
     def best(self) -> Schedule | None:
-        return self._points[int(self._scores.argmin())].schedule if self._points else None
+        """Of the best-scored few, the one that is safest to serve untimed."""
+        ranked = np.argsort(self._scores, kind="stable")[:_SHORTLIST]
+        if not (points := [self._points[int(at)] for at in ranked]):
+            return None
+        scores = self._prior.pessimistic_scores(points) + np.log([favour(point.plan) for point in points])
+        return points[int(scores.argmin())].schedule
 
     def exhausted(self) -> bool:
         """Whether recent trials gained nothing, and the model expects no more from those that are left."""
         before, best = fastest(self._seen[:-_PATIENCE]), fastest(self._seen)
-        if len(self._seen) < _PATIENCE + 8 or not before:
+        if len(self._seen) < _PATIENCE + 8 or not before or self._untried_families():
             return False
         if math.log(before[0].latency_us / best[0].latency_us) > _WORTHWHILE:
             return False
@@ -141,7 +162,7 @@ class BucketSearch:
         )
 
     def pick(self, count: int, explore: float) -> list[Schedule]:
-        """Similar workloads' best or the leader's neighbours, new sketches, favourites, then gambles."""
+        """Similar workloads' best or the leader's neighbours, families, sketches, favourites, gambles."""
         count = min(count, len(self._points))
         if not count:
             return []
@@ -158,6 +179,8 @@ class BucketSearch:
         steps = self._steps_from_leader()
         for _ in range(min(count // 4, len(steps))):
             picks.take_best(among=steps)
+        if len(self._seen) >= _LEAST_FOR_FAMILIES:
+            self._take_other_families(picks, min(count // 4, count - gambles - len(picks.taken)))
         self._take_new_sketches(
             picks, min(count * 3 // 8 if self._seen else count, count - gambles - len(picks.taken))
         )
@@ -170,6 +193,31 @@ class BucketSearch:
             rank = math.exp(self._rng.uniform(math.log(low), math.log(len(order))))
             picks.take(next(at for at in order[int(rank) :] + order if at not in picks.taken))
         return [self._points[at].schedule for at in picks.taken]
+
+    def _close_rivals(self) -> dict[_Family, Schedule]:
+        """The fastest schedule of each family that its times have not ruled out."""
+        best, found = fastest(self._seen), dict[_Family, Schedule]()
+        for each in best:
+            if each.latency_us <= best[0].latency_us * _FAMILY_SLOWDOWN:
+                found.setdefault(_family(each.point.schedule), each.point.schedule)
+        return found
+
+    def _untried_families(self) -> set[_Family]:
+        """Those that the model finds plausible."""
+        leader = self._model.scores([each.point for each in fastest(self._seen)[:1]])
+        limit = min(self._scores.min(initial=math.inf), leader.min(initial=math.inf)) + _FAMILY_DOUBT
+        plausible = {_family(self._points[at].schedule) for at in np.flatnonzero(self._scores <= limit)}
+        return plausible - {_family(each.point.schedule) for each in self._seen}
+
+    def _take_other_families(self, picks: "_Picks", count: int) -> None:
+        """The best of each family that is still alive, and that the batch lacks. Untried ones come first."""
+        families = [_family(point.schedule) for point in self._points]
+        untried, rivals = self._untried_families(), set(self._close_rivals())
+        for _ in range(count):
+            present = {families[at] for at in picks.taken}
+            wanted = untried - present or rivals - present
+            if members := [at for at, family in enumerate(families) if family in wanted]:
+                picks.take_best(among=members)
 
     def _take_new_sketches(self, picks: "_Picks", count: int) -> None:
         """The model's favourites are near-twins, and would hide a better sketch that it has misjudged."""

@@ -3,6 +3,7 @@
 import collections
 import functools
 import gzip
+import io
 import json
 import math
 import zlib
@@ -21,11 +22,19 @@ from warptune_tuner.kernels.template import favour
 from warptune_tuner.search import ranker
 from warptune_tuner.search.features import Floats, Point, feature_names, matrix, plan_point, traits
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 """Raised when features or the format change. A stored prior of another version must be refitted."""
 
 _LEAST_TRIALS = 24
 _KEPT_PER_WORKLOAD = 3
+_TREES = {
+    "max_depth": 10, "min_child_weight": 3, "reg_lambda": 3, "subsample": 0.8, "colsample_bynode": 0.25,
+    "max_bin": 64,
+}  # fmt: skip
+_CRITICS = 4
+_LEAST_WORKLOADS_FOR_CRITICS = 20
+_CAUTION = 2.0
+"""How many standard deviations between the models count against a schedule."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,8 @@ class Prior:
     winners: Sequence[tuple[dict[str, float], list[Schedule]]] = field(default=(), repr=False)
     """A workload's traits, and its fastest schedules."""
     trial_count: int = 0
+    critics: Sequence[tuple[bytes, float]] = field(default=(), repr=False)
+    """The trees and the trust of smaller models, each fitted without a fifth of the workloads."""
 
     @classmethod
     def fit(cls, trials: Iterable[Trial], arch: str | None = None) -> Self:
@@ -100,19 +111,16 @@ class Prior:
         if count < _LEAST_TRIALS:
             return cls(winners=winners, trial_count=count)
         names = sorted({name for block in blocks for name in block.names})
-        model = ranker.train(
-            _examples(blocks, names),
-            rounds=min(300, 40 + count // 20),
-            threads=min(4, max(1, usable_cores() // 2)),
-            eta=0.1,
-            max_depth=10,
-            min_child_weight=3,
-            reg_lambda=3,
-            subsample=0.8,
-            colsample_bynode=0.25,
-            max_bin=64,
-        )
-        return cls(model, names, winners, count)
+        rounds, threads = min(300, 40 + count // 20), min(4, max(1, usable_cores() // 2))
+        model = ranker.train(_examples(blocks, names), rounds=rounds, threads=threads, eta=0.1, **_TREES)
+        critics = []
+        for number in range(_CRITICS if len(blocks) >= _LEAST_WORKLOADS_FOR_CRITICS else 0):
+            examples = _examples([each for at, each in enumerate(blocks) if at % 5 != number], names)
+            critic = ranker.train(
+                examples, rounds=rounds // 3, threads=threads, eta=0.2, seed=1 + number, **_TREES
+            )
+            critics.append((critic.trees(), critic.trust))
+        return cls(model, names, winners, count, critics)
 
     def scores(self, points: Sequence[Point]) -> Floats:
         """Predicted log time of one workload's points, up to a constant."""
@@ -120,6 +128,24 @@ class Prior:
         if self.model is None or not points:
             return base
         return self.model.scores(matrix(points, self.names), base)
+
+    def pessimistic_scores(self, points: Sequence[Point]) -> Floats:
+        """For a shortlist: the mean over all the models, made worse where they disagree.
+
+        One model's favourite is often a schedule that it overrates, unlike any that were timed.
+        """
+        if self.model is None or not self.critics:
+            return self.scores(points)
+        features, base = matrix(points, self.names), np.array([point.log_estimate for point in points])
+        scores = np.array([model.scores(features, base) for model in (self.model, *self._critics)])
+        # Each model's scores hold only up to a constant of its own.
+        scores -= scores.mean(axis=1, keepdims=True)
+        return np.asarray(scores.mean(axis=0) + _CAUTION * scores.std(axis=0))
+
+    @functools.cached_property
+    def _critics(self) -> list[ranker.Ranker]:
+        """Only predictions need them, so a process that searches never parses them."""
+        return [ranker.load(trees, trust) for trees, trust in self.critics]
 
     def nearby(self, workload: Workload, count: int) -> list[list[Schedule]]:
         """The fastest schedules of each of the `count` most similar workloads, nearest first."""
@@ -142,21 +168,23 @@ class Prior:
             "trust": self.model.trust if self.model else 1.0,
             "winners": self.winners,
             "trial_count": self.trial_count,
+            "critics": [(len(trees), trust) for trees, trust in self.critics],
         }
-        trees = self.model.trees() if self.model else b""
+        trees = b"".join(own for own, _ in self.critics) + (self.model.trees() if self.model else b"")
         return gzip.compress(json.dumps(header).encode() + b"\n" + trees, compresslevel=3, mtime=0)
 
     @classmethod
     def loads(cls, data: bytes) -> Self:
         """Raises ValueError if the data is damaged or of another version."""
         try:
-            line, _, trees = gzip.decompress(data).partition(b"\n")
-            header = json.loads(line, parse_float=functools.cache(float))
+            stream = io.BytesIO(gzip.decompress(data))
+            header = json.loads(stream.readline(), parse_float=functools.cache(float))
             if header["version"] != MODEL_VERSION:
                 raise ValueError(f"the model has version {header['version']}, not {MODEL_VERSION}")
             winners = [(found, schedules) for found, schedules in header["winners"]]
-            model = ranker.load(trees, header["trust"]) if trees else None
-            prior = cls(model, header["names"], winners, header["trial_count"])
+            critics = [(stream.read(size), trust) for size, trust in header["critics"]]
+            model = ranker.load(trees, header["trust"]) if (trees := stream.read()) else None
+            prior = cls(model, header["names"], winners, header["trial_count"], critics)
         except (OSError, EOFError, zlib.error, KeyError, TypeError) as error:
             raise ValueError(f"the model is damaged: {error}") from error
         vars(prior)["_dumped"] = data

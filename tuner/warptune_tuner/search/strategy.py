@@ -13,7 +13,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import identity, space_for
-from warptune_tuner.search.bucket import BucketSearch
+from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
 from warptune_tuner.search.dispatch import contenders
 from warptune_tuner.search.mapping import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest, observations
@@ -31,6 +31,7 @@ _PLANS_FOR_FEW = 300
 _LEAST_PLANS_TO_CLIMB = 75
 _LEAST_BATCH = 4
 _FINALISTS = 4
+_ROUTED_FINALISTS = 6
 _FINALIST_SLOWDOWN = 1.15
 
 
@@ -201,6 +202,11 @@ def finalists(workload: Workload, history: Sequence[Trial], parallel: Map = map)
             # The runner-up always enters, in case the winner fails the full check.
             close = [each for each in best[2:] if each.latency_us < best[0].latency_us * _FINALIST_SLOWDOWN]
             schedules = [each.point.schedule for each in best[:2] + close]
+            if workload.routed and device.is_gpu:
+                # Their contest has a skewed routing too, which suits other tiles than the trials did.
+                limit_us = best[0].latency_us * _FINALIST_SLOWDOWN
+                near = (each.point.schedule for each in fastest(observed) if each.latency_us < limit_us)
+                schedules += first_of_each_sketch(near, _ROUTED_FINALISTS)
             schedules += space_for(bucket, device).unfavoured(schedules[0])
         else:
             search = BucketSearch(space_for(bucket, device), Prior(), observed, random.Random(0))

@@ -16,7 +16,7 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, PeriodicOracle, Rotation
-from warptune_tuner.measure.cuda.timer import BRIEF, Replay, Sweep, Timer, contest_pace
+from warptune_tuner.measure.cuda.timer import BRIEF, BRISK, Replay, Sweep, Timer, contest_pace
 from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
 
@@ -125,15 +125,27 @@ class CudaBench:
             ]
             replays += [(rival.replay, rival.sweep) for rival in rivals]
             times = [self._plausible(workload, us) for us in self._timer.medians_us(replays, pace)]
+            skewed = self._skewed_us(workload, replays[: len(modes) * len(contenders) : len(modes)])
             del replays
         ours, theirs = times[: len(modes) * len(contenders)], times[len(modes) * len(contenders) :]
         timings = tuple(
-            Timing(ours[at], None if long else ours[at + 1], self._power_limit_w)
-            for at in range(0, len(ours), len(modes))
+            Timing(ours[at], None if long else ours[at + 1], self._power_limit_w, skewed_us)
+            for at, skewed_us in zip(range(0, len(ours), len(modes)), skewed, strict=True)
         )
         if not rivals:
             return Contest(timings)
         return Contest(timings, rivals[theirs.index(min(theirs))].library, min(theirs))
+
+    def _skewed_us(self, workload: Workload, replays: Sequence[Replay]) -> Sequence[float | None]:
+        """The routing is read on the device, so the same graphs serve for another."""
+        rotation, _ = self._data(workload)
+        if not workload.routed or rotation.routing != "uniform" or len(replays) < 2:
+            return [None] * len(replays)
+        rotation.write_routing("skewed")
+        try:
+            return self._timer.medians_us(replays, BRISK)
+        finally:
+            rotation.write_routing(rotation.routing)
 
     def vendor_us(self, workload: Workload) -> float | None:
         replays = [(rival.replay, rival.sweep) for rival in self._rivals(workload)]

@@ -178,7 +178,7 @@ class Rotation:
     """Sets of tensors that together cover twice the L2. Inputs are alike in all, so one reference serves."""
 
     def __init__(self, gpu: Gpu, workload: Workload, routing: Routing = "uniform") -> None:
-        self._gpu, self.m, self.routing = gpu, workload.max_size, routing
+        self._gpu, self._workload, self.m, self.routing = gpu, workload, workload.max_size, routing
         sizes = _sizes(workload, self.m)
         self._out_bytes = sizes[-1]
         offsets = [sum(round_up(size, 256) for size in sizes[:index]) for index in range(len(sizes) + 1)]
@@ -197,6 +197,13 @@ class Rotation:
         while done < count:
             gpu.copy(first + done * self._pitch, first, min(done, count - done) * self._pitch)
             done *= 2
+
+    def write_routing(self, routing: Routing) -> None:
+        """Into every set. A reference holds only for the routing that the sets were made with."""
+        routes = draw_routing(self._workload, self.m, routing)
+        for at, argument in enumerate(self._workload.inputs):
+            for addresses in self.sets if argument.name in routes else ():
+                self._gpu.write(addresses[at], routes[argument.name].tobytes())
 
     def poison(self, sets: int) -> None:
         self._gpu.fill_rows(self.sets[0][-1], self._pitch, self._out_bytes, sets, POISON)
