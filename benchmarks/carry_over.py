@@ -14,10 +14,12 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.collect import Collector
 from benchmarks.varied import KINDS, LANGUAGE_KINDS, varied
 
+from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Workload
 from warptune_tuner import devices, search
 from warptune_tuner.kernels.space import identity
@@ -26,6 +28,7 @@ from warptune_tuner.measure.builder import Failure
 from warptune_tuner.measure.runner import Runner
 
 SEED, FEW_TRIALS = 3, 8
+Key = TypeVar("Key")
 
 
 def shares(collector: Collector, workload: Workload, trials: int) -> dict[int, float] | None:
@@ -37,6 +40,14 @@ def shares(collector: Collector, workload: Workload, trials: int) -> dict[int, f
         chosen[budget] = search.finalists(workload, history)
     if collector.stop.is_set() or not chosen[trials]:
         return None
+    return side_by_side(collector, workload, chosen)
+
+
+def side_by_side(
+    collector: Collector, workload: Workload, chosen: dict[Key, list[Candidate]]
+) -> dict[Key, float]:
+    """Each group's share of the best speed in one contest of them all."""
+    runner = collector.runner
     entered = {identity(each.schedule): each for group in chosen.values() for each in group}
     builds = runner.builder.submit_each(list(entered.values()), runner.device, never := threading.Event())
     built = {
@@ -51,7 +62,7 @@ def shares(collector: Collector, workload: Workload, trials: int) -> dict[int, f
     if isinstance(contest, Failure):
         print(f"{workload}: {contest.status}: {contest.reason}", flush=True)
         return dict.fromkeys(chosen, 0.0)
-    times = {key: timing.latency_us for key, timing in zip(built, contest.timings, strict=True)}
+    times = {key: timing.ranked_us for key, timing in zip(built, contest.timings, strict=True)}
     return {
         budget: max(
             (
@@ -85,6 +96,7 @@ def measure(options: argparse.Namespace, runner: Runner) -> list[dict[int, float
             collector.each(work, list(itertools.islice(drawn, options.count)))
     finally:
         deadline.cancel()
+        collector.close()
     return found
 
 

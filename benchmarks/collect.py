@@ -2,6 +2,7 @@
 
     python -m benchmarks.collect train.jsonl --seconds 540
     python -m benchmarks.collect train.jsonl --seconds 420 --language --count 120
+    python -m benchmarks.collect train.jsonl --seconds 240 --predicted
     python -m benchmarks.collect holdout.jsonl --seconds 420 --holdout
     python -m benchmarks.collect train.jsonl --pack tuner/warptune_tuner/search/data/sm_90.jsonl.xz
 
@@ -20,21 +21,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.varied import LANGUAGE_KINDS, narrow_groups, odd_rows, planar_conv, varied
+from benchmarks.varied import LANGUAGE_KINDS, PREDICTED_KINDS, narrow_groups, odd_rows, planar_conv, varied
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Workload
+from warptune_service.jobs.planners import Planners, planner_count
 from warptune_tuner import devices, search
 from warptune_tuner.kernels.space import identity, space_for
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.runner import Runner
 from warptune_tuner.search import archive
 
-TRAINING_SEED, HOLDOUT_SEED = 1, 2
+TRAINING_SEED, HOLDOUT_SEED, PREDICTED_SEED = 1, 2, 5
 RETIMED, RETIMINGS = 8, 3
+ROUNDS = 4
 
 
 class Collector:
@@ -46,11 +50,15 @@ class Collector:
         self.prior, self.known, self.learn = search.Prior(), known, learn
         self.jobs, self.count, self.started = jobs, 0, time.monotonic()
         self.device_lock = threading.Lock()
+        self.planners = Planners(planner_count() if runner.device.is_gpu else 1)
         if path.exists():
             # Drop a line that a kill cut short, or the next would be joined to it.
             with path.open("r+b") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
             self.remember([each for each in archive.read(path) if each.device.key == runner.device.key])
+
+    def close(self) -> None:
+        self.planners.close()
 
     def remember(self, trials: list[Trial]) -> None:
         self.count += len(trials)
@@ -61,7 +69,7 @@ class Collector:
         own = [trial for group in self.history.values() for trial in group] if self.learn else []
         self.prior = search.Prior.fit(self.known + own, self.runner.device.arch)
 
-    def measure(self, candidates: list[Candidate]) -> None:
+    def measure(self, candidates: list[Candidate]) -> list[Trial]:
         batch = self.runner.start(candidates)
         while not (batch.built or self.stop.wait(0.02)):
             pass
@@ -74,15 +82,19 @@ class Collector:
         for trial in trials:
             if trial.status != "ok":
                 print(f"{trial.status}: {trial.workload} {trial.schedule}: {trial.reason:.300}", flush=True)
+        return trials
+
+    def propose(self, workload: Workload, history: list[Trial], **options: Any) -> list[Candidate]:
+        given = {"batch": self.runner.batch, "prior": self.prior, "parallel": self.planners.map}
+        return search.propose(workload, self.runner.device, history, **given, **options)
 
     def search(self, workload: Workload, trials: int, explore: float) -> None:
-        runner = self.runner
         while not self.stop.is_set():
-            batch = search.propose(
-                workload, runner.device, self.history[workload],
-                trials=trials, batch=runner.batch, seed=0, prior=self.prior, explore=explore,
-            )  # fmt: skip
-            if not batch:
+            if not (
+                batch := self.propose(
+                    workload, self.history[workload], trials=trials, seed=0, explore=explore
+                )
+            ):
                 return
             self.measure(batch)
 
@@ -101,6 +113,27 @@ class Collector:
             if not self.stop.is_set():
                 self.refit()
                 self.each(partial(self.search, trials=min(budget, trials), explore=0.15), workloads)
+
+    def challenge(self, workloads: list[Workload], trials: int) -> None:
+        """Time what the model would predict, refit, and repeat, as it overrates favourites never timed.
+
+        Each round adds workloads, and goes back to the earlier ones, whose predictions the refit has changed.
+        """
+        step = -(-len(workloads) // ROUNDS)
+        for end in range(step, len(workloads) + step, step):
+            if not self.stop.is_set():
+                self.refit()
+                self.each(partial(self.try_prediction, trials=trials), workloads[:end][::-1])
+
+    def try_prediction(self, workload: Workload, trials: int) -> None:
+        """A short search beside it shows what the prediction should have been."""
+        history, device = self.history[workload], self.runner.device
+        [[predicted]] = self.planners.map(
+            partial(search.predict, device=device, prior=self.prior), [workload]
+        )
+        if all(trial.schedule != predicted.schedule for trial in history):
+            self.measure([predicted])
+        self.search(workload, trials, explore=0)
 
     def sample(self, workload: Workload, trials: int) -> None:
         tried = {identity(trial.schedule) for trial in self.history[workload]}
@@ -161,6 +194,9 @@ def collect(options: argparse.Namespace, runner: Runner) -> None:
             collector.refit()
             workloads = held_out_workloads(device, options.count or 20, known)
             collector.each(partial(collector.hold_out, trials=options.trials or 300), workloads)
+        elif options.predicted:
+            drawn = varied(PREDICTED_SEED, device, {each.workload for each in known}, PREDICTED_KINDS)
+            collector.challenge(list(itertools.islice(drawn, options.count or 240)), options.trials or 12)
         elif options.language:
             drawn = varied(TRAINING_SEED, device, set(), LANGUAGE_KINDS)
             collector.train(list(itertools.islice(drawn, options.count or 120)), options.trials or 64)
@@ -168,6 +204,7 @@ def collect(options: argparse.Namespace, runner: Runner) -> None:
             collector.train(training_workloads(device, options.count or 224), options.trials or 64)
     finally:
         deadline.cancel()
+        collector.close()
     measured = sum(map(bool, collector.history.values()))
     print(f"{collector.count} trials of {measured} workloads in {options.file}")
 
@@ -182,16 +219,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--language", action="store_true", help="the kinds of layers that language models have"
     )
-    parser.add_argument("--count", type=int, help="workloads (224; held out, 20)")
-    parser.add_argument("--trials", type=int, help="for each workload (64; held out, 300)")
+    parser.add_argument("--predicted", action="store_true", help="in rounds, on what the model would predict")
+    parser.add_argument("--count", type=int, help="workloads (224; predicted, 240; held out, 20)")
+    parser.add_argument("--trials", type=int, help="for each workload (64; predicted, 12; held out, 300)")
     parser.add_argument("--jobs", type=int, help="workloads in progress at once (6 on a GPU)")
     parser.add_argument("--arch", help="cpu, to use it although there is a GPU")
     parser.add_argument("--prior", type=Path, action="append", default=[], help="more trials to start from")
-    parser.add_argument("--pack", type=Path, metavar="OUT", help="measure nothing; compress FILE to OUT")
+    parser.add_argument(
+        "--pack", type=Path, metavar="OUT", help="measure nothing; compress FILE, after any --prior, to OUT"
+    )
     options = parser.parse_args(arguments)
     sys.setswitchinterval(0.0005)  # Searching threads must not keep the builders waiting.
     if options.pack:
-        archive.write(options.pack, trials := archive.read(options.file))
+        trials = [each for path in (*options.prior, options.file) for each in archive.read(path)]
+        archive.write(options.pack, trials)
         print(f"{len(trials)} trials in {options.pack.stat().st_size} bytes")
         return
     try:

@@ -19,6 +19,11 @@ HALVES = ("float16", "bfloat16")
 COMMON = (*HALVES, *HALVES, "int8", "int8", "float8_e4m3fn")
 BYTE_OR_MORE = (*HALVES, "tfloat32", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 WIDTHS = (1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192, 11008, 12288, 13824, 18944, 24576)
+DECODERS = (
+    (896, 4864, 896, 128), (2048, 8192, 2048, 512), (2560, 9728, 4096, 1024), (3072, 8192, 3072, 1024),
+    (3584, 18944, 3584, 512), (5120, 13824, 5120, 1024), (5120, 25600, 8192, 1024), (8192, 28672, 8192, 1024),
+)  # fmt: skip
+"""The widths of the model, its MLP, its queries and its keys, as in the Qwen and Llama families."""
 EPILOGUES = (
     ["bias"], ["bias", "relu"], ["bias", "gelu"], ["bias", "gelu_tanh"], ["bias", "silu"],
     ["bias", "residual"], ["residual", "relu"], ["scaled_residual", "sigmoid"],
@@ -201,6 +206,35 @@ def block_scaled(rng: random.Random) -> Fields:
     return _tokens(rng) | _block_scaled(rng)
 
 
+def eight_bit_rows(rng: random.Random) -> Fields:
+    types = {
+        "dtype": rng.choice(("float8_e4m3fn", "int8")),
+        "quantise_from": "bfloat16",
+        "out_dtype": "bfloat16",
+    }
+    return _tokens(rng) | types | {"fixed_scale": rng.random() < 0.25, "epilogue": ["scale"]}
+
+
+def decoder_layer(rng: random.Random) -> Fields:
+    """One of a language model's four products, in any format, for decoding or prefill."""
+    hidden, inner, queries, keys = rng.choice(DECODERS)
+    n, k, steps = rng.choice((
+        (queries + 2 * keys, hidden, []), (hidden, queries, ["residual"]),
+        (2 * inner, hidden, ["swiglu"]), (hidden, inner, ["residual"]),
+    ))  # fmt: skip
+    half = {"dtype": "bfloat16"}
+    form = rng.choice((half, half, _weight_format(rng), _block_scaled(rng), eight_bit_rows(rng)))
+    shape = {"op": "matmul", "m": size(rng, 1, 8192), "n": n, "k": k}
+    return form | shape | {"epilogue": [*form.get("epilogue", ()), *steps]}
+
+
+def encoder_layer(rng: random.Random) -> Fields:
+    """Of BERT or ViT, for a batch of whole sequences."""
+    width, rows = rng.choice((384, 768, 1024, 1280)), rng.choice((128, 197, 257, 512, 577)) * size(rng, 1, 64)
+    n, k, steps = rng.choice(((3, 1, []), (1, 1, ["residual"]), (4, 1, ["gelu"]), (1, 4, ["residual"])))
+    return matmul(rows, n * width, k * width, rng.choice(HALVES), epilogue=["bias", *steps])
+
+
 def _experts(rng: random.Random) -> tuple[int, int, int, Fields]:
     """Their number, the model's width, their own, and their format."""
     count, half = rng.choice((8, 16, 32, 64, 64, 96, 160)), {"dtype": "bfloat16"}
@@ -221,6 +255,11 @@ def expert_layer(rng: random.Random) -> Fields:
 
 
 LANGUAGE_KINDS = (weights, expert_layer, projection, weights, block_scaled, weights, grouped, projection)
+PREDICTED_KINDS = (
+    decoder_layer, encoder_layer, expert_layer, decoder_layer, eight_bit_rows, grouped, decoder_layer,
+    block_scaled, conv, weights, decoder_layer, chain,
+)  # fmt: skip
+"""The layers of real models, and the kinds that have few shipped trials."""
 KINDS = (
     small, conv, decode, medium, subbyte, large, quantised, chain, ragged, fused,
     unusual_conv, small, deep, conv, unusual, decode, medium, subbyte, conv, quantised,

@@ -7,16 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks import carry_over, peer_calls, peers, racing
+from benchmarks import carry_over, collect, peer_calls, peers, racing
 from benchmarks.operands import Operands
 from tests.cuda.cases import DIRECTED
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.workload import Matmul
+from warptune_tuner import search
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.measure.cuda import tensors
 from warptune_tuner.measure.cuda.timer import Pace
+from warptune_tuner.search import archive
 
 GROUPED = GroupedMatmul(m=300, groups=9, n=16, k=32, dtype="bfloat16")
 
@@ -145,3 +147,14 @@ def test_a_share_of_the_best_speed_comes_from_one_contest(tmp_path, capsys):
     assert f"0 trials: mean {row['shares']['0']:.3f}" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         carry_over.main(arguments)
+
+
+def test_rounds_of_predictions_are_timed_and_added_to_the_shipped_trials(tmp_path):
+    trials, shipped = tmp_path / "trials.jsonl", tmp_path / "shipped.jsonl.xz"
+    collect.main([str(trials), "--predicted", "--count", "2", "--trials", "2", "--arch", "cpu"])
+    measured = archive.read(trials)
+    [predicted] = search.predict(measured[0].workload, measured[0].device)
+    assert measured[0].schedule == predicted.schedule and len({each.workload for each in measured}) == 2
+    archive.write(shipped, measured[:1])
+    collect.main([str(trials), "--prior", str(shipped), "--pack", str(shipped)])
+    assert len(archive.read(shipped)) == 1 + len(measured)
