@@ -39,7 +39,9 @@ def test_planners_change_no_answer(planners):
             for each in batch
         ]
     assert len(history) == sum(search.budgets(workload, H100, 6)) > 16
-    assert search.finalists(workload, history, planners.map) == search.finalists(workload, history)
+    assert search.finalists(workload, history, prior, planners.map) == search.finalists(
+        workload, history, prior
+    )
 
 
 def test_results_keep_their_order_and_come_from_other_processes(planners):

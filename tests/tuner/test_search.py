@@ -329,3 +329,34 @@ def test_a_prediction_avoids_what_the_models_disagree_on():
     agreeing = dataclasses.replace(prior, critics=[(prior.model.trees(), prior.model.trust)])
     plain = prior.scores(points)
     assert agreeing.pessimistic_scores(points) == pytest.approx(plain - plain.mean())
+
+
+def test_a_predicted_tile_contends_just_past_a_full_one():
+    """At 192 rows the measured tile fills one wave. At 136 it takes as long, and narrower tiles do not."""
+    workload = Matmul(m=Range(min=129, max=192), n=5120, k=3328, dtype="bfloat16")
+    space, prior = Space(workload, H100), search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+    points = filter(None, (plan_point(space, each) for each in space.seeds))
+    plain = [each for each in points if each.schedule["template"] == "wgmma" and not each.schedule["swap"]]
+    tried = sorted(
+        (each for each in plain if each.schedule["split_k"] == 1), key=lambda each: each.log_estimate
+    )[:6]
+    fields = {
+        "workload": workload,
+        "device": H100,
+        "template_version": template_version("wgmma"),
+        "status": "ok",
+    }
+    history = [Trial(**fields, schedule=each.schedule, latency_us=each.plan.estimate_us) for each in tried]
+
+    def estimates_us(contenders):
+        first = Space(workload.with_span(1, 136), H100)
+        plans = [first.plan(each.schedule) for each in contenders if each.workload.m.min == 129]
+        return [plan.estimate_us for plan in plans if not isinstance(plan, Rejected)]
+
+    with_prior, without = (search.finalists(workload, history, each) for each in (prior, None))
+    assert min(estimates_us(with_prior)) < 0.9 * min(estimates_us(without))
+    parts = sorted({each.workload for each in with_prior}, key=lambda part: part.max_size)
+    measured = {
+        each.workload for each in with_prior if each.schedule in [trial.schedule for trial in history]
+    }
+    assert covers(workload, parts) and measured == set(parts)

@@ -16,7 +16,6 @@ from warptune_service.jobs.planners import Planners, planner_count
 from warptune_service.jobs.priors import Priors
 from warptune_service.settings import Settings
 from warptune_service.store import Store
-from warptune_tuner import search
 from warptune_tuner.devices import toolchain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.search.mapping import Map
@@ -63,7 +62,8 @@ class Searcher:
         return searching.predict(self.prior(device.arch), workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
-        return search.finalists(workload, history, self._map_for(history[-1].device) if history else map)
+        parallel = self._map_for(history[-1].device) if history else map
+        return searching.finalists(self._held_for(history), workload, history, parallel)
 
     def toolchain(self, device: Device) -> dict[str, str]:
         """What this host would build a prediction with."""
@@ -75,6 +75,11 @@ class Searcher:
     def close(self) -> None:
         self._priors.close()
         self._planners.close()
+
+    def _held_for(self, history: Sequence[Trial]) -> bytes | None:
+        """A job that only retimes stored trials has read no prior."""
+        arch = history[-1].device.arch if history else ""
+        return self._priors.held(arch) if self._priors.has_any(arch) else None
 
     def _map_for(self, device: Device) -> Map:
         """On `cpu`, other busy processes would disturb the timing."""
@@ -104,7 +109,7 @@ class ServerSearcher(Searcher):
         return self._child.call(searching.predict, self.prior(device.arch), workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
-        return self._child.call(search.finalists, workload, history)
+        return self._child.call(searching.finalists, self._held_for(history), workload, history)
 
     def toolchain(self, device: Device) -> dict[str, str]:
         if not device.is_gpu:

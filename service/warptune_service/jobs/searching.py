@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
@@ -12,6 +13,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner import search
 from warptune_tuner.kernels.registry import templates
 from warptune_tuner.search import archive
+from warptune_tuner.search.mapping import Map
 from warptune_tuner.search.shipped import shipped_archive
 
 Stored = list[tuple[Device, list[str]]]
@@ -45,6 +47,14 @@ def propose(prior: bytes, workload: Workload, device: Device, *args: Any, **opti
 
 def predict(prior: bytes, workload: Workload, device: Device) -> list[Candidate]:
     return search.predict(workload, device, _load(device.arch, prior))
+
+
+def finalists(
+    prior: bytes | None, workload: Workload, history: Sequence[Trial], parallel: Map = map
+) -> list[Candidate]:
+    return search.finalists(
+        workload, history, _load(history[-1].device.arch, prior) if prior else None, parallel
+    )
 
 
 def _archived(stored: Stored) -> str:

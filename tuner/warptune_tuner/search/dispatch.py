@@ -4,6 +4,8 @@ A kernel's time rises in steps, as its tiles spill into another wave, and each t
 sizes. So a range is served in finer buckets than were searched, each by a kernel whose waves are full there.
 """
 
+import math
+import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -15,9 +17,10 @@ from warptune_tuner.kernels.buckets import grid
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.space import Identity, identity, space_for
 from warptune_tuner.kernels.template import Rejected, favour
-from warptune_tuner.search.bucket import first_of_each_sketch
+from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
+from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.mapping import Map
-from warptune_tuner.search.prior import Observation, fastest
+from warptune_tuner.search.prior import Observation, Prior, fastest
 
 _PER_BUCKET = 3
 _SLOWDOWN = 1.15
@@ -31,6 +34,9 @@ _CONTENDERS = 3
 _MOST_CONTESTS = 80
 _TOLERANCE = 0.0125
 """A bucket ends where its favourite is expected to fall this far behind another schedule."""
+_CHALLENGER_PLANS = 300
+_CHALLENGER_GAIN = 1.05
+"""A predicted schedule joins the measured ones if the prior expects it to be this much faster."""
 
 _Times = Mapping[int, Mapping[Identity, float]]
 """By size, each schedule's expected time."""
@@ -38,6 +44,8 @@ _Times = Mapping[int, Mapping[Identity, float]]
 
 @dataclass(frozen=True)
 class _Measured:
+    """Or predicted, with the time that the prior expects beside the measured ones."""
+
     size: int
     schedule: Schedule
     correction: float
@@ -79,6 +87,27 @@ def _expected_us(
     return {key: us for key, us in expected.items() if us}
 
 
+def _challengers(
+    workload: Workload, device: Device, pool: Sequence[_Measured], prior: Prior, size: int
+) -> list[_Measured]:
+    """The prediction for the start of a bucket, if the measured schedules seem to leave a cliff there.
+
+    A bucket is searched where its waves are full. Just past the bucket before, quite another tile may win.
+    """
+    space = space_for(workload.with_span(1, size), device)
+    times = _expected_us(workload, device, pool, {size: True}, size)
+    rivals = _favourites(times, measured=())
+    search = BucketSearch(space, prior, [], random.Random(0))
+    search.gather(_CHALLENGER_PLANS, rivals)
+    points = [point for each in (search.best(), *rivals) if each and (point := plan_point(space, each))]
+    if len(points) < 2:
+        return []
+    own, *others = prior.scores(points)
+    if (gain := math.exp(min(others) - own)) < _CHALLENGER_GAIN:
+        return []
+    return [_Measured(size, points[0].schedule, min(times.values()) / gain / points[0].plan.estimate_us)]
+
+
 def _tops(expected: _Times, tolerance: float) -> list[int]:
     """The largest size of each part of one searched bucket, falling."""
     favourite: Identity = frozenset()
@@ -118,6 +147,7 @@ def contenders(
     seen: Mapping[Workload, Sequence[Observation]],
     finalists: Mapping[Workload, Sequence[Schedule]],
     thorough: Collection[Workload],
+    prior: Prior,
     parallel: Map,
 ) -> list[Candidate]:
     """`seen` and `finalists` are by searched bucket. A bucket's own leader contends at its top.
@@ -129,6 +159,9 @@ def contenders(
     measured, per_size = {identity(each.schedule) for each in pool}, lower(workload).a.rows.per_m
     grids = {part: list(grid(part.span.min, part.span.max, per_size)) for part in seen if part.span}
     refits = {size: bucket in thorough for bucket, sizes in grids.items() for size in sizes}
+    starts = [sizes[0] for bucket, sizes in grids.items() if prior.model and bucket in thorough and sizes[1:]]
+    found = parallel(partial(_challengers, workload, device, pool, prior), starts)
+    pool = pool + [each for own in found for each in own]
     times = parallel(partial(_expected_us, workload, device, pool, refits), list(refits))
     by_size = dict(zip(refits, times, strict=True))
     expected = {bucket: {size: by_size[size] for size in sizes} for bucket, sizes in grids.items()}

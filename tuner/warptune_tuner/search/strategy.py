@@ -184,11 +184,13 @@ def has_success(workload: Workload, history: Sequence[Trial]) -> bool:
     return bool(history) and any(map(fastest, _seen(workload, history[-1].device, history).values()))
 
 
-def finalists(workload: Workload, history: Sequence[Trial], parallel: Map = map) -> list[Candidate]:
+def finalists(
+    workload: Workload, history: Sequence[Trial], prior: Prior | None = None, parallel: Map = map
+) -> list[Candidate]:
     """The fastest few of every bucket, on the device of the latest trial. Empty if no trial succeeded.
 
     A bucket with no success of its own enters untried schedules, which the contest checks like any other.
-    On a GPU, a range is contested in finer buckets than it was searched in.
+    On a GPU, a range is contested in finer buckets than it was searched in, and `prior` adds predictions.
     """
     if not history:
         return []
@@ -215,5 +217,5 @@ def finalists(workload: Workload, history: Sequence[Trial], parallel: Map = map)
         chosen[bucket] = list({identity(schedule): schedule for schedule in schedules}.values())
     if workload.span and device.is_gpu:
         thorough = [bucket for bucket, observed in seen.items() if len(observed) > FEW_TRIALS]
-        return contenders(workload, device, seen, chosen, thorough, parallel)
+        return contenders(workload, device, seen, chosen, thorough, prior or Prior(), parallel)
     return [Candidate(workload=bucket, schedule=each) for bucket, own in chosen.items() for each in own]
