@@ -27,6 +27,10 @@ class CheckpointError(WarptuneError, ValueError):
     """A checkpoint is damaged, or is quantised in a way that no kernel takes."""
 
 
+class EngineVersionError(WarptuneError, RuntimeError):
+    """This version of vLLM lacks a hook that the plug-in needs."""
+
+
 class MissingExtraError(WarptuneError, ImportError):
     """An optional dependency is not installed."""
 

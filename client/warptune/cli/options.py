@@ -14,13 +14,14 @@ import typer
 from warptune.errors import InputFileError
 from warptune.inputs.cells import parse_cell
 from warptune.inputs.listing import Entry, Listing
+from warptune.inputs.serving import Serving
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.job import JobOptions
 from warptune_schemas.workload import parse_workload
 
 _NAMES = ("matmul", "conv2d", "matmul_chain", "grouped_matmul", "moe")
 _OPS = {name: name for name in _NAMES} | {"chain": "matmul_chain", "grouped": "grouped_matmul"}
-_OF_MODELS = {"dim", "input", "tensor_parallel"}
+_OF_MODELS = {"dim", "input", "tensor_parallel", "expert_parallel", "engine"}
 
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="Ask this server. Default: WARPTUNE_SERVER, else work here.")
@@ -164,6 +165,10 @@ class Selection:
         list[str] | None, _field("ONNX: an input's values, where sizes depend on them.", "NAME=X,...")
     ] = None
     tensor_parallel: Annotated[int | None, _field("transformers: one of this many ranks' shards.")] = None
+    expert_parallel: Annotated[
+        bool | None, typer.Option("--expert-parallel", help="transformers: each rank has whole experts.")
+    ] = None
+    engine: Annotated[str | None, _field("transformers: the layers as this engine runs them.", "vllm")] = None
 
     def read(self) -> Listing:
         flags = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
@@ -184,7 +189,11 @@ class Selection:
             dtype=self.dtype,
             dims=_sizes(self.dim or []),
             values=_values(self.input or []),
-            tensor_parallel=1 if self.tensor_parallel is None else self.tensor_parallel,
+            serving=Serving(
+                self.engine,
+                1 if self.tensor_parallel is None else self.tensor_parallel,
+                bool(self.expert_parallel),
+            ),
         )
         return _of_groups(listing, self.groups) if self.groups else listing
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from warptune.torch.tuner import TunerSource
     from warptune_runtime.torch import Decision
 
+_SHARDING = ("tensor_parallel", "expert_parallel")
+
 
 @dataclasses.dataclass
 class _Watched:
@@ -59,8 +61,11 @@ def tune_pack(
     wait: bool,
 ) -> None:
     for name, value in dataclasses.asdict(selection).items():
-        if value is not None and name not in ("source", "dtype", "batch_invariant"):
-            raise InputFileError(f"--{name.replace('_', '-')} does not go with --pack")
+        if value is None or name in ("source", "dtype", "batch_invariant", "engine"):
+            continue
+        if not (selection.engine and name in _SHARDING):
+            unless = ", unless with --engine vllm" * (name in _SHARDING)
+            raise InputFileError(f"--{name.replace('_', '-')} does not go with --pack{unless}")
     if path.is_dir():
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
     try:
@@ -108,20 +113,24 @@ def tune_pack(
 
 
 def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "TunerSource") -> list["Decision"]:
-    """A transformers model by its config, or else the workloads that a file lists."""
-    from warptune.inputs.files import is_model, read_workloads
+    """A transformers model by a run on the meta device, or else the workloads that are listed."""
+    from warptune.inputs.files import is_model
 
-    if is_model(Path(selection.source)):
+    if not selection.engine and is_model(Path(selection.source)):
         from warptune.torch.meta_model import tune_config
 
         return tune_config(
             selection.source, selection.dtype, packing.architecture, job.sizes, tuner, show.note
         )
     if packing.architecture:
-        raise InputFileError("--architecture goes with a transformers model")
+        raise InputFileError("--architecture goes with a transformers model, and not with --engine")
     from warptune.torch.workload_files import tune_listing
 
-    listing = read_workloads(Path(selection.source), dtype=selection.dtype)
+    listing = dataclasses.replace(selection, batch_invariant=None).read()
+    if selection.engine and job.sizes:
+        # They replace the sizes that the engine captures by default.
+        entries = tuple(dataclasses.replace(entry, sizes=()) for entry in listing)
+        listing = dataclasses.replace(listing, entries=entries)
     for line in listing.remarks():
         show.note(line)
     return tune_listing(listing, job.sizes or (), tuner)

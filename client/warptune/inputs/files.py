@@ -14,6 +14,7 @@ from warptune.errors import InputFileError
 from warptune.inputs import cublaslt, tunableop
 from warptune.inputs.items import flatten, json_values, listing_of
 from warptune.inputs.listing import Listing, Remarks
+from warptune.inputs.serving import ALONE, Serving
 from warptune.inputs.tables import read_table
 from warptune.inputs.text import KINDS, decode
 
@@ -32,26 +33,24 @@ def read_workloads(
     dtype: str | None = None,
     dims: Mapping[str, int] | None = None,
     values: Mapping[str, float | Sequence[float]] | None = None,
-    tensor_parallel: int = 1,
+    serving: Serving = ALONE,
 ) -> Listing:
     """Read a file, standard input for `-`, or a transformers model by its folder or its name.
 
     `dtype` replaces a model's own and fills in where a list gives none. `dims` sizes an ONNX model's
-    axes and `values` fills its inputs. `tensor_parallel` shards a transformers model.
+    axes and `values` fills its inputs. `serving` shards and joins a transformers model's layers.
     """
     try:
-        if tensor_parallel < 1:
-            raise InputFileError(f"the number of ranks must be 1 or more, not {tensor_parallel}")
         if path.suffix.lower() == ".onnx" and not path.is_dir():
             from warptune.inputs.onnx import onnx_workloads
 
-            _refuse_ranks(tensor_parallel)
+            serving.refuse_other_input()
             return onnx_workloads(path, dtype=dtype, dims=dims, values=values)
         if values:
             raise InputFileError("is no ONNX model, so it has no inputs to fill")
         file = path if str(path) == "-" else config_path(path)
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else file.open("rb") as stream:
-            listing = _read(stream, file, dtype, tensor_parallel)
+            listing = _read(stream, file, dtype, serving)
         if not listing and not listing.skipped:
             raise InputFileError("holds no workload")
     except OSError as error:
@@ -88,12 +87,7 @@ def is_model(path: Path) -> bool:
         return False
 
 
-def _refuse_ranks(ranks: int) -> None:
-    if ranks != 1:
-        raise InputFileError("is no transformers config, so it cannot be sharded by tensor parallelism")
-
-
-def _read(stream: IO[bytes], path: Path, dtype: str | None, ranks: int) -> Listing:
+def _read(stream: IO[bytes], path: Path, dtype: str | None, serving: Serving) -> Listing:
     data = stream.read(MAX_BYTES) + stream.readline(_LINE_BYTES)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputFileError(f"is an archive, or a spreadsheet (save it as CSV); {KINDS}")
@@ -102,15 +96,15 @@ def _read(stream: IO[bytes], path: Path, dtype: str | None, ranks: int) -> Listi
             raise InputFileError(
                 f"is over {MAX_BYTES >> 20} MiB, which only a log or a model may be; {KINDS}"
             )
-        _refuse_ranks(ranks)
+        serving.refuse_other_input()
         lines = itertools.chain(io.BytesIO(data), iter(partial(stream.readline, _LINE_BYTES), b""))
         return cublaslt.read_log((line.decode(errors="replace") for line in lines), dtype)
     text = decode(data)
     if config := _config(text):
         from warptune.inputs.transformers import config_workloads, with_settings_beside
 
-        return config_workloads(with_settings_beside(config, path), dtype, ranks)
-    _refuse_ranks(ranks)
+        return config_workloads(with_settings_beside(config, path), dtype, serving)
+    serving.refuse_other_input()
     return _listed(text, dtype)
 
 

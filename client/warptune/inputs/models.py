@@ -7,6 +7,7 @@ from typing import Any
 
 from warptune.inputs.files import read_workloads
 from warptune.inputs.listing import Listing
+from warptune.inputs.serving import Serving
 
 
 def workloads(
@@ -25,9 +26,8 @@ def workloads(
     replaces the model's own. `dims` sizes an ONNX model's axes, and `values` fills its inputs.
     """
     if isinstance(model, str | os.PathLike):
-        return read_workloads(
-            Path(model), dtype=dtype, dims=dims, values=values, tensor_parallel=tensor_parallel
-        )
+        serving = Serving(ranks=tensor_parallel)
+        return read_workloads(Path(model), dtype=dtype, dims=dims, values=values, serving=serving)
     if tensor_parallel != 1 or values:
         raise ValueError("tensor_parallel and values go with a file; a module is listed as it runs")
     from warptune.torch.listing import module_workloads

@@ -194,7 +194,7 @@ def _try(model: Any, example: Example) -> None:
 
 def _quantise(model: Any, fields: dict[str, Any], dtype: torch.dtype, widens: bool) -> None:
     parts = dict(model.named_modules())
-    for entry in config_workloads(fields, str(dtype).removeprefix("torch."), 1, widen_activations=widens):
+    for entry in config_workloads(fields, str(dtype).removeprefix("torch."), widen_activations=widens):
         is_quantised = entry.workload.weights or getattr(entry.workload, "quantise_from", None)
         for name in entry.names if is_quantised else ():
             if name not in parts:

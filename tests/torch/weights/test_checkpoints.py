@@ -164,7 +164,7 @@ def test_a_listing_has_the_workloads_that_the_model_runs(written, case):
     folder, widens = written(case), case in WITH_ACTIVATIONS
     layers = quantised_layers(load_checkpoint(folder, device="cpu", widen_activations=widens))
     fields = json.loads((folder / "config.json").read_text())
-    listing = config_workloads(fields, None, 1, widen_activations=widens)
+    listing = config_workloads(fields, None, widen_activations=widens)
     listed = {name: entry.workload for entry in listing for name in entry.names}
     assert {name: each for name, each in listed.items() if each.weights} == {
         name: layer.key().workload.with_span(1, 8192) for name, layer in layers.items()

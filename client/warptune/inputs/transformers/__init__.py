@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from warptune.errors import InputFileError
 from warptune.inputs.listing import Listing
+from warptune.inputs.serving import ALONE, Serving
 from warptune_runtime.errors import CheckpointError, MissingExtraError
 
 try:
@@ -22,10 +23,12 @@ try:
 except ImportError as missing:
     raise MissingExtraError("Reading a model's config", missing.name or "transformers") from missing
 
+from warptune.inputs.transformers import vllm
 from warptune.inputs.transformers.layers import layers
 from warptune_runtime.torch.weights.checkpoints import config as checkpoint
 from warptune_runtime.torch.weights.checkpoints.config import stated_dtype as stated_dtype
 from warptune_runtime.torch.weights.checkpoints.scheme import Scheme
+from warptune_schemas.dtypes import canonical_dtype
 
 
 def download_config(name: str) -> Path:
@@ -61,19 +64,24 @@ def with_settings_beside(fields: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def config_workloads(
-    fields: dict[str, Any], dtype: str | None, ranks: int, *, widen_activations: bool = False
+    fields: dict[str, Any], dtype: str | None, serving: Serving = ALONE, *, widen_activations: bool = False
 ) -> Listing:
     notices: list[str] = []
     model, own = build_model(fields, notices), stated_dtype(fields)
     with _as_input_error():
         scheme = checkpoint.scheme_of(fields)
+    if serving.engine and dtype and canonical_dtype(dtype) not in ("float16", "bfloat16"):
+        raise InputFileError(f"with --engine, --dtype is float16 or bfloat16, not {dtype:.40}")
+    if serving.engine and own not in ("float16", "bfloat16"):
+        own = vllm.DEFAULT_DTYPE
     if scheme:
         own = _quantised_dtype(scheme, own, dtype, notices)
         notices += _remarks_on(scheme)
     elif not (own or dtype):
         notices.append("the config names no dtype, so its layers are float32; --dtype gives another")
-    found = layers(model, own or "float32", dtype, scheme, ranks, widen_activations, notices)
-    return Listing.of_model(found, notices)
+    found = layers(model, own or "float32", dtype, scheme, serving, widen_activations, notices)
+    listing = Listing.of_model(found, notices)
+    return vllm.served_by_plugin(listing) if serving.engine else listing
 
 
 @contextmanager

@@ -26,6 +26,10 @@ class Matrix:
     """Linear modules and experts may run quantised. Routers and bare parameters never do."""
     is_head: bool = False
     experts: Experts | None = None
+    is_summed: bool = False
+    """Whether ranks share its inputs, so that their outputs are added up."""
+    gate: str | None = None
+    max_rows: int | None = None
 
 
 def matrices_of(model: PreTrainedModel) -> Iterator[Matrix | Skipped]:

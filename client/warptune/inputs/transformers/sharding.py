@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from warptune.errors import InputFileError
 from warptune.inputs.listing import some_of
+from warptune.inputs.serving import Serving
 from warptune.inputs.transformers.matrices import Matrix, is_down
 
 _BACK_TO_HIDDEN = re.compile(
@@ -15,9 +17,9 @@ _BACK_TO_HIDDEN = re.compile(
 _CHOOSES = re.compile(r"router|\bgate$")
 
 
-def shard(model: PreTrainedModel, matrices: Sequence[Matrix], ranks: int, notices: list[str]) -> None:
-    """Leave rank 0's part, by the model's own plan. Every expert is split as a dense MLP would be."""
-    config = model.config.get_text_config()
+def shard(model: PreTrainedModel, matrices: Sequence[Matrix], serving: Serving, notices: list[str]) -> None:
+    """Leave rank 0's part, by the model's own plan. Experts are dealt out whole, or split as MLPs are."""
+    config, ranks = model.config.get_text_config(), serving.ranks
     shares = _key_value_shares(config, ranks)
     plan = {name.removesuffix(".weight"): style for name, style in (model.tp_plan or {}).items()}
     if not any("rowwise" in plan.get(_pattern(matrix), "") for matrix in matrices if not matrix.experts):
@@ -30,10 +32,12 @@ def shard(model: PreTrainedModel, matrices: Sequence[Matrix], ranks: int, notice
     for matrix in matrices:
         pattern = _pattern(matrix)
         style = ("rowwise" if is_down(pattern) else "colwise") if matrix.experts else plan.get(pattern, "")
-        if "colwise" in style:
+        if matrix.experts and serving.expert_parallel:
+            matrix.experts = replace(matrix.experts, count=-(-matrix.experts.count // ranks))
+        elif "colwise" in style:
             matrix.n = -(-matrix.n // (shares if re.search(r"\b[kv]_proj$", pattern) else ranks))
         elif "rowwise" in style:
-            matrix.k = -(-matrix.k // ranks)
+            matrix.k, matrix.is_summed = -(-matrix.k // ranks), True
         else:
             whole[pattern] = None
     if whole:

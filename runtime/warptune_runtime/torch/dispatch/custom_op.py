@@ -92,7 +92,7 @@ def _new_output(callee: Callee, first: Tensor) -> Tensor:
     return first.new_empty(callee.out_shape(first.shape), dtype=getattr(torch, callee.output.dtype))
 
 
-def _run(name: str, inputs: Sequence[Tensor]) -> Tensor:
+def run_op(name: str, inputs: Sequence[Tensor]) -> Tensor:
     callee = callee_named(name, inputs[0].device)
     out = _new_output(callee, inputs[0])
     # torch.compile's CUDA graphs forbid an allocation that outlives the call, as a kept workspace does.
@@ -147,7 +147,7 @@ def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[T
     return private.run_below_autograd(op, keys, name, inputs, *rest)
 
 
-for _name, _real, _fake in (("run", _run, _trace), ("convolve", _convolve, _convolve)):
+for _name, _real, _fake in (("run", run_op, _trace), ("convolve", _convolve, _convolve)):
     _op = getattr(torch.ops.warptune, _name).default
     _library.impl(_op, _real, "CompositeExplicitAutograd")
     _library.impl(_op, functools.partial(_under_autograd, _op), "Autograd", with_keyset=True)

@@ -33,8 +33,9 @@ class Callee(ABC):
 class Launcher(Callee):
     """Takes a kernel's inputs in calling order. It loads the library at the first launch."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, overlaps: bool = True) -> None:
+        """Without `overlaps`, a GPU kernel starts only after all earlier work in its stream has ended."""
+        self.kernel, self._overlaps = kernel, overlaps
         self.first, self.output = kernel.arguments[0], kernel.arguments[-1]
         self.reach = kernel.workload.max_size
         """The greatest size of one launch."""
@@ -45,7 +46,8 @@ class Launcher(Callee):
     @functools.cached_property
     def run(self) -> Run:
         """The library's own function, which raises ValueError for a wrong argument before it launches."""
-        return open_library(self.kernel.bundle)
+        serial = None if self._overlaps else library_function(self.kernel.bundle, "run_serial")
+        return serial or open_library(self.kernel.bundle)
 
     @functools.cached_property
     def run_folded(self) -> Run:

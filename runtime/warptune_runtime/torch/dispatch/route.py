@@ -34,6 +34,7 @@ class Route(Callee):
     def __init__(
         self, key: LayerKey, device: torch.device, choices: Sequence[Choice], coverage: Coverage,
         absence: Absence | None = None, batch_invariant: bool = False, takes_ties: bool = False,
+        overlaps: bool = True,
     ) -> None:  # fmt: skip
         """`choices` come best first, and `absence` explains a size that none of them covers."""
         self.key, self.device, self.choices, self.coverage = key, device, choices, coverage
@@ -42,7 +43,7 @@ class Route(Callee):
         """How many of the model's layers one call stands for."""
         ranged = key.workload.with_span(1, 1)
         self.first, self.output = ranged.inputs[0], ranged.output
-        self._launchers = [Launcher(choice.kernel) for choice in choices]
+        self._launchers = [Launcher(choice.kernel, overlaps) for choice in choices]
         self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
         self.needs_workspace = any(each.needs_workspace for each in self._launchers)
         self._by_size: dict[int, Launcher | Miss] = {}

@@ -13,10 +13,11 @@ from unittest import mock
 
 import torch
 
-from warptune_runtime.torch.private_inductor import TritonKernel, TritonScheduling, V
+from warptune_runtime.torch.private_inductor import ComboKernel, TritonKernel, TritonScheduling, V
 
 _FIRST_CAPABILITY = (9, 0)
 _PROLOGUE = ("tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()")
+_COMBO_START = "\n    pid = tl.program_id(0)\n"
 
 
 def _has_dependent_launch() -> bool:
@@ -41,15 +42,42 @@ class _DependentKernel(TritonKernel):
 
 
 @contextlib.contextmanager
+def _dependent_combo_kernels() -> Iterator[None]:
+    """A combo kernel joins independent ones, and Inductor writes it by other means."""
+    write_kernel, write_decorator = ComboKernel.codegen_kernel, ComboKernel.jit_line
+
+    def source(kernel: ComboKernel, *args: Any, **kwargs: Any) -> str:
+        # This raises if the body starts otherwise, so no kernel can start early without its wait.
+        head, body = write_kernel(kernel, *args, **kwargs).split(_COMBO_START, 1)
+        prologue = "".join(f"\n    {line}" for line in _PROLOGUE) if _has_dependent_launch() else ""
+        return head + prologue + _COMBO_START + body
+
+    def decorator(kernel: ComboKernel, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(TritonKernel, "_enable_pdl_codegen", staticmethod(_has_dependent_launch)):
+            return write_decorator(kernel, *args, **kwargs)
+
+    with mock.patch.multiple(ComboKernel, codegen_kernel=source, jit_line=decorator):
+        yield
+
+
+@contextlib.contextmanager
 def dependent_launches() -> Iterator[None]:
     """Dynamo compiles one graph at a time, so no other compilation sees the change."""
     tag = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}"
     before, TritonScheduling.kernel_type = TritonScheduling.kernel_type, _DependentKernel
     try:
-        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        with torch.compiler.config.patch(cache_key_tag=tag), _dependent_combo_kernels():  # type: ignore[attr-defined]
             yield
     finally:
         TritonScheduling.kernel_type = before
+
+
+@functools.cache
+def enable_dependent_launches() -> contextlib.ExitStack:
+    """For the life of the process, where an engine decides when to compile."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(dependent_launches())
+    return stack
 
 
 _graphs_with_kernels: "weakref.WeakSet[object]" = weakref.WeakSet()
