@@ -7,7 +7,6 @@ successors start at once, so older kernels may be running too, and a kernel must
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -41,8 +40,7 @@ class _DependentKernel(TritonKernel):
         return _has_dependent_launch() and not self.cooperative_reduction
 
 
-@contextlib.contextmanager
-def _dependent_combo_kernels() -> Iterator[None]:
+def _dependent_combo_kernels() -> contextlib.AbstractContextManager[object]:
     """A combo kernel joins independent ones, and Inductor writes it by other means."""
     write_kernel, write_decorator = ComboKernel.codegen_kernel, ComboKernel.jit_line
 
@@ -56,28 +54,25 @@ def _dependent_combo_kernels() -> Iterator[None]:
         with mock.patch.object(TritonKernel, "_enable_pdl_codegen", staticmethod(_has_dependent_launch)):
             return write_decorator(kernel, *args, **kwargs)
 
-    with mock.patch.multiple(ComboKernel, codegen_kernel=source, jit_line=decorator):
-        yield
+    return mock.patch.multiple(ComboKernel, codegen_kernel=source, jit_line=decorator)
 
 
-@contextlib.contextmanager
-def dependent_launches() -> Iterator[None]:
-    """Dynamo compiles one graph at a time, so no other compilation sees the change."""
-    tag = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}"
-    before, TritonScheduling.kernel_type = TritonScheduling.kernel_type, _DependentKernel
-    try:
-        with torch.compiler.config.patch(cache_key_tag=tag), _dependent_combo_kernels():  # type: ignore[attr-defined]
-            yield
-    finally:
-        TritonScheduling.kernel_type = before
+def dependent_launches() -> contextlib.ExitStack:
+    """Takes effect at once, and until the result is closed.
+
+    Dynamo compiles one graph at a time, so no other compilation sees the change.
+    """
+    tag, changes = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}", contextlib.ExitStack()
+    changes.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+    changes.enter_context(mock.patch.object(TritonScheduling, "kernel_type", _DependentKernel))
+    changes.enter_context(_dependent_combo_kernels())
+    return changes
 
 
 @functools.cache
-def enable_dependent_launches() -> contextlib.ExitStack:
+def enable_dependent_launches() -> None:
     """For the life of the process, where an engine decides when to compile."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(dependent_launches())
-    return stack
+    dependent_launches()
 
 
 _graphs_with_kernels: "weakref.WeakSet[object]" = weakref.WeakSet()
