@@ -2,8 +2,8 @@ import random
 
 import numpy as np
 import pytest
-from benchmarks.random_cases import random_workload
-from benchmarks.torch_reference import assert_agrees, random_inputs, to_torch
+from tests.random_cases import random_workload
+from tests.torch_reference import assert_agrees, random_inputs, to_torch
 
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.reference import results as reference

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from benchmarks.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 from tests.cuda.harness import BY_NAME
+from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate

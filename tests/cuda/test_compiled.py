@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from benchmarks.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 from tests.cuda.cases import DIRECTED, case, chain, conv, matmul, quantised
 from tests.cuda.harness import BY_NAME, first_legal, plan_of
+from tests.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_schemas import dtypes
 from warptune_tuner.kernels.cuda import toolchain

@@ -6,8 +6,8 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from benchmarks.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 from tests.cuda.cases import case, chain, conv, matmul
+from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_schemas import dtypes
 from warptune_schemas.errors import UnsupportedWorkloadError
@@ -29,8 +29,8 @@ DEVICES = [reference_device(f"sm_{capability}") for capability in (75, 80, 86, 8
 H100 = reference_device("sm_90")
 LISTED = [
     parse_workload(fields)
-    for name in ("suite", "hard-cases", "other-shapes", "suite-llm")
-    for group in json.loads((Path(__file__).parents[2] / "benchmarks" / f"{name}.json").read_text()).values()
+    for name in ("benchmarks/suite", "tests/hard-cases", "benchmarks/other-shapes", "benchmarks/suite-llm")
+    for group in json.loads((Path(__file__).parents[2] / f"{name}.json").read_text()).values()
     for fields in group
 ]
 

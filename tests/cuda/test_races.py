@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks import carry_over, collect, peer_calls, peers, racing
-from benchmarks.operands import Operands
+from benchmarks.peers import peer_calls, race, racing
+from benchmarks.peers.operands import Operands
+from benchmarks.search import carry_over, collect
 from tests.cuda.cases import DIRECTED
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -127,7 +128,7 @@ def test_the_tables_set_deepgemm_apart_and_name_slow_baselines(tmp_path, capsys)
     )
     earlier = written("earlier", (small, {"scaled_mm": 3.2}), (large, {"scaled_mm": 0.95}))
     with pytest.raises(SystemExit) as ending:
-        peers.main([raced, raced, "--recorded", earlier])
+        race.main([raced, raced, "--recorded", earlier])
     out = capsys.readouterr().out
     assert not ending.value.code and out.count(" took ") == 1 and "scaled_mm took 4.00 us, 25% over" in out
     assert "| The best peer | 2 of 2 | 1.41 | 1.00 | 2.00 | 2.00 | 0.71 | 0.50 |" in out
@@ -139,7 +140,7 @@ def test_a_share_of_the_best_speed_comes_from_one_contest(tmp_path, capsys):
     trials, shares = tmp_path / "trials.jsonl", tmp_path / "shares.jsonl"
     arguments = [str(trials), str(shares), "--count", "1", "--trials", "9", "--arch", "cpu"]
     carry_over.main(arguments)
-    [row] = peers.read_rows(shares)
+    [row] = race.read_rows(shares)
     assert (
         row["shares"].keys() == {"0", "8", "9"}
         and 0 < min(row["shares"].values()) <= max(row["shares"].values()) == 1

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from benchmarks.random_cases import KINDS, random_workload
+from tests.random_cases import KINDS, random_workload
 
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.workload import parse_workload

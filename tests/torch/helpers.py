@@ -4,7 +4,7 @@ import copy
 
 import torch
 import transformers
-from benchmarks import networks
+from tests.torch import networks
 from torch import nn
 from torch.nn import functional
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from benchmarks import networks
+from tests.torch import networks
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode, flop_registry

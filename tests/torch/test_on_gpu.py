@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from benchmarks import networks
+from tests.torch import networks
 from tests.torch.helpers import Mlp, coverage, optimize, tokens, twin_of
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code

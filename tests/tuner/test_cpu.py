@@ -25,7 +25,7 @@ from warptune_tuner.measure.cpu import CpuBench
 
 # Three threads, whatever the host has, so that blocks are shared unevenly.
 CPU = device_for("cpu").model_copy(update={"cores": 3})
-HARD = json.loads((Path(__file__).parents[2] / "benchmarks/hard-cases.json").read_text())
+HARD = json.loads((Path(__file__).parents[1] / "hard-cases.json").read_text())
 
 
 def experts():

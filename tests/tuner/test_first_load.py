@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from benchmarks.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_workload
 from tests.client.unchecked import count_checks, near_miss, predicted_bundle, with_library
+from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_workload
 from tests.tuner.plugging import installed
 
 import warptune

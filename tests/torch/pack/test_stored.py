@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from benchmarks import networks
+from tests.torch import networks
 from tests.torch.helpers import Mlp, assert_served, coverage, moe_model, optimize, profiled, tokens, twin_of
 from tests.torch.weights.test_checkpoints import error_of, written  # noqa: F401
 from tests.torch.weights.test_torchao import ao, quantised

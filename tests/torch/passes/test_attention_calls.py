@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from benchmarks import architectures
+from tests.torch import architectures
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from benchmarks import architectures
+from tests.torch import architectures
 from tests.torch.helpers import OPTIONS, assert_served, profiled
 from torch import nn
 from torch._inductor.utils import run_and_get_code

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks import networks
+from tests.torch import networks
 from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, twin_of
 from torch import nn
 from torch._inductor.utils import run_and_get_code

@@ -1,6 +1,6 @@
 """A Triton matmul held to `mma.sync`, with 16-bit, int8 or quantised weights, and its configurations.
 
-    python -m benchmarks.triton_kernels
+    python -m benchmarks.peers.triton_kernels
 
 That compiles all of them into Triton's cache, on every core. It needs no GPU.
 """

@@ -1,9 +1,10 @@
 """Seconds to a compiled model's first result in a fresh process, with empty and then full compile caches.
 
-    python -m benchmarks.start NAME ... [--packs FOLDER] [--trials N] [--toy]
+    python -m benchmarks.models.start NAME ... [--packs FOLDER] [--trials N] [--toy]
 
-The models are those of benchmarks.models. The clock runs from before `torch.compile` to the result, so it
-includes importing warptune. With --packs the backend runs each model's pack, and otherwise it asks the tuner.
+The models are those of benchmarks.models.compiled. The clock runs from before `torch.compile` to the
+result, so it includes importing warptune. With --packs the backend runs each model's pack, and otherwise it
+asks the tuner.
 """
 
 import argparse
@@ -23,14 +24,14 @@ def start(name: str, backend: str, caches: str, options: argparse.Namespace) -> 
     """The seconds, and how many graphs came from AOTAutograd's cache."""
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=f"{caches}/triton")
     import torch
-    from benchmarks.timing import DEVICE, synchronize
+    from benchmarks.models.timing import DEVICE, synchronize
     from torch._dynamo.utils import counters
 
     before = time.monotonic()
     import warptune_runtime.torch  # noqa: F401
 
     importing = (time.monotonic() - before) * (backend == "warptune")
-    from benchmarks.architectures import CASES, Scale
+    from tests.torch.architectures import CASES, Scale
 
     torch.set_grad_enabled(False)
     with torch.device(DEVICE):
@@ -57,7 +58,9 @@ def starts(name: str, options: argparse.Namespace, backend: str) -> list[tuple[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="+", metavar="NAME")
-    parser.add_argument("--packs", type=Path, metavar="FOLDER", help="from benchmarks.models --packs")
+    parser.add_argument(
+        "--packs", type=Path, metavar="FOLDER", help="from benchmarks.models.compiled --packs"
+    )
     parser.add_argument("--trials", type=int, help="for each workload, without --packs")
     parser.add_argument("--toy", action="store_true", help="tiny models, to try this script on a CPU")
     options = parser.parse_args()

@@ -1,6 +1,6 @@
 """Host time of one kernel call, beside `torch.mm`'s.
 
-python -m benchmarks.host_time [--trials N]
+python -m benchmarks.models.host_time [--trials N]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from benchmarks.timing import DEVICE, synchronize
+from benchmarks.models.timing import DEVICE, synchronize
 
 import warptune
 

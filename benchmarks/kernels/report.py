@@ -1,6 +1,6 @@
-"""Turn the output of `warptune bench` into the tables and the plot of docs/benchmarks.md.
+"""Turn the output of `warptune bench` into the tables and the plot of docs/benchmarks/kernels.md.
 
-python -m benchmarks.report results.jsonl --plot docs/images/speedup.png
+python -m benchmarks.kernels.report results.jsonl --plot docs/images/speedup.png
 """
 
 import argparse
@@ -45,27 +45,6 @@ def tables(groups):
             yield f"| {name} | {shape} | {record['schedule']['template']} | {times} |"
 
 
-def against_peers(groups, peers: Path):
-    """The best peer's time is from its own run, as recorded."""
-    rows = map(json.loads, peers.read_text().splitlines())
-    timed = {parse_workload(row["workload"]): row["us"] for row in rows}
-    yield "\n| Group | Workload | Ours, us | TB/s | Best peer | Its time, us | Speed-up |"
-    yield "|---|---|--:|--:|---|--:|--:|"
-    for name, own in groups.items():
-        gains = []
-        for workload, record in own:
-            rivals = {peer: us for peer, us in timed.get(workload, {}).items() if peer != "dense"}
-            if rivals:
-                peer, ours = min(rivals, key=rivals.get), record["latency_us"]
-                gains.append(rivals[peer] / ours)
-                figures = (
-                    f"{ours:.2f} | {workload.moved_bytes / ours / 1e6:.2f} | {peer} | {rivals[peer]:.2f}"
-                )
-                yield f"| {name} | {str(workload).partition(' ')[2]} | {figures} | {gains[-1]:.2f} |"
-        if gains:
-            yield f"| {name} | **Geometric mean** | | | | | **{geometric_mean(gains):.2f}** |"
-
-
 def plot(groups, target: Path):
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
     for line, rows in enumerate(groups.values()):
@@ -96,14 +75,11 @@ def plot(groups, target: Path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("--suite", type=Path, default=Path(__file__).with_name("suite.json"))
+    parser.add_argument("--suite", type=Path, default=Path(__file__).parents[1] / "suite.json")
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--peers", type=Path, help="other libraries' times, such as peers-h100.jsonl")
     options = parser.parse_args()
     groups = read(options.results, options.suite)
     print(*tables(groups), sep="\n")
-    if options.peers:
-        print(*against_peers(groups, options.peers), sep="\n")
     if options.plot:
         plot(groups, options.plot)
 

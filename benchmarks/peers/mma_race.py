@@ -1,6 +1,6 @@
 """Race our kernels, with `wgmma` forbidden, against baselines that are held to `mma.sync` too. For sm_90.
 
-    python -m benchmarks.mma_race trials.jsonl race.jsonl
+    python -m benchmarks.peers.mma_race trials.jsonl race.jsonl
 
 The baseline is the fastest configuration of `triton_kernels.py`, or PyTorch's tinygemm where that takes the
 format. Trials and rows are appended as they arrive, and the same command resumes.
@@ -17,11 +17,11 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.collect import Collector
-from benchmarks.operands import Operands
-from benchmarks.peer_calls import takes_tinygemm, tinygemm
-from benchmarks.peers import Row, read_rows, remarks
-from benchmarks.racing import Track, mean_and_worst
+from benchmarks.peers.operands import Operands
+from benchmarks.peers.peer_calls import takes_tinygemm, tinygemm
+from benchmarks.peers.race import Row, read_rows, remarks
+from benchmarks.peers.racing import Track, mean_and_worst
+from benchmarks.search.collect import Collector
 
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Workload, parse_workload
@@ -36,7 +36,8 @@ _FINALISTS = 4
 
 def listed(groups: Sequence[str]) -> dict[Workload, str]:
     suites = (
-        json.loads(Path(__file__).with_name(name).read_text()) for name in ("suite.json", "suite-llm.json")
+        json.loads((Path(__file__).parents[1] / name).read_text())
+        for name in ("suite.json", "suite-llm.json")
     )
     known = {name: group for suite in suites for name, group in suite.items()}
     return {parse_workload(fields): name for name in groups for fields in known[name]}
@@ -59,7 +60,7 @@ def search_without_wgmma(
 
 
 def race(track: Track, collector: Collector, workload: Workload) -> Row:
-    from benchmarks.triton_calls import triton_entrants
+    from benchmarks.peers.triton_calls import triton_entrants
 
     runner, history = collector.runner, collector.history[workload]
     finalists = search.finalists(workload, history) or search.predict(
@@ -99,7 +100,7 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
 def measure(options: argparse.Namespace, left: dict[Workload, str]) -> None:
     slots = devices.local_slots("sm_90") or sys.exit("this host has no sm_90 device")
     with (
-        subprocess.Popen([sys.executable, "-m", "benchmarks.triton_kernels"]) as compiling,
+        subprocess.Popen([sys.executable, "-m", "benchmarks.peers.triton_kernels"]) as compiling,
         tempfile.TemporaryDirectory() as cache,
         Runner(slots[0], cache) as runner,
         options.out.open("a", buffering=1) as lines,

@@ -1,6 +1,6 @@
 """Loads a server that holds many kernels and trials, on loopback. Needs `wrk`.
 
-    python benchmarks/load.py [--database-url URL] [--kernels 100000] [--jobs 1000]
+    python -m benchmarks.service.load [--database-url URL] [--kernels 100000] [--jobs 1000]
 
 The database must be empty: it is filled with made-up records. The thousand jobs run on a real Dask worker
 whose runner answers at once, so they exercise the server and not the compiler.

@@ -1,10 +1,10 @@
 """Collect the trials that ship with warptune, or held-out ones for replay.py.
 
-    python -m benchmarks.collect train.jsonl --seconds 540
-    python -m benchmarks.collect train.jsonl --seconds 420 --language --count 120
-    python -m benchmarks.collect train.jsonl --seconds 240 --predicted
-    python -m benchmarks.collect holdout.jsonl --seconds 420 --holdout
-    python -m benchmarks.collect train.jsonl --pack tuner/warptune_tuner/search/data/sm_90.jsonl.xz
+    python -m benchmarks.search.collect train.jsonl --seconds 540
+    python -m benchmarks.search.collect train.jsonl --seconds 420 --language --count 120
+    python -m benchmarks.search.collect train.jsonl --seconds 240 --predicted
+    python -m benchmarks.search.collect holdout.jsonl --seconds 420 --holdout
+    python -m benchmarks.search.collect train.jsonl --pack tuner/warptune_tuner/search/data/sm_90.jsonl.xz
 
 Trials are appended as they arrive, and the same command resumes.
 """
@@ -23,7 +23,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.varied import LANGUAGE_KINDS, PREDICTED_KINDS, narrow_groups, odd_rows, planar_conv, varied
+from benchmarks.search.varied import (
+    LANGUAGE_KINDS,
+    PREDICTED_KINDS,
+    narrow_groups,
+    odd_rows,
+    planar_conv,
+    varied,
+)
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import WarptuneError

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from benchmarks.operands import Operands
-from benchmarks.racing import Entrant
+from benchmarks.peers.operands import Operands
+from benchmarks.peers.racing import Entrant
 from torch import Tensor
 
 from warptune_schemas.workload import Workload

@@ -1,6 +1,6 @@
 """Retake docs/images/job.png from a database of real jobs. Needs Chromium, and no GPU.
 
-python -m benchmarks.screenshot WARPTUNE_DB [--job ID] [--out docs/images/job.png]
+python -m docs.screenshot WARPTUNE_DB [--job ID] [--out docs/images/job.png]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Whole models: eager, under `torch.compile` with freezing, and under our backend, each as one CUDA graph.
 
-    python -m benchmarks.models [NAME ...] [--trials N] [--max-autotune] [--together] [--toy]
-    python -m benchmarks.models [NAME ...] --packs FOLDER [--serve]
+    python -m benchmarks.models.compiled [NAME ...] [--trials N] [--max-autotune] [--together] [--toy]
+    python -m benchmarks.models.compiled [NAME ...] --packs FOLDER [--serve]
 
 "same attention" is `torch.compile` after the changes that our backend makes to calls of attention, and so is
 "max-autotune". Its search can choose worse under --together, where it shares the host.
@@ -25,8 +25,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from benchmarks.architectures import CASES, Case, Scale
-from benchmarks.timing import DEVICE, medians, replayer, synchronize
+from benchmarks.models.timing import DEVICE, medians, replayer, synchronize
+from tests.torch.architectures import CASES, Case, Scale
 from torch._inductor import config as inductor_config
 from torch._inductor import list_mode_options
 from torch._inductor.async_compile import AsyncCompile

@@ -1,6 +1,6 @@
 """How close a prediction, and a search of 8 trials, come to the best speed on a card with no shipped trials.
 
-    python -m benchmarks.carry_over trials.jsonl shares.jsonl
+    python -m benchmarks.search.carry_over trials.jsonl shares.jsonl
 
 Each workload is new to the prior. Its search goes on to `--trials`, and the prediction, the finalists after
 8 trials and the last finalists are then timed side by side. The trials can be shipped afterwards.
@@ -16,8 +16,8 @@ import threading
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.collect import Collector
-from benchmarks.varied import KINDS, LANGUAGE_KINDS, varied
+from benchmarks.search.collect import Collector
+from benchmarks.search.varied import KINDS, LANGUAGE_KINDS, varied
 
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Workload

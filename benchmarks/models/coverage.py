@@ -1,6 +1,6 @@
 """How much of real models' linear layers runs on our kernels, by PyTorch's profiler. Downloads the weights.
 
-    python -m benchmarks.coverage [MODEL ...] [--trials N] [--backend]
+    python -m benchmarks.models.coverage [MODEL ...] [--trials N] [--backend]
 
 Each model is optimised on one short text with `min_speedup=0`, then run in float16 at other sizes.
 The profiler counts the FLOPs of the products that PyTorch itself runs, with and without our kernels.

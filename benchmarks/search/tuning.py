@@ -1,7 +1,7 @@
 """How good the tuner's choices are, and how long it takes, on workloads that its prior has not seen.
 
-    python -m benchmarks.tuning FOLDER
-    python -m benchmarks.tuning FOLDER --parts quality,range
+    python -m benchmarks.search.tuning FOLDER
+    python -m benchmarks.search.tuning FOLDER --parts quality,range
 
 FOLDER gets the figures in figures.jsonl, as each is known, and the searches' trials in trials.jsonl.
 """
@@ -20,10 +20,10 @@ from contextlib import closing
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.carry_over import FEW_TRIALS, side_by_side
-from benchmarks.collect import Collector
-from benchmarks.dynamic import unpacked
-from benchmarks.varied import KINDS, LANGUAGE_KINDS, eight_bit_rows, varied
+from benchmarks.kernels.dynamic import unpacked
+from benchmarks.search.carry_over import FEW_TRIALS, side_by_side
+from benchmarks.search.collect import Collector
+from benchmarks.search.varied import KINDS, LANGUAGE_KINDS, eight_bit_rows, varied
 
 from warptune.backend import open_backend
 from warptune.jobs import Backend, fetch_kernel, tune_all

@@ -1,6 +1,6 @@
 """Replay searches over recorded trials, and report the mean fraction of the best speed. Needs no GPU.
 
-    python -m benchmarks.replay holdout.jsonl --plot docs/images/search.png
+    python -m benchmarks.search.replay holdout.jsonl --plot docs/images/search.png
 
 A replayed search may choose only among recorded schedules, and sees each one's first time. Its choice is
 scored by the later retimings where there are any, so that a lucky measurement wins nothing.

@@ -1,4 +1,4 @@
-"""Times vLLM with and without a pack: python -m benchmarks.vllm_steps MODEL ... --pack FILE --out FILE
+"""Times vLLM with and without a pack: python -m benchmarks.models.vllm_steps MODEL ... --pack FILE --out FILE
 
 Run it in vLLM's environment. `--configs DIR` only writes each model's config, for `warptune tune`.
 Every engine has its own process. They start together, and are then timed in turn.

@@ -1,10 +1,10 @@
 """Check random schedules of random workloads, and the hard cases, on a GPU.
 
-    python -m benchmarks.correctness --hard --matmul 200 --conv2d 100 --narrow 60 --planar 60 --subbyte 40
+    python -m benchmarks.kernels.correctness --hard --matmul 200 --conv2d 100 --narrow 60 --planar 60
 
 Each kernel passes a winner's full check. With PyTorch, each is also loaded as a bundle's library and compared
 with `torch.nn.functional` in float64. `--keep DIR` saves a few libraries of each template and loader, and
-`compute-sanitizer python -m benchmarks.correctness --replay DIR` runs those alone.
+`compute-sanitizer python -m benchmarks.kernels.correctness --replay DIR` runs those alone.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
+from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Candidate
@@ -33,13 +33,14 @@ from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.runner import Runner
 
+_HARD_CASES = Path(__file__).parents[2] / "tests/hard-cases.json"
 _KEPT_PER_KIND = 4
 
 
 def candidates(options, device):
     rng = random.Random(options.seed)
     if options.hard:
-        groups = json.loads(Path(__file__).with_name("hard-cases.json").read_text())
+        groups = json.loads(_HARD_CASES.read_text())
         for workload in (parse_workload(fields) for group in groups.values() for fields in group):
             for template in TEMPLATES:
                 if schedule := random_schedule(rng, template, workload, device, moves=0):
@@ -79,7 +80,7 @@ def check(options):
         runner.warm()
         started = [(kind, each, runner.start([each])) for kind, each in candidates(options, slot.device)]
         deadline, worst = time.monotonic() + options.seconds, 0.0
-        from benchmarks.torch_reference import compare_with_torch
+        from tests.torch_reference import compare_with_torch
 
         for kind, candidate, batch in started:
             workload, name = candidate.workload, candidate.schedule["template"]
@@ -137,7 +138,7 @@ def main():
     for kind in KINDS + CONV_KINDS + LLM_KINDS:
         parser.add_argument(f"--{kind}", type=int, default=0, metavar="COUNT")
     parser.add_argument(
-        "--hard", action="store_true", help="hard-cases.json, with every template that serves each"
+        "--hard", action="store_true", help="tests/hard-cases.json, with every template that serves each"
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=600)

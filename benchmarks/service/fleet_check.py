@@ -1,6 +1,6 @@
 """Takes a server through the main job, a restart and a separate worker, and prints what each step took.
 
-    python benchmarks/fleet_check.py [--arch cpu] [--logs DIR]
+    python -m benchmarks.service.fleet_check [--arch cpu] [--logs DIR]
 
 On a GPU it needs PyTorch. The database and the build cache start empty.
 """

@@ -1,6 +1,6 @@
 """Race the winners of `warptune bench` against other libraries that take the same formats.
 
-    python -m benchmarks.peers llm.jsonl peers.jsonl
+    python -m benchmarks.peers.race llm.jsonl peers.jsonl
 
 The peers are PyTorch's kernels, humming-kernels 0.1.21.post1 and sgl-deep-gemm 0.1.4, which needs nvcc.
 They compile in many processes at once, which then race one at a time. Rows are appended as they arrive. The
@@ -23,9 +23,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.operands import Operands
-from benchmarks.peer_calls import peers_of
-from benchmarks.racing import Entrant, Track, mean_and_worst, reason
+from benchmarks.peers.operands import Operands
+from benchmarks.peers.peer_calls import peers_of
+from benchmarks.peers.racing import Entrant, Track, mean_and_worst, reason
 
 from warptune_runtime.processor import usable_cores
 from warptune_runtime.reference.routing import Routing

@@ -1,6 +1,6 @@
 """Wall time of models with no CUDA graph, beside plain PyTorch in the same mode, with random weights.
 
-    python -m benchmarks.serving [NAME ...] [--parts PART ...] [--packs FOLDER [--serve]]
+    python -m benchmarks.models.serving [NAME ...] [--parts PART ...] [--packs FOLDER [--serve]]
 
 `compiled` is `torch.compile` of the optimised model, and `backend` that of the plain one with our backend.
 The models are prepared side by side, so set WARPTUNE_SERVER, and are then timed one at a time.
@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarks import networks
-from benchmarks.timing import DEVICE, race, synchronize
+from benchmarks.models.timing import DEVICE, race, synchronize
+from tests.torch import networks
 from torch import nn
 
 import warptune.torch

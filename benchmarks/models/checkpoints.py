@@ -1,7 +1,7 @@
 """Compares `from_pretrained` with the makers' own dequantisation, on folders that make.py has written.
 
 python tests/torch/fixtures/checkpoints/make.py ct-int4 MODEL written
-python -m benchmarks.checkpoints written/*
+python -m benchmarks.models.checkpoints written/*
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Bundles for a range of m, beside kernels tuned for single values of m and the vendor's.
 
-    python -m benchmarks.dynamic FOLDER
+    python -m benchmarks.kernels.dynamic FOLDER
 
 The ranges are tuned first, from an empty database. FOLDER keeps the single kernels for the next run.
 """

@@ -1,4 +1,4 @@
-"""The public architectures that benchmarks/models.py times, with random weights."""
+"""Public architectures with random weights. The tests use them at toy sizes, and the benchmarks in full."""
 
 import tempfile
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from benchmarks import networks
-from benchmarks.timing import DEVICE
 from safetensors.torch import save_file
+from tests.torch import networks
 from torch import nn
 
 from warptune_runtime.torch import load_checkpoint
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CACHED_TOKENS = 1024
 GROUP = 128
 LLAMA_3_8B = {

@@ -6,10 +6,10 @@ import itertools
 import ml_dtypes
 import numpy as np
 import torch
-from benchmarks import triton_kernels as kernels
-from benchmarks.operands import Operands
-from benchmarks.racing import Entrant
-from benchmarks.triton_kernels import Config, Form
+from benchmarks.peers import triton_kernels as kernels
+from benchmarks.peers.operands import Operands
+from benchmarks.peers.racing import Entrant
+from benchmarks.peers.triton_kernels import Config, Form
 from torch import Tensor
 
 from warptune_schemas.workload import Matmul
