@@ -1,9 +1,10 @@
-"""Turn the output of `warptune bench` into the tables and the plot of docs/benchmarks/kernels.md.
+"""Turn the output of `warptune bench` into the table and the plot of docs/benchmarks/kernels.md.
 
 python -m benchmarks.kernels.report results.jsonl --plot docs/images/speedup.png
 """
 
 import argparse
+import csv
 import json
 from pathlib import Path
 from statistics import geometric_mean
@@ -31,18 +32,21 @@ def speedups(rows, latency="latency_us"):
     return [record["vendor"]["latency_us"] / record[latency] for _, record in rows]
 
 
-def tables(groups):
+def summary(groups):
     yield "| Group | Workloads | Speed-up | Without dependent launch | Worst |\n|---|--:|--:|--:|--:|"
     for name, rows in groups.items():
         gains, serial = speedups(rows), speedups(rows, "latency_serial_us")
         figures = geometric_mean(gains), geometric_mean(serial), min(gains)
         yield f"| {name} | {len(rows)} | " + " | ".join(f"{figure:.2f}" for figure in figures) + " |"
-    yield "\n| Group | Workload | Template | Ours, us | Vendor, us | Speed-up |\n|---|---|---|--:|--:|--:|"
+
+
+def each_workload(groups):
+    yield "group", "workload", "template", "latency_us", "vendor_us", "speedup"
     for name, rows in groups.items():
         for (workload, record), gain in zip(rows, speedups(rows), strict=True):
-            times = f"{record['latency_us']:.2f} | {record['vendor']['latency_us']:.2f} | {gain:.2f}"
+            figures = record["latency_us"], record["vendor"]["latency_us"], gain
             shape = str(workload).partition(" ")[2]
-            yield f"| {name} | {shape} | {record['schedule']['template']} | {times} |"
+            yield name, shape, record["schedule"]["template"], *(f"{figure:.2f}" for figure in figures)
 
 
 def plot(groups, target: Path):
@@ -77,9 +81,13 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("--suite", type=Path, default=Path(__file__).parents[1] / "suite.json")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--csv", type=Path, help="a file for each workload's times")
     options = parser.parse_args()
     groups = read(options.results, options.suite)
-    print(*tables(groups), sep="\n")
+    print(*summary(groups), sep="\n")
+    if options.csv:
+        with options.csv.open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(each_workload(groups))
     if options.plot:
         plot(groups, options.plot)
 
