@@ -37,7 +37,14 @@ def _see(name: str, value: Any) -> _Seen:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be passed through DLPack: {error!s:.200}") from None
     device = str(tensor.device).replace("cuda_host", "cpu").replace("cpu:0", "cpu")
-    return _Seen(str(tensor.dtype), tuple(tensor.shape), device, tensor.is_contiguous(), tensor.data_ptr())
+    shape = tuple(tensor.shape)
+    is_dense = 0 in shape or all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
+        for axis, stride in enumerate(tensor.strides)
+    )
+    # The tvm_ffi that vLLM pins does not give an address. The library then reports a bad alignment itself.
+    address = getattr(value if hasattr(value, "data_ptr") else tensor, "data_ptr", int)()
+    return _Seen(str(tensor.dtype), shape, device, is_dense, address)
 
 
 def check_count(manifest: Manifest, inputs: Sequence[Any]) -> None:

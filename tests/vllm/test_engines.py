@@ -156,6 +156,17 @@ def test_it_does_nothing_unless_it_is_asked(theirs):
     assert "warptune_runtime.plugin" in theirs["dense"]["imported"]
 
 
+def test_a_wrong_argument_is_named_under_the_tvm_ffi_that_vllm_pins(python, files):
+    program = """
+import sys, torch
+from warptune_runtime.torch.pack.file import read_pack
+kernel = next(each.kernel for each in read_pack(sys.argv[1]).choices if len(each.kernel.arguments) == 3)
+kernel(*torch.ones(2, 3, 5, dtype=torch.float16))
+"""
+    ran = subprocess.run([python, "-c", program, files / "pack"], capture_output=True, text=True)
+    assert "ArgumentError: a must have shape" in ran.stderr
+
+
 def test_a_changed_hook_stops_vllm(python):
     program = """
 from vllm import envs, plugins

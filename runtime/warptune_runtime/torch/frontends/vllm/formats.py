@@ -4,7 +4,7 @@ Each tensor has a leading axis of experts, which for a linear layer has length 1
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -28,8 +28,8 @@ class Format(Protocol):
 
     def codes_shape(self, n: int, k: int) -> tuple[int, int]: ...
 
-    def fields(self, k: int, dtype: torch.dtype) -> dict[str, Any]:
-        """Those of a workload with k inputs. Its `epilogue` has the steps that the format needs."""
+    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Those of its workload, whose `epilogue` has the steps that the format needs."""
 
     def operands(self, tensors: Tensors, parts: Sequence[int], k: int) -> dict[str, Tensor]:
         """The kernel's arguments, by their names in a matmul. `parts` are the widths of joined layers."""
@@ -42,7 +42,7 @@ class Plain:
     def codes_shape(self, n: int, k: int) -> tuple[int, int]:
         return n, k
 
-    def fields(self, k: int, dtype: torch.dtype) -> dict[str, Any]:
+    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
         return {"dtype": dtype_name(dtype), "epilogue": []}
 
     def operands(self, tensors: Tensors, parts: Sequence[int], k: int) -> dict[str, Tensor]:
@@ -65,7 +65,7 @@ class EightBit:
     def codes_shape(self, n: int, k: int) -> tuple[int, int]:
         return n, k
 
-    def fields(self, k: int, dtype: torch.dtype) -> dict[str, Any]:
+    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
         types = {"dtype": self.dtype, "quantise_from": dtype_name(dtype), "out_dtype": dtype_name(dtype)}
         if self.block:
             return types | {"block_scale": SCALE_BLOCK, "epilogue": []}
@@ -114,29 +114,27 @@ class Packed:
         words = -(-k * self.bits // 32)
         return (words, n) if self.is_transposed else (n, words)
 
-    def fields(self, k: int, dtype: torch.dtype) -> dict[str, Any]:
+    def fields(self, dtype: torch.dtype) -> dict[str, Any]:
         return {
             "dtype": dtype_name(dtype), "weight_dtype": f"{'u' * bool(self.zeros)}int{self.bits}",
-            "group_size": self.group_size if 0 < (self.group_size or 0) < k else None, "epilogue": [],
+            "group_size": self.group_size, "epilogue": [],
         }  # fmt: skip
 
     def operands(self, tensors: Tensors, parts: Sequence[int], k: int) -> dict[str, Tensor]:
         n, codes = sum(parts), self._codes(tensors[self.codes], sum(parts), k)
         scales, zeros, operands = self._by_row(tensors[self.scales]), None, {}
-        fields = self.fields(k, scales.dtype)
+        fields = self.fields(scales.dtype)
         if self.zeros:
             zeros = self._along_n(self._by_row(tensors[self.zeros]).mT, n).flatten(0, 1)
         else:
             codes = (codes - 2 ** (self.bits - 1)).view(torch.int8)
         if self.groups:
             groups, order = tensors[self.groups][0].sort(stable=True)
-            if not torch.equal(groups, torch.arange(k).to(groups) // (fields["group_size"] or k)):
+            if not torch.equal(groups, torch.arange(k).to(groups) // (self.group_size or k)):
                 raise ValueError(f"its {self.groups} does not give each group {self.group_size} features")
             codes, operands["order"] = codes[..., order], order.int()[None]
         # All the experts are prepared at once, as the rows of one matrix.
-        layout = WeightLayout(
-            fields["weight_dtype"], fields["dtype"], len(codes) * n, k, fields["group_size"]
-        )
+        layout = WeightLayout(fields["weight_dtype"], fields["dtype"], len(codes) * n, k, self.group_size)
         prepared = prepare(layout, codes.flatten(0, 1), scales.flatten(0, 1), zeros)
         return operands | {"b": prepared.unflatten(1, (len(codes), -1)).transpose(0, 1)}
 
@@ -169,7 +167,15 @@ class Awq(Packed):
         return by_word[..., _AWQ_ORDER].flatten(2).mT
 
 
-def format_of(layer: Any, tensors: Tensors) -> Format:
+def format_of(layer: Any, tensors: Tensors, longest_k: int) -> Format:
+    """Raises `NoPlanError` for a format that no kernel takes."""
+    found = _stated_format(layer, tensors)
+    if isinstance(found, Packed) and not 0 < (found.group_size or 0) < longest_k:
+        return replace(found, group_size=None)
+    return found
+
+
+def _stated_format(layer: Any, tensors: Tensors) -> Format:
     """Only these exact classes are known: a subclass or a wrapper may compute something else."""
     method = layer.quant_method
     if type(method).__name__ == "CompressedTensorsLinearMethod":

@@ -21,7 +21,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 from warptune_runtime.torch.frontends.vllm import methods
-from warptune_runtime.torch.frontends.vllm.formats import Format, Packed, Plain, format_of
+from warptune_runtime.torch.frontends.vllm.formats import Packed, Plain, format_of
 from warptune_runtime.torch.frontends.vllm.gates import Gate, gates_of
 from warptune_runtime.torch.frontends.vllm.kernels import Kernels
 from warptune_runtime.torch.frontends.vllm.methods import DOWN, GATE_UP, Matrix, tensors_of
@@ -87,7 +87,11 @@ def _layers_of(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _matrix(layer: Any, parts: list[int], k: int, kernels: Kernels, prefix: str = "") -> Matrix:
     tensors = tensors_of(layer, prefix)
-    form: Format = format_of(layer, tensors)
+    # Both stacks of experts take one size of group.
+    longest_k = (
+        max(layer.moe_config.hidden_dim, layer.moe_config.intermediate_size_per_partition) if prefix else k
+    )
+    form = format_of(layer, tensors, longest_k)
     codes = tensors[form.codes]
     if layer.params_dtype not in (torch.float16, torch.bfloat16):
         raise NoPlanError(f"its dtype is {dtype_name(layer.params_dtype)}")
@@ -116,7 +120,7 @@ def _linear_method(name: str, layer: Any, gate: Gate | None, kernels: Kernels) -
     is_plain = isinstance(matrix.format, Plain)
     # Of the ranks whose outputs are summed, only the first adds the bias.
     leaves_bias = getattr(layer, "skip_bias_add", False) or (is_summed and layer.tp_rank > 0)
-    fields = matrix.format.fields(k, layer.params_dtype)
+    fields = matrix.format.fields(layer.params_dtype)
     fields["epilogue"] += ["bias"] * (getattr(layer, "bias", None) is not None and not leaves_bias)
 
     def method(*steps: str) -> object:
@@ -153,7 +157,7 @@ def _experts_method(name: str, layer: Any, kernels: Kernels) -> object:
         down.format.groups or hidden % UNIT_ROWS or intermediate % UNIT_ROWS
     ):
         raise NoPlanError("its experts have desc_act, or sizes that 8 does not divide")
-    fields = down.format.fields(max(hidden, intermediate), layer.params_dtype)
+    fields = down.format.fields(layer.params_dtype)
     steps = fields.pop("epilogue")
     workload = workload_of(
         **fields, op="moe", m=1, experts=layer.local_num_experts, top_k=layer.top_k, hidden=hidden,

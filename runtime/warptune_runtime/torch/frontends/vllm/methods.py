@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from warptune_runtime.errors import CheckpointError
 from warptune_runtime.torch.frontends.vllm.formats import Format, Plain
@@ -68,6 +69,17 @@ def has_converted_weights(layer: nn.Module) -> bool:
     if isinstance(method, WarptuneExpertsMethod):
         return not isinstance(method.matrices[0].format, Plain)
     return isinstance(method, WarptuneQuantisedMethod)
+
+
+def _count_input_scales_twice(layer: Any) -> None:
+    """On a reload, vLLM converts a layer once as many values have arrived as its parameters hold.
+
+    The gate's and the other projection's input scales go to one place, so it would start before the last.
+    """
+    scales = layer.w13_input_scale
+    layer.register_parameter(f"{GATE_UP}spare", nn.Parameter(torch.empty_like(scales), requires_grad=False))
+    with scales.device:
+        record_metadata_for_reloading(layer)
 
 
 class _Linear:
@@ -128,6 +140,8 @@ class WarptuneExpertsMethod(FusedMoEMethodBase):
         routing = inputs.index("expert_ids")
         self.before_routing = [places[at] for at in sorted(places) if at < routing]
         self.after_routing = [places[at] for at in sorted(places) if at > routing]
+        if workload.fixed_scale:
+            _count_input_scales_twice(layer)
 
     @classmethod
     def named_as(cls, replaced: object) -> type["WarptuneExpertsMethod"]:
