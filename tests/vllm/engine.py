@@ -18,6 +18,8 @@ SMALL = {
 
 def inspect(worker):
     """Runs in each rank."""
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
     plugin = sys.modules.get("warptune_runtime.torch.frontends.vllm")
     model = worker.get_model()
     storages = {
@@ -27,6 +29,7 @@ def inspect(worker):
         "coverage": plugin and plugin.coverage(),
         "weight_bytes": sum(storages.values()),
         "imported": sorted(name for name in sys.modules if name.startswith("warptune")),
+        "copied_by_ray": sorted(get_env_vars_to_copy()),
         "logits": vars(worker).pop("logits", None),
     }
 

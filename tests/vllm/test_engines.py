@@ -146,6 +146,10 @@ def test_layers_with_no_kernel_stay_with_vllm_and_are_recorded(ours, theirs):
     assert recorded == {(384, 128, "bias", "swiglu"), (384, 128, "bias"), (128, 192, "bias")}
 
 
+def test_workers_on_other_hosts_are_told_of_the_pack(ours):
+    assert "WARPTUNE_PACK" in ours["dense"]["copied_by_ray"]
+
+
 def test_float32_is_not_rounded(ours):
     assert "serves 0 of 5 layers" in ours["float32"]["log"]
     assert "and 4 more to vLLM: its dtype is float32" in ours["float32"]["log"]

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import inspect
+import os
 import pkgutil
 import sys
 import weakref
@@ -16,6 +17,7 @@ from warptune_runtime.torch.frontends.vllm import kernels
 
 TESTED_VERSIONS = ("0.26.0", "0.36.0")
 
+_COPIED_BY_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 _LOADER = "vllm.model_executor.model_loader"
 _LAYERS = "vllm.model_executor.layers"
 _EXPERTS_METHOD = f"{_LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase"
@@ -73,6 +75,9 @@ def install() -> None:
             vars(module).update(process_weights_after_loading=process_weights_after_loading)
     # vLLM keeps compiled graphs under a hash of these, and the graphs name our kernels.
     envs.compile_factors = lambda: compile_factors() | {"warptune": kernels.checksum()}
+    # Workers on other hosts get only the variables that vLLM is told to copy.
+    copied = {"WARPTUNE_PACK", "WARPTUNE_RECORD", *os.environ.get(_COPIED_BY_RAY, "").split(",")} - {""}
+    os.environ[_COPIED_BY_RAY] = ",".join(sorted(copied))
 
 
 def check_hooks() -> None:

@@ -38,7 +38,7 @@ def run(op_name: str, inputs: list[Tensor]) -> Tensor:
     return run_op(op_name, inputs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernels:
     """Finds the kernels for one engine's layers."""
 

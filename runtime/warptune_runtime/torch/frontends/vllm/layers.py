@@ -1,5 +1,6 @@
 """Decides which of a model's layers run on our kernels, and logs why the others do not."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 from warptune_runtime.torch.frontends.vllm import methods
-from warptune_runtime.torch.frontends.vllm.formats import Packed, Plain, format_of
+from warptune_runtime.torch.frontends.vllm.formats import EightBit, Packed, Plain, format_of
 from warptune_runtime.torch.frontends.vllm.gates import Gate, gates_of
 from warptune_runtime.torch.frontends.vllm.kernels import Kernels
 from warptune_runtime.torch.frontends.vllm.methods import DOWN, GATE_UP, Matrix, tensors_of
@@ -35,6 +36,8 @@ logger = init_logger("vllm.warptune")
 
 _RECORDED_SIZES = (1, 8, 16, 32, 64, 128, 256, 512)
 _FORWARDS = (ColumnParallelLinear.forward, ReplicatedLinear.forward, RowParallelLinear.forward)
+_READ_BACK = re.compile(r"kv_b_proj$|\.indexer\.")
+"""Attention recovers these layers' weights by passing them an identity, which a fixed scale would round."""
 _EXPERT_FEATURES = ("_defer_moe_finalize", "require_partial_expert_execution", "qat_activation_key")
 _EXPERT_GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}
 
@@ -117,6 +120,8 @@ def _linear_method(name: str, layer: Any, gate: Gate | None, kernels: Kernels) -
     is_summed = isinstance(layer, RowParallelLinear) and layer.tp_size > 1
     if is_summed and isinstance(matrix.format, Packed) and matrix.format.groups:
         raise NoPlanError("with desc_act, its groups are scattered over the ranks")
+    if isinstance(matrix.format, EightBit) and matrix.format.has_input_scale and _READ_BACK.search(name):
+        raise NoPlanError("attention reads its weights, and its input has a fixed scale")
     is_plain = isinstance(matrix.format, Plain)
     # Of the ranks whose outputs are summed, only the first adds the bias.
     leaves_bias = getattr(layer, "skip_bias_add", False) or (is_summed and layer.tp_rank > 0)
