@@ -7,7 +7,8 @@ import torch
 import tvm_ffi
 from torch.nn import functional
 
-from warptune_runtime.reference.inputs import make_inputs, unpack
+from warptune_runtime.reference.draws import unpack
+from warptune_runtime.reference.inputs import make_inputs
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Conv2d

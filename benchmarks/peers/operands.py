@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from warptune_runtime.reference.routing import Routing, draw_routing, group_rows
+from warptune_runtime.reference.inputs import draw_routing
+from warptune_runtime.reference.routing import Routing, group_rows
 from warptune_schemas.experts import Moe
 from warptune_schemas.workload import Workload
 

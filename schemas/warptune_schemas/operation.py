@@ -162,6 +162,21 @@ class Operation(BaseModel):
         return self.out_dtype or dtypes.default_result(self.dtype)
 
     @property
+    def rows_per_size(self) -> int:
+        """How many rows of the product each unit of a call's size makes."""
+        return self.extents[1] // self.max_size
+
+    @property
+    def widest(self) -> int:
+        """The most columns that a row has at any point of the computation."""
+        return self.extents[2]
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a row's bits must depend neither on the call's size nor on the other rows."""
+        return False
+
+    @property
     def flops(self) -> int:
         batch, m, n, k = self.extents
         return 2 * batch * m * n * k
@@ -175,6 +190,11 @@ class Operation(BaseModel):
     def moved_bytes(self) -> int:
         """What a call reads and writes: with experts, under uniform routing."""
         return self.tensor_bytes
+
+    @property
+    def least_moved_bytes(self) -> int:
+        """What no kernel can avoid reading and writing."""
+        return self.moved_bytes
 
     @property
     def key(self) -> str:
@@ -208,7 +228,7 @@ class Operation(BaseModel):
             for each in STEP_ARGUMENTS.get(step, ()):
                 shapes = {
                     "column": self._column_shape(columns),
-                    "row": (self.extents[1] // self.max_size * self._size,),
+                    "row": (self.rows_per_size * self._size,),
                     "tensor": (1,),
                     "element": self._result_shape(columns),
                 }
@@ -252,6 +272,6 @@ class Operation(BaseModel):
             if name == "op" or getattr(self, name) != fields[name].default
         }
         for name in kept.keys() & {"kernel", "stride", "padding", "dilation"}:
-            if kept[name][0] == kept[name][1]:
+            if len(set(kept[name])) == 1:
                 kept[name] = kept[name][0]
         return kept

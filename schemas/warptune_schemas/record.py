@@ -9,7 +9,7 @@ from warptune_schemas.device import Device, canonical_arch
 from warptune_schemas.dtypes import DType
 from warptune_schemas.fields import AnyCase, InSpelling, Size
 from warptune_schemas.trial import Candidate, Check, Schedule, Vendor
-from warptune_schemas.workload import Workload
+from warptune_schemas.workload import OpName, Workload
 
 ID_PATTERN = r"^[0-9a-f]{16,64}$"
 MAX_BUCKETS = 128
@@ -136,7 +136,7 @@ class KernelFilter(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    op: Annotated[Literal["matmul", "conv2d", "matmul_chain", "grouped_matmul", "moe"], AnyCase] | None = None
+    op: Annotated[OpName, AnyCase] | None = None
     dtype: Annotated[DType, InSpelling] | None = None
     m: Size | None = None
     n: Size | None = None

@@ -7,9 +7,8 @@ import tvm_ffi
 from tests.tuner.test_cpu import loaded
 
 from warptune_runtime.kernel import prepare_inputs
-from warptune_runtime.reference.inputs import make_case
+from warptune_runtime.reference.inputs import draw_routing, make_case
 from warptune_runtime.reference.results import compare, expected
-from warptune_runtime.reference.routing import draw_routing
 from warptune_runtime.reference.weights import draw_weights
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import GroupedMatmul, Moe

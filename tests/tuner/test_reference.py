@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from warptune_runtime.dtypes import numpy_dtype
-from warptune_runtime.reference.inputs import make_inputs, pack, unpack
+from warptune_runtime.reference.draws import pack, unpack
+from warptune_runtime.reference.inputs import make_inputs
 from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain

@@ -8,10 +8,11 @@ import numpy as np
 
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.library import load_library
-from warptune_runtime.reference.inputs import Array
+from warptune_runtime.reference.draws import Array
+from warptune_runtime.reference.miniature import miniature_of, repeated
+from warptune_runtime.reference.ops import Call, Miniature
 from warptune_runtime.reference.results import FLOAT32, TENSOR_CORES, compare
 from warptune_runtime.verification.memory import Memory, tensor_at
-from warptune_runtime.verification.miniature import Call, Miniature, miniature_of, repeated
 from warptune_schemas.bundle import Bundle
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.record import KernelRecord

@@ -9,7 +9,7 @@ import numpy as np
 
 from warptune_runtime.driver import call, query
 from warptune_runtime.library import ffi
-from warptune_runtime.reference.inputs import Array
+from warptune_runtime.reference.draws import Array
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _ON_HOST, _ON_DEVICE = 1, 2

@@ -14,7 +14,8 @@ import tvm_ffi
 
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.processor import cpu_device
-from warptune_runtime.reference.inputs import Array, make_case, make_inputs
+from warptune_runtime.reference.draws import Array
+from warptune_runtime.reference.inputs import make_case, make_inputs
 from warptune_runtime.reference.results import compare, expected
 from warptune_runtime.reference.routing import Routing, routings
 from warptune_schemas import dtypes

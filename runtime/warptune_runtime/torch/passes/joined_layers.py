@@ -16,7 +16,7 @@ from warptune_runtime.torch.passes.effects import nothing_writes
 from warptune_runtime.torch.passes.epilogues import activation, spellings
 from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match
-from warptune_schemas.workload import MAX_PARTS
+from warptune_schemas.matmul import MAX_PARTS
 
 Accepts = Callable[[Match], bool]
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warptune_runtime.reference.inputs import POSITIVE, needs_small_rows
-from warptune_runtime.reference.routing import Routing, draw_routing
+from warptune_runtime.reference.draws import POSITIVE, needs_small_rows
+from warptune_runtime.reference.inputs import draw_routing
+from warptune_runtime.reference.routing import Routing
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from warptune_runtime.reference.routing import Routing, draw_routing, routings
+from warptune_runtime.reference.inputs import draw_routing
+from warptune_runtime.reference.routing import Routing, routings
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Check
