@@ -10,7 +10,7 @@ from benchmarks.peers.racing import Entrant
 from torch import Tensor
 
 from warptune_schemas.workload import Workload
-from warptune_tuner.measure.cuda.vendor.pytorch import expert_layer
+from warptune_tuner.ops.moe.vendor import expert_layer
 
 Peer = Callable[[Operands], Entrant]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_runtime.memory import is_torch
-from warptune_runtime.reference import inputs
+from warptune_runtime.reference import draws
 from warptune_schemas import dtypes
 
 Array = TypeVar("Array")
@@ -22,7 +22,7 @@ def pack(values: Array, dtype: str) -> Array:
     dtype = _subbyte(dtype)
     array = _to_numpy(values, "values")
     _check_range(array, dtype)
-    return _like(values, inputs.pack(array, dtype))
+    return _like(values, draws.pack(array, dtype))
 
 
 def unpack(words: Array, dtype: str, k: int | None = None) -> Array:
@@ -34,7 +34,7 @@ def unpack(words: Array, dtype: str, k: int | None = None) -> Array:
     count = array.shape[-1]
     if k is not None and (operator.index(k) < 0 or dtypes.storage_length(dtype, k) != count):
         raise ValueError(f"k = {k} does not fit rows of {count} words of {dtype}")
-    values = inputs.unpack(array, dtype, count * 32 // dtypes.BITS[dtype] if k is None else k)
+    values = draws.unpack(array, dtype, count * 32 // dtypes.BITS[dtype] if k is None else k)
     return _like(words, np.ascontiguousarray(values))
 
 

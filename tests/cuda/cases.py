@@ -10,9 +10,9 @@ from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
 from warptune_tuner.kernels.cuda.arch import reference_device
-from warptune_tuner.kernels.experts import expert_product
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.ops.moe.lowering import expert_product
 
 USUAL = {
     "wgmma": {"tile_q": 32, "tile_k_bytes": 128, "stages": 2},

@@ -20,10 +20,10 @@ from warptune_tuner.kernels.cuda.scheduler.dense import TileScheduler
 from warptune_tuner.kernels.cuda.scheduler.patches import vectors
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates import TEMPLATES
-from warptune_tuner.kernels.cuda.templates.chain_kernel import weight_row
 from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.ops.matmul_chain.kernel import weight_row
 
 DEVICES = [reference_device(f"sm_{capability}") for capability in (75, 80, 86, 89, 90, 120)]
 H100 = reference_device("sm_90")

@@ -15,11 +15,11 @@ from tests.tuner.plugging import installed
 
 import warptune
 from warptune_runtime.kernel import Kernel
+from warptune_runtime.reference.miniature import miniature_of, repeated
 from warptune_runtime.reference.results import FLOAT32, expected
 from warptune_runtime.verification import check as checking
 from warptune_runtime.verification import verdicts
 from warptune_runtime.verification.memory import HostMemory
-from warptune_runtime.reference.miniature import miniature_of, repeated
 from warptune_schemas.bundle import Bundle, pack_bundle
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.trial import Candidate, Check

@@ -12,7 +12,7 @@ from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.cpu import _output_bits
-from warptune_tuner.measure.cuda.oracle import layer_tolerance
+from warptune_tuner.ops.moe.oracle import layer_tolerance
 from warptune_tuner.search import Prior, shipped_trials
 
 E4M3 = "float8_e4m3fn"

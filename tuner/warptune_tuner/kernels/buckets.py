@@ -12,7 +12,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import rates, reference_device
 from warptune_tuner.kernels.cuda.cost import LAUNCH_US
 from warptune_tuner.kernels.gemm import Gemm
-from warptune_tuner.kernels.lowering import lower
+from warptune_tuner.kernels.lowering import is_one_product, lower
 
 _CPU_EDGES = (4, 32, 256)
 _FIRST_ROWS = 8
@@ -66,8 +66,8 @@ def _gpu_edges(gemm: Gemm, device: Device) -> Iterator[int]:
         edge = max(allowed[len(allowed) // 2 :], key=lambda size: size / times[size])
 
 
-def _routed_edges() -> Iterator[int]:
-    """Groups of random sizes fill no waves exactly, so there are no steps to follow."""
+def _doubling_edges() -> Iterator[int]:
+    """For groups of random sizes, or several products, whose times have no steps to follow."""
     return itertools.chain((1, 4), (2**power for power in itertools.count(4)))
 
 
@@ -77,8 +77,10 @@ def _buckets(workload: Workload, device: Device) -> tuple[Workload, ...]:
     low, high = workload.span.min, workload.span.max
     if not device.is_gpu:
         edges: Iterator[int] = iter(_CPU_EDGES)
+    elif is_one_product(workload) and not workload.routed:
+        edges = _gpu_edges(lower(workload), device)
     else:
-        edges = _routed_edges() if workload.routed else _gpu_edges(lower(workload), device)
+        edges = _doubling_edges()
     tops = [*(edge for edge in itertools.takewhile(lambda edge: edge < high, edges) if edge >= low), high]
     return tuple(map(workload.with_span, [low, *(top + 1 for top in tops)], tops))
 

@@ -1,4 +1,4 @@
-"""A batch of matrix products with an epilogue: what every op is lowered to, and all that a kernel sees."""
+"""A batch of matrix products with an epilogue: all that the general templates see of an op."""
 
 import math
 from dataclasses import dataclass
@@ -83,6 +83,8 @@ class Gemm:
     """In the order of use. Before a gate, each step has them for the gating sum and then for the other."""
     bit_op: str | None = None
     batch_invariant: bool = False
+    may_prefetch: bool = False
+    """Whether schedules may ask L2 for `b` while the kernel before still runs."""
     by_plane: "Gemm | None" = None
     """The same products with a batch for each of the output's planes, if `a` is then a plain matrix."""
     groups: Groups | None = None

@@ -1,42 +1,70 @@
-"""Each op as a `Gemm`."""
+"""What planning needs of an op, and the pieces from which ops describe their products."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import lru_cache, partial, singledispatch
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 from warptune_schemas import dtypes
-from warptune_schemas.experts import GroupedMatmul, Moe
-from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
+from warptune_schemas.quantisable import SCALE_BLOCK, Quantisable, scale_blocks
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
-from warptune_tuner.kernels.experts import ExpertProduct, expert_product, placed_in_layer
-from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, RowQuantisation, StepOperand
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.gemm import BlockScales, Gemm, RowQuantisation, StepOperand
 from warptune_tuner.kernels.views import (
     GATE_RUN,
     Address,
-    Image,
     Linear,
     Matrix,
     Operand,
     Output,
     Quantised,
-    Window,
     round_up,
 )
+from warptune_tuner.ops import op_part
 
-_Layout = Callable[[int, int], Output]
+OutputLayout = Callable[[int, int], Output]
 """A tensor like the output, from its place among the arguments and its columns."""
+
+
+W = TypeVar("W")
+
+
+@dataclass(frozen=True)
+class Layers(Generic[W]):
+    """The products of an op that feeds one to the next."""
+
+    shapes: Callable[[W], tuple[tuple[int, int], ...]]
+    """Returns (n, k) of each."""
+    scratch_words: Callable[[W], dict[str, int]]
+    """Returns what a `cpu` thread holds between them for each of its rows, by name."""
+
+
+@dataclass(frozen=True)
+class Lowering(Generic[W]):
+    gemm: Callable[[W], Gemm]
+    """Returns the op's product. Of several, it returns one that the op's own templates start from."""
+    features: Callable[[W], dict[str, float]]
+    """Returns what the cost model should know beyond extents and types, scaled as `traits` scales them."""
+    line_values: Callable[[W], int] | None = None
+    """Returns how many values of k lie together in memory, where that is not all of them."""
+    layers: Layers[W] | None = None
+    """Set for an op of several products, which brings its own templates and its own `cpu` module."""
+
+
+def lowering_of(workload: Workload) -> Lowering[Any]:
+    lowering: Lowering[Any] = op_part(workload.op, "lowering")
+    return lowering
 
 
 @lru_cache(maxsize=1024)
 def lower(workload: Workload) -> Gemm:
-    return _lower(workload)
+    return lowering_of(workload).gemm(workload)
 
 
-@singledispatch
-def _lower(workload: object) -> Gemm:
-    raise NotImplementedError(f"{type(workload).__name__} has no lowering")
+def is_one_product(workload: Workload) -> bool:
+    """Whether `lower` returns the whole op, so that the general templates can serve it."""
+    return lowering_of(workload).layers is None
 
 
 def dense_matrix(
@@ -49,7 +77,7 @@ def dense_matrix(
     return Matrix(Address(tensor), dtype, rows, depth, batch_stride, item, rows * item)
 
 
-def _quantised(layout: WeightLayout, batch: int) -> Quantised:
+def prepared_weights(layout: WeightLayout, batch: int) -> Quantised:
     depth = layout.k_blocks * BLOCK_K
     strides = Linear(2 * depth * layout.n * (batch > 1)), 2 * depth, Linear(2)
     return Quantised(Address(1), layout.dtype, Linear(layout.n), depth, *strides, layout=layout)
@@ -59,13 +87,15 @@ def call_size(workload: Workload) -> Linear:
     return Linear(0, 1) if workload.span else Linear(workload.max_size)
 
 
-def _row_major(workload: Workload, tensor: int, columns: int) -> Output:
+def row_major(workload: Workload, tensor: int, columns: int) -> Output:
     row = columns * (item := dtypes.item_bytes(workload.result_dtype))
     strides = call_size(workload) * (row * (workload.extents[0] > 1)), row, item
     return Output(Address(tensor), workload.result_dtype, columns, *strides, strided=bool(workload.strided))
 
 
-def _step_operands(workload: Workload, layout: _Layout, apart: Mapping[Reach, int]) -> Iterator[StepOperand]:
+def _step_operands(
+    workload: Workload, layout: OutputLayout, apart: Mapping[Reach, int]
+) -> Iterator[StepOperand]:
     """`apart` has the reaches whose operands differ from batch to batch."""
     listed, halves, places = workload.joined().step_arguments, 1 + workload.gated, workload.input_places
     arguments = zip(places[len(places) - len(listed) :], listed, strict=True)
@@ -76,8 +106,7 @@ def _step_operands(workload: Workload, layout: _Layout, apart: Mapping[Reach, in
             for tensors, (argument, reach) in own:
                 tensor = tensors[0]
                 if len(tensors) > 1:
-                    assert isinstance(workload, Matmul)
-                    parts = () if workload.gated else workload.parts
+                    parts = () if workload.gated else tuple(workload.inputs[at].shape[0] for at in tensors)
                     yield StepOperand(Address(tensors[first // columns]), argument.dtype, reach, parts=parts)
                     continue
                 view = layout(tensor, halves * columns) if reach == "element" else None
@@ -93,8 +122,8 @@ def _step_operands(workload: Workload, layout: _Layout, apart: Mapping[Reach, in
         halves = 1 if step in GATES else halves
 
 
-def _gemm(
-    workload: Workload, batch: int, a: Operand, b: Matrix, layout: _Layout, apart: Mapping[Reach, int]
+def gemm_with_steps(
+    workload: Workload, batch: int, a: Operand, b: Matrix, layout: OutputLayout, apart: Mapping[Reach, int]
 ) -> Gemm:
     columns = workload.extents[2] // (1 + workload.gated)
     if workload.gated:
@@ -103,7 +132,7 @@ def _gemm(
     return Gemm(workload, batch, a, b, output, tuple(_step_operands(workload, layout, apart)))
 
 
-def _with_scales(gemm: Gemm, workload: Matmul | GroupedMatmul) -> Gemm:
+def with_block_or_row_scales(gemm: Gemm, workload: Quantisable) -> Gemm:
     if workload.quantises_rows:
         names = [each.name for each in workload.inputs]
         fixed = Address(names.index("input_scale")) if workload.fixed_scale else None
@@ -111,116 +140,13 @@ def _with_scales(gemm: Gemm, workload: Matmul | GroupedMatmul) -> Gemm:
     if not workload.block_scale:
         return gemm
     blocks, given = scale_blocks(gemm.k), not workload.quantise_from
-    of_b = dense_matrix(2 + given, "float32", Linear(scale_blocks(workload.n)), blocks, gemm.batches(gemm.b))
+    of_b = dense_matrix(
+        2 + given, "float32", Linear(scale_blocks(workload.extents[2])), blocks, gemm.batches(gemm.b)
+    )
     of_b = replace(of_b, rows=gemm.b.rows, gate_rows=gemm.b.gate_rows, repeat=SCALE_BLOCK)
     of_a = dense_matrix(2, "float32", gemm.a.rows, blocks) if given else None
     return replace(gemm, scales=BlockScales(of_a, of_b))
 
 
-@_lower.register
-def _matmul(workload: Matmul) -> Gemm:
-    batch, _, n, k = workload.extents
-    a = dense_matrix(
-        0, workload.quantise_from or workload.dtype, call_size(workload), k, batch, workload.a_layout == "mk"
-    )
-    a = replace(a, strided="a" in workload.strided)
-    b = dense_matrix(1, workload.dtype, Linear(n), k, batch, workload.b_layout == "nk")
-    b = replace(_quantised(workload.weights, batch) if workload.weights else b, parts=workload.parts)
-    return replace(
-        _with_scales(_gemm(workload, batch, a, b, partial(_row_major, workload), {}), workload),
-        bit_op=workload.bit_op if workload.dtype == "int1" else None,
-        batch_invariant=workload.batch_invariant,
-    )
-
-
-@_lower.register
-def _grouped(workload: GroupedMatmul) -> Gemm:
-    def layout(tensor: int, columns: int) -> Output:
-        return replace(_row_major(workload, tensor, columns), ragged=True)
-
-    rows, n, k = call_size(workload) * workload.rows_per_size, workload.n, workload.k
-    a = dense_matrix(0, workload.quantise_from or workload.dtype, rows, k)
-    b = dense_matrix(1, workload.dtype, Linear(n), k, workload.groups)
-    b = _quantised(workload.weights, workload.groups) if workload.weights else b
-    groups = Groups(workload.groups, Address([each.name for each in workload.inputs].index("offsets")))
-    return _with_scales(replace(_gemm(workload, 1, a, b, layout, {}), groups=groups), workload)
-
-
-@_lower.register
-def _first_product(layer: Moe) -> Gemm:
-    return lower(expert_product(layer, 0, by_pair=False))
-
-
-@_lower.register
-def _expert_product(product: ExpertProduct) -> Gemm:
-    return placed_in_layer(_grouped(product), product)
-
-
-@_lower.register
-def _last_layer(workload: MatmulChain) -> Gemm:
-    """With the first layer's input as `a`."""
-    n, k = workload.layers[-1]
-    a = dense_matrix(0, workload.dtype, Linear(workload.m), workload.k)
-    b = dense_matrix(len(workload.widths), workload.dtype, Linear(n), k)
-    return _gemm(workload, 1, a, b, partial(_row_major, workload), {})
-
-
-def _is_pointwise(conv: Conv2d) -> bool:
-    return (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
-
-
-def _conv_input(conv: Conv2d) -> Operand:
-    item, depth, grouped = dtypes.item_bytes(conv.dtype), conv.in_channels // conv.groups, conv.groups > 1
-    nhwc, plane = conv.layout == "nhwc", conv.height * conv.width
-    pixel = conv.in_channels * item if nhwc else item
-    channel = item if nhwc else plane * item
-    group = Linear(depth * channel * grouped)
-    if nhwc and _is_pointwise(conv):
-        return Matrix(Address(0), conv.dtype, call_size(conv) * plane, depth, group, pixel, Linear(item))
-    y, x = (
-        Window(
-            size, step, conv.out_size[i], conv.kernel[i], conv.stride[i], conv.padding[i], conv.dilation[i]
-        )
-        for i, (size, step) in enumerate(((conv.height, conv.width * pixel), (conv.width, pixel)))
-    )
-    strides = group, plane * conv.in_channels * item, Linear(channel)
-    return Image(Address(0), conv.dtype, conv.max_size, y, x, depth, *strides, dynamic=bool(conv.span))
-
-
-def _conv_output(conv: Conv2d, tensor: int, columns: int) -> Output:
-    item, grouped = dtypes.item_bytes(conv.result_dtype), conv.groups > 1
-    start, channels = (Address(tensor), conv.result_dtype, columns), columns * conv.groups
-    if conv.layout == "nhwc":
-        return Output(*start, Linear(columns * item * grouped), channels * item, item)
-    pixels = conv.out_size[0] * conv.out_size[1]
-    plane = pixels * item
-    image = channels * plane * (conv.max_size > 1)
-    return Output(*start, Linear(columns * plane * grouped), item, plane, pixels, image)
-
-
-def _by_plane(conv: Conv2d) -> Gemm | None:
-    """A 1x1 filter on planes is a matmul for each image."""
-    if conv.layout != "nchw" or conv.groups > 1 or conv.span or not _is_pointwise(conv):
-        return None
-    pixels, images, k = conv.height * conv.width, conv.max_size, conv.in_channels
-
-    def layout(tensor: int, columns: int) -> Output:
-        planes = _conv_output(conv, tensor, columns)
-        return replace(planes, batch_stride=Linear(planes.plane_stride), plane_stride=0)
-
-    a = dense_matrix(0, conv.dtype, Linear(pixels), k, images, k_major=False)
-    b = dense_matrix(1, conv.dtype, Linear(conv.out_channels), k)
-    return _gemm(conv, images, a, b, layout, {"row": pixels})
-
-
-@_lower.register
-def _conv(conv: Conv2d) -> Gemm:
-    """A row for each output pixel, and a batch for each group."""
-    groups, _, n, k = conv.extents
-    a = _conv_input(conv)
-    item = a.item_bytes
-    tap_stride, k_stride = (a.depth * item, item) if conv.layout == "nhwc" else (item, a.taps * item)
-    strides = Linear(n * k * item * (groups > 1)), k * item, Linear(k_stride)
-    b = Matrix(Address(1), conv.dtype, Linear(n), a.depth, *strides, a.taps, tap_stride * (a.taps > 1))
-    gemm = _gemm(conv, groups, a, b, partial(_conv_output, conv), {"column": n} if groups > 1 else {})
-    return replace(gemm, by_plane=_by_plane(conv))
+def scale_features(gemm: Gemm) -> dict[str, float]:
+    return {"block_scaled": 3.0} if gemm.scales else {}

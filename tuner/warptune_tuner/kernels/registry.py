@@ -8,7 +8,7 @@ from warptune_schemas import dtypes
 from warptune_schemas.device import Device
 from warptune_schemas.errors import HostFaultError, UnsupportedWorkloadError
 from warptune_schemas.trial import Trial
-from warptune_schemas.workload import MatmulChain, Workload
+from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cpu.template import TEMPLATES as CPU_TEMPLATES
 from warptune_tuner.kernels.cuda.arch import unsupported_types
@@ -63,8 +63,7 @@ def _check_memory(workload: Workload, device: Device) -> None:
     needed, purpose = workload.tensor_bytes, "its tensors"
     if needed <= device.memory_bytes and not device.is_gpu:
         # The reference keeps float64 copies of the operands, and several of the output.
-        batch, m, n, _ = workload.extents
-        widest = max(workload.widths) if isinstance(workload, MatmulChain) else n
+        batch, m, _, _ = workload.extents
         operand_values = (
             sum(each.bytes_at(workload.max_size) for each in workload.joined().dequantised().inputs[:2])
             * 8
@@ -73,7 +72,7 @@ def _check_memory(workload: Workload, device: Device) -> None:
         # It widens one expert at a time, though all are drawn in float32.
         operand_values //= 3 if workload.routed else 1
         needed, purpose = (
-            8 * needed + 24 * operand_values + 96 * batch * m * widest,
+            8 * needed + 24 * operand_values + 96 * batch * m * workload.widest,
             "its tensors and their check",
         )
     if needed > device.memory_bytes:

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from warptune_schemas.trial import Check
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.template import Built
 
 
@@ -39,7 +38,7 @@ class Contest:
 
 def passed_checks(workload: Workload) -> tuple[str, ...]:
     """What the full check consists of."""
-    invariance = ["batch_invariant"] * lower(workload).batch_invariant
+    invariance = ["batch_invariant"] * workload.is_batch_invariant
     return "reference", "guard_bands", "small_integers", "repeatable", *invariance
 
 

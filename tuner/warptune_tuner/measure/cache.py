@@ -21,7 +21,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.errors import HostFaultError
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Workload
-from warptune_tuner import devices, kernels
+from warptune_tuner import devices, kernels, ops
 from warptune_tuner.kernels import plugins
 from warptune_tuner.kernels.template import Built
 
@@ -35,8 +35,8 @@ _IN_USE_SECONDS = 600
 
 @functools.cache
 def sources_digest() -> str:
-    """Of the built-in templates and every plug-in's package, headers included."""
-    roots = [Path(kernels.__file__).parent]
+    """Of the built-in templates, the ops and every plug-in's package, headers included."""
+    roots = [Path(kernels.__file__).parent, Path(ops.__file__).parent]
     for entry in plugins.entry_points():
         spec = importlib.util.find_spec(entry.module.partition(".")[0])
         if spec:

@@ -14,7 +14,6 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Candidate, Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.buckets import grid
-from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.space import Identity, identity, space_for
 from warptune_tuner.kernels.template import Rejected, favour
 from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
@@ -156,7 +155,7 @@ def contenders(
     """
     failed = {identity(each.point.schedule) for observed in seen.values() for each in observed if each.failed}
     pool = [each for each in _pool(seen) if identity(each.schedule) not in failed]
-    measured, per_size = {identity(each.schedule) for each in pool}, lower(workload).a.rows.per_m
+    measured, per_size = {identity(each.schedule) for each in pool}, workload.rows_per_size
     grids = {part: list(grid(part.span.min, part.span.max, per_size)) for part in seen if part.span}
     refits = {size: bucket in thorough for bucket, sizes in grids.items() for size in sizes}
     starts = [sizes[0] for bucket, sizes in grids.items() if prior.model and bucket in thorough and sizes[1:]]

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_schemas import dtypes
-from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain, Workload
-from warptune_tuner.kernels.lowering import lower
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.lowering import lowering_of
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.steps import STEPS
 from warptune_tuner.kernels.template import Plan, Rejected
@@ -55,7 +54,8 @@ def traits(workload: Workload) -> dict[str, float]:
     """Features of the workload alone, each scaled so that a difference of 1 matters about equally."""
     batch, m, n, k = workload.extents
     bits = dtypes.BITS[workload.dtype]
-    line = workload.in_channels // workload.groups if isinstance(workload, Conv2d) else k
+    lowering = lowering_of(workload)
+    line = lowering.line_values(workload) if lowering.line_values else k
     # Once its rows are quantised, a product is one of codes with a `row_scale`, and should learn from those.
     steps = ("row_scale",) * workload.quantises_rows + workload.steps
     found = {
@@ -73,33 +73,12 @@ def traits(workload: Workload) -> dict[str, float]:
         "ragged_n": 2.0 * bool(n % 8),
         "log_epilogue": math.log2(1 + sum(STEPS[step].cost for step in steps)) / 3,
     }
-    if isinstance(workload, Matmul):
-        found |= {"a_km": 2.0 * (workload.a_layout == "km"), "b_kn": 2.0 * (workload.b_layout == "kn")}
-    gemm = lower(workload)
-    if gemm.groups:
-        found |= {"groups": 4.0, "moe": 8.0 * isinstance(workload, Moe)}
-        found |= {"log_batch": math.log2(gemm.usual_batch), "log_m": math.log2(gemm.usual_m)}
-    if gemm.scales:
-        found |= {"block_scaled": 3.0}
+    found |= lowering.features(workload)
     if weights := workload.weights:
         found |= {
             "quantised": 6.0,
             "weight_bits": weights.format.bits / 2,
             "log_slots": math.log2(weights.slots) / 3,
-        }
-    if isinstance(workload, Conv2d):
-        found |= {
-            "conv": 3.0,
-            "log_taps": math.log2(math.prod(workload.kernel)) / 2,
-            "log_stride": math.log2(max(workload.stride)),
-            "log_width": math.log2(workload.out_size[1]) / 2,
-            "nchw": 3.0 * (workload.layout == "nchw"),
-        }
-    if isinstance(workload, MatmulChain):
-        found |= {
-            "chain": 8.0,
-            "log_widest": math.log2(max(workload.widths)),
-            "layers": len(workload.widths) / 2,
         }
     return {sys.intern(f"workload.{name}"): value for name, value in found.items()}
 

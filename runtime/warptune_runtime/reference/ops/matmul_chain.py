@@ -13,7 +13,9 @@ from warptune_schemas import dtypes
 from warptune_schemas.workload import MatmulChain
 
 
-def _case(workload: MatmulChain, m: int, rng: np.random.Generator, small: bool, _: dict[str, Array]) -> Case:
+def _case(
+    workload: MatmulChain, m: int, rng: np.random.Generator, small: bool, routes: dict[str, Array]
+) -> Case:
     # A chain's sums feed further sums, so each has few terms.
     draw = Draw(workload, m, rng, small, terms=4)
     first, *rest = workload.inputs

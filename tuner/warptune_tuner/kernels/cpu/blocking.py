@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from warptune_schemas.device import Device
-from warptune_schemas.experts import Moe
-from warptune_schemas.workload import MatmulChain, Workload
-from warptune_tuner.kernels.lowering import lower
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.lowering import is_one_product, lower, lowering_of
 from warptune_tuner.kernels.views import ceil_div, round_up
 
 LINE_WORDS = 16
@@ -15,10 +14,10 @@ LINE_WORDS = 16
 
 def layers(workload: Workload) -> tuple[tuple[int, int], ...]:
     """(n, k) of each product. int1 is multiplied a word at a time, so its k counts words."""
-    if isinstance(workload, MatmulChain):
-        return workload.layers
-    gemms = map(lower, workload.products() if isinstance(workload, Moe) else [workload])
-    return tuple((gemm.n, gemm.b.depth if gemm.bit_op else gemm.k) for gemm in gemms)
+    if several := lowering_of(workload).layers:
+        return several.shapes(workload)
+    gemm = lower(workload)
+    return ((gemm.n, gemm.b.depth if gemm.bit_op else gemm.k),)
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,17 @@ class Blocking:
 
     @property
     def scratch_words(self) -> dict[str, int]:
-        """A thread's copy of the strides, then its panels. A chain alternates between two more."""
-        between = self.tile_m * max((n for n, _ in layers(self.workload)[:-1]), default=0)
+        """A thread's copy of the strides, then its panels."""
         sizes = {
             "strides": 4 * (len(self.workload.inputs) + 1) * bool(self.workload.strided),
             "a": self.tile_m * self.a_stride,
             "b": self.tile_k * self.tile_n,
             "sums": self.tile_m * self.tile_n,
         }
-        if isinstance(layer := self.workload, Moe):
-            widths = {"order": 2 * layer.top_k, "hidden": layer.intermediate, "totals": layer.hidden}
-            sizes |= {name: self.tile_m * width for name, width in widths.items()}
-        else:
-            sizes |= {"even": between, "odd": between}
+        if several := lowering_of(self.workload).layers:
+            sizes |= {
+                name: self.tile_m * words for name, words in several.scratch_words(self.workload).items()
+            }
         sizes["row_scales"] = self.tile_m * self.workload.quantises_rows
         return {name: round_up(words, LINE_WORDS) for name, words in sizes.items()}
 
@@ -71,16 +68,12 @@ class Blocking:
     @property
     def blocks_n(self) -> int:
         """A thread that feeds one product to the next needs whole rows, so it shares no columns out."""
-        return (
-            1
-            if isinstance(self.workload, MatmulChain | Moe)
-            else ceil_div(lower(self.workload).n, self.tile_n)
-        )
+        return ceil_div(lower(self.workload).n, self.tile_n) if is_one_product(self.workload) else 1
 
     @property
     def blocks(self) -> int:
         batch, m, _, _ = self.workload.extents
-        if isinstance(self.workload, Moe):
+        if not is_one_product(self.workload):
             return ceil_div(self.workload.max_size, self.tile_m)
         if groups := lower(self.workload).groups:
             return groups.usual_tiles(m, self.tile_m) * self.blocks_n

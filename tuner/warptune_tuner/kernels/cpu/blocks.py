@@ -7,7 +7,6 @@ import tvm
 from tvm import tirx
 
 from warptune_schemas import dtypes
-from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.cpu import operands
 from warptune_tuner.kernels.cpu.blocking import Blocking, layers
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index
@@ -42,7 +41,7 @@ class Blocks:
         self.plan, self.body = plan, Body()
         *pointers, scratch, size, _ = params
         self.gemm = lower(workload)
-        self.m = index(size if isinstance(workload, Moe) else self.gemm.a.rows.at(size))
+        self.size, self.m = index(size), index(self.gemm.a.rows.at(size))
         # A slice reaches further than its shape says, and no length is ever checked.
         buffers = [
             self.body.view(pointer, each.name, memory_dtype(each.dtype), size)

@@ -72,9 +72,7 @@ def floor_us(workload: Workload, device: Device) -> float:
     headroom = 1 if kin else 2
     macs_per_us = max(card.macs_per_cycle * card.clock_mhz for card in cards) * device.cores
     math_us = workload.flops / 2 / (macs_per_us * 16 / dtypes.BITS[workload.dtype])
-    # A strided convolution need not read all of its input.
-    moved = workload.output.bytes_at(workload.max_size) if workload.op == "conv2d" else workload.moved_bytes
-    memory_us = moved / (max(card.dram_gb_per_s for card in cards) * 1e3)
+    memory_us = workload.least_moved_bytes / (max(card.dram_gb_per_s for card in cards) * 1e3)
     return max(math_us / _MATH_MARGIN, memory_us / _MEMORY_MARGIN) / headroom
 
 

@@ -16,7 +16,6 @@ from warptune_tuner.kernels.cuda.codegen import PREAMBLE, device_source, kernel_
 from warptune_tuner.kernels.cuda.program import GpuPlan, Program
 from warptune_tuner.kernels.cuda.table import Module, launch_table, program_table
 from warptune_tuner.kernels.launching import footprint_source
-from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.template import MODULE_FILE, Built, Plan
 
 _LAUNCHER = Path(__file__).parent / "launcher"
@@ -45,7 +44,7 @@ def _declarations() -> str:
 
 def _flags(workload: Workload) -> list[str]:
     """Schedules could differ in which multiplies and adds the compiler fuses."""
-    return ["--fmad=false"] * lower(workload).batch_invariant
+    return ["--fmad=false"] * workload.is_batch_invariant
 
 
 def _renamed(module: Module, suffix: str) -> Module:

@@ -1,4 +1,4 @@
-"""Workloads as the reference in `support.cu` takes them."""
+"""Products as the reference in `support.cu` takes them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from warptune_runtime.reference.results import TENSOR_CORES
 from warptune_schemas import dtypes
 from warptune_schemas.quantisable import scale_blocks
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
+from warptune_schemas.workload import Workload
 from warptune_tuner.measure.cuda.gpu import THREADS, Gpu, Memory
 
 TYPES = (
@@ -46,39 +46,8 @@ class Task(ctypes.Structure):
     )
 
 
-def _matmul_task(workload: Matmul) -> Task:
-    (_, m, n, k), dtype, columns = workload.extents, workload.dtype, workload.output.shape[-1]
-    pitch = -(-k * dtypes.BITS[dtype] // 32) * 32 // dtypes.BITS[dtype] if dtypes.is_subbyte(dtype) else k
-    a_row, a_k = (pitch, 1) if workload.a_layout == "mk" else (1, m)
-    b_row, b_k = (pitch, 1) if workload.b_layout == "nk" else (1, n)
-    task = Task(m=m, n=columns, channels=k, is_xor=dtype == "int1" and workload.bit_op == "xor")
-    task.size = task.outputs = task.taps = task.stride = task.dilation = (1, 1)
-    task.a_strides, task.b_strides = (m * pitch, a_row, 0, 0, a_k), (n * pitch, b_row, 0, b_k)
-    task.wide_strides, task.out_strides = ((m * width, width, 0, 1) for width in (n, columns))
-    return task
-
-
-def _conv_task(conv: Conv2d) -> Task:
-    groups, m, n, k = conv.extents
-    channels, plane, pixels = conv.in_channels // groups, conv.height * conv.width, m // conv.max_size
-    widths = n, n // (1 + conv.gated)
-    task = Task(m=m, n=widths[1], channels=channels, columns_per_group=n, size=(conv.height, conv.width))
-    task.outputs, task.taps, task.stride = conv.out_size, conv.kernel, conv.stride
-    task.padding, task.dilation = conv.padding, conv.dilation
-    image = plane * conv.in_channels
-    if conv.layout == "nhwc":
-        task.a_strides = channels, image, conv.width * conv.in_channels, conv.in_channels, 1
-        task.b_strides = n * k, k, channels, 1
-        task.wide_strides, task.out_strides = ((w, pixels * groups * w, groups * w, 1) for w in widths)
-    else:
-        task.a_strides = channels * plane, image, conv.width, 1, plane
-        task.b_strides = n * k, k, 1, k // channels
-        task.wide_strides, task.out_strides = ((w * pixels, pixels * groups * w, 1, pixels) for w in widths)
-    return task
-
-
-def product_task(workload: Matmul | Conv2d, inputs: Sequence[int], exact: bool) -> Task:
-    task = _matmul_task(workload) if isinstance(workload, Matmul) else _conv_task(workload)
+def with_operands(task: Task, workload: Workload, inputs: Sequence[int], exact: bool) -> Task:
+    """Complete a task that has only its geometry, with the addresses, the types and the steps."""
     if unknown := set(workload.steps) - set(STEPS):
         raise ValueError(f"the reference has no epilogue step {min(unknown)!r}")
     task.sums = 1 + workload.gated
@@ -87,8 +56,6 @@ def product_task(workload: Matmul | Conv2d, inputs: Sequence[int], exact: bool) 
     task.a_scales, task.b_scales = named.get("a_scales", 0), named.get("b_scales", 0)
     task.operands = tuple(named[argument.name] for argument, _ in workload.step_arguments)
     task.a_type = task.b_type = type_code(workload.dtype)
-    if isinstance(workload, Matmul) and workload.quantise_from:
-        task.a_type = type_code(workload.quantise_from)
     task.out_type = type_code(workload.result_dtype)
     task.bias_type = type_code(workload.dtype if dtypes.BITS[workload.dtype] == 16 else "float32")
     task.step_count, task.steps = len(workload.steps), tuple(map(STEPS.index, workload.steps))
@@ -96,21 +63,6 @@ def product_task(workload: Matmul | Conv2d, inputs: Sequence[int], exact: bool) 
         task.sum_error = TENSOR_CORES.sum_error(workload.dtype, workload.extents[3])
     task.activation_error = TENSOR_CORES.activation
     return task
-
-
-def chain_tasks(chain: MatmulChain, inputs: Sequence[int], exact: bool) -> list[Task]:
-    tasks, depth = [], len(chain.layers)
-    for index in range(depth):
-        scales = inputs[1 + depth + index :][:1]
-        whole = exact and (index == 0 or chain.activation in ("none", "relu"))
-        task = product_task(chain.layer(index), [inputs[0], inputs[1 + index], *scales], whole)
-        if index:
-            task.a_type, task.a_strides = type_code("expected"), (0, task.channels, 0, 0, 1)
-            task.a_banded = True
-        if index + 1 < depth:
-            task.is_hidden, task.out_type = True, type_code(chain.dtype)
-        tasks.append(task)
-    return tasks
 
 
 def through_fp8(gpu: Gpu, task: Task, rows: int) -> Memory:

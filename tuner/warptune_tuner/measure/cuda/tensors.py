@@ -3,19 +3,17 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from warptune_runtime.reference.draws import POSITIVE, needs_small_rows
+from warptune_runtime.reference.draws import POSITIVE
 from warptune_runtime.reference.inputs import draw_routing
 from warptune_runtime.reference.routing import Routing
-from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError
-from warptune_schemas.experts import Moe
-from warptune_schemas.quantisable import LARGEST_CODE
-from warptune_schemas.workload import MatmulChain, Workload
+from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.views import round_up
+from warptune_tuner.measure.cuda.draws import Draw
+from warptune_tuner.measure.cuda.expectation import device_reference_of
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.oracle import Oracle
 from warptune_tuner.measure.cuda.tasks import type_code
@@ -30,95 +28,6 @@ It is prime, so a row that is read or written a whole number of tiles from its p
 """
 _GUARD_BYTES = 2**16
 _MOST_SETS = 4096
-
-
-@dataclass(frozen=True)
-class _Draw:
-    dtype: str
-    mean: float = 0.0
-    spread: float = 1.0
-    density: float = 0.0
-    row_values: int = 1
-
-
-def _size_of(dtype: str) -> float:
-    """The root mean square of a random value."""
-    low, high = dtypes.INTEGER_RANGE.get(dtype, (-math.sqrt(3), math.sqrt(3)))
-    return math.sqrt((low * low + low * high + high * high) / 3)
-
-
-def _weights(dtype: str, k: int) -> tuple[_Draw, float]:
-    """Weights that keep a product near 1 if the dtype allows it, and the product's usual size."""
-    if dtypes.BITS[dtype] >= 16:
-        return _Draw(dtype, spread=k**-0.5), 1.0
-    unsigned = dtypes.INTEGER_RANGE.get(dtype, (-1, 1))[0] == 0
-    return _Draw(dtype, row_values=k), _size_of(dtype) ** 2 * (k if unsigned else math.sqrt(k))
-
-
-def _first_dtype(workload: Workload) -> str:
-    return getattr(workload, "quantise_from", None) or workload.dtype
-
-
-def _random(workload: Workload) -> list[_Draw]:
-    """Scales bring sums into the range where neither an activation nor a narrow output saturates."""
-    dtype, k = workload.dtype, workload.extents[3]
-    if isinstance(workload, MatmulChain):
-        layers = [_weights(dtype, depth) for _, depth in workload.layers]
-        factors = [_size_of(dtype) / size for _, size in layers[:-1]] * dtypes.is_integer(dtype)
-        scales = [_Draw("float32", factor, factor / 4) for factor in factors]
-        return [_Draw(dtype, row_values=k), *(draw for draw, _ in layers), *scales]
-    weights, size = _weights(dtype, k)
-    spread = 1.0
-    if workload.quantises_rows:
-        size /= _size_of(dtype)
-    if needs_small_rows(workload):
-        spread, size = 1 / size, 1.0
-    draws, wanted = (
-        [_Draw(_first_dtype(workload), spread=spread, row_values=k), weights],
-        {"int8": 40.0, "int32": 1000.0}.get(workload.result_dtype, 1.0),
-    )
-    for argument in workload.inputs[2:]:
-        if "scale" not in argument.name:
-            draws.append(_Draw(argument.dtype, spread=min(size, wanted)))
-        elif argument.name == "input_scale":
-            # Some values saturate.
-            typical = 2.5 * spread / LARGEST_CODE[dtype]
-            draws.append(_Draw("float32", typical, typical / 8))
-        elif argument.name.startswith("residual"):
-            draws.append(_Draw("float32", 1.0, 0.25))
-        else:
-            draws.append(_Draw("float32", wanted / size, wanted / size / 4))
-            size = wanted
-    return draws
-
-
-def _small_integers(workload: Workload, terms: int = 1024) -> list[_Draw]:
-    """Ones and minus ones, sparse enough that every sum is exact in every accumulator."""
-    dtype, k = workload.dtype, workload.extents[3]
-    draws = [_Draw(_first_dtype(workload), density=min(0.75, terms / k), row_values=k)]
-    if isinstance(workload, MatmulChain):
-        draws += [
-            _Draw(dtype, density=min(0.75, 4 / depth), row_values=depth) for _, depth in workload.layers
-        ]
-    else:
-        draws.append(_Draw(dtype, density=0.75, row_values=k))
-    return draws + [_Draw(argument.dtype, density=1.0) for argument in workload.inputs[len(draws) :]]
-
-
-def _draws(workload: Workload, small_integers: bool) -> dict[int, _Draw]:
-    """By the inputs' places."""
-    if not isinstance(workload, Moe):
-        joined = (_small_integers if small_integers else _random)(workload.joined())
-        return {at: draw for draw, places in zip(joined, workload.input_places, strict=True) for at in places}
-    draws: dict[int, _Draw] = {}
-    for number, product in enumerate(workload.products()):
-        # A layer's sums feed further sums, so each has few terms.
-        own, places = (
-            _small_integers(product, 16) if small_integers else _random(product),
-            workload.places(number),
-        )
-        draws |= {places[each.name]: own[at] for at, each in enumerate(product.inputs) if each.name in places}
-    return draws
 
 
 def repeats(argument: Argument, m: int, period: int, shift: int = 0, item: int = 1) -> Any:
@@ -143,7 +52,8 @@ def draw_inputs(
     only_dynamic: bool = False,
     routing: Routing = "uniform",
 ) -> None:
-    draws, routes = _draws(workload, small_integers), draw_routing(workload, m, routing, small_integers)
+    draws = device_reference_of(workload).draws(workload, small_integers)
+    routes = draw_routing(workload, m, routing, small_integers)
     for at, (argument, address) in enumerate(zip(workload.inputs, addresses, strict=False)):
         if argument.name in routes:
             gpu.write(address, routes[argument.name].tobytes())
@@ -154,7 +64,7 @@ def draw_inputs(
             part = 0 if workload.routed else at - 1
             draw_prepared(gpu, layout, address, small_integers, math.prod(argument.shape[:-3]), part)
             continue
-        draw = _Draw(argument.dtype, 0.5, 0.1) if argument.name.startswith(POSITIVE) else draws[at]
+        draw = Draw(argument.dtype, 0.5, 0.1) if argument.name.startswith(POSITIVE) else draws[at]
         items = math.prod(argument.shape_at(m))
         how = type_code(draw.dtype), draw.row_values, draw.mean, draw.spread, draw.density, at + 1
         gpu.launch("draw", gpu.blocks_for(items), address, items, *how, repeats(argument, m, period, shift))

@@ -32,7 +32,7 @@ class Prefetch:
 def can_prefetch(problem: Problem) -> bool:
     plain = isinstance(problem.a, Matrix) and not isinstance(problem.b, Quantised)
     suits = dtypes.BITS[problem.dtype] == 16 or problem.quantise_rows is not None
-    return plain and suits and problem.batch == 1 and not problem.groups
+    return problem.may_prefetch and plain and suits and problem.batch == 1 and not problem.groups
 
 
 def can_prefetch_rows(problem: Problem) -> bool:

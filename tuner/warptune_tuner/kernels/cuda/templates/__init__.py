@@ -1,11 +1,11 @@
 """The built-in GPU templates."""
 
-from warptune_tuner.kernels.cuda.templates.chain import ChainTemplate
 from warptune_tuner.kernels.cuda.templates.mma import MmaTemplate
-from warptune_tuner.kernels.cuda.templates.moe import MoeTemplate
-from warptune_tuner.kernels.cuda.templates.stencil import StencilTemplate
 from warptune_tuner.kernels.cuda.templates.wgmma import WgmmaTemplate
 from warptune_tuner.kernels.template import Template
+from warptune_tuner.ops.conv2d.stencil import StencilTemplate
+from warptune_tuner.ops.matmul_chain.template import ChainTemplate
+from warptune_tuner.ops.moe.template import MoeTemplate
 
 TEMPLATES: tuple[Template, ...] = (
     WgmmaTemplate(),

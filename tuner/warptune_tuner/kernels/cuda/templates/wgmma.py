@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
-from warptune_schemas.experts import Moe
 from warptune_schemas.trial import Schedule
-from warptune_schemas.workload import Matmul, MatmulChain, Workload
+from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import (
     rates,
     register_limit,
@@ -68,6 +67,7 @@ from warptune_tuner.kernels.cuda.templates.weight_seeds import (
     wgmma_weight_seeds,
 )
 from warptune_tuner.kernels.cuda.templates.wgmma_seeds import wgmma_refits, wgmma_seeds
+from warptune_tuner.kernels.lowering import is_one_product
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import Image, ceil_div, round_up
 
@@ -295,7 +295,7 @@ class WgmmaTemplate:
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if device.capability != 90:
             return Rejected(f"wgmma needs sm_90, not {device.arch}")
-        if isinstance(workload, MatmulChain | Moe):
+        if not is_one_product(workload):
             return Rejected(f"{workload.op} has templates of its own")
         problem, widened = problem_of(workload), is_widened(workload.dtype)
         if problem.bit_op == "xor" and problem.sums_per_output > 1:
@@ -325,7 +325,7 @@ class WgmmaTemplate:
             knobs |= {"split_k": (1,), "tile_k_bytes": (128, 256, 512)}
         if workload.weights:
             knobs |= WGMMA_WEIGHT_KNOBS
-        if isinstance(workload, Matmul) and can_prefetch(problem):
+        if can_prefetch(problem):
             knobs["prefetch_mb"] = prefetch_sizes(problem, device)
         if can_prefetch_rows(problem):
             knobs["prefetch_rows"] = (True, False)

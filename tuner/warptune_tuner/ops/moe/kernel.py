@@ -13,9 +13,9 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch, Program
 from warptune_tuner.kernels.cuda.scheduler.grouped import before_lane
-from warptune_tuner.kernels.experts import layer_memory
 from warptune_tuner.kernels.lowering import call_size
 from warptune_tuner.kernels.views import ceil_div, round_up
+from warptune_tuner.ops.moe.lowering import layer_memory
 
 _IDS_AT_ONCE = 8
 _SORT_THREADS = 1024

@@ -12,9 +12,9 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.load.neighbourhood import Element, Neighbourhood, Offset
 from warptune_tuner.kernels.cuda.program import Program
-from warptune_tuner.kernels.cuda.templates.stencil_layout import StencilLayout
 from warptune_tuner.kernels.steps import apply_steps, operand_reaches
 from warptune_tuner.kernels.views import Address
+from warptune_tuner.ops.conv2d.stencil_layout import StencilLayout
 
 
 class _Stencil:

@@ -20,10 +20,10 @@ from warptune_tuner.kernels.cuda.epilogue.layout import STORES, plan_store
 from warptune_tuner.kernels.cuda.problem import problem_of
 from warptune_tuner.kernels.cuda.program import Geometry, Program
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
-from warptune_tuner.kernels.cuda.templates.chain_layout import ChainLayout, Layer
 from warptune_tuner.kernels.lowering import dense_matrix
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import Linear, ceil_div, round_up
+from warptune_tuner.ops.matmul_chain.layout import ChainLayout, Layer
 
 MAX_K = 512
 _MOST_UNROLLED_LOADS = 200
@@ -35,7 +35,7 @@ class ChainPlan(ChainLayout):
         return self.cost.features() | {"warp_blocks": self.blocks, "streamed_layers": streamed}
 
     def program(self) -> Program:
-        from warptune_tuner.kernels.cuda.templates.chain_kernel import chain_program
+        from warptune_tuner.ops.matmul_chain.kernel import chain_program
 
         return chain_program(self)
 

@@ -1,4 +1,4 @@
-"""Grouped products and expert layers on the CPU."""
+"""A `moe` on the CPU."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,24 +10,10 @@ from warptune_tuner.kernels.cpu import operands
 from warptune_tuner.kernels.cpu.blocks import Blocks, Sink, ceil_div, span
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index
 from warptune_tuner.kernels.cpu.numbers import decode, encode
-from warptune_tuner.kernels.cpu.operands import Loader, Put, Span, div, mod
+from warptune_tuner.kernels.cpu.operands import Loader, Put, Span, div
+from warptune_tuner.kernels.cpu.program import row_blocks
 from warptune_tuner.kernels.lowering import dense_matrix, lower
 from warptune_tuner.kernels.views import Linear
-
-
-def visit_groups(kernel: Blocks, thread: Expr) -> None:
-    """Threads take the blocks of all groups in turn. An offset that falls or passes m is clamped."""
-    plan, body, groups = kernel.plan, kernel.body, kernel.gemm.groups
-    assert groups
-    ended, passed = (body.variable(name, index(0)) for name in ("ended", "passed"))
-    with body.loop("group", groups.count) as group:
-        start, offset = body.let(ended[0]), kernel.inputs[groups.routing.tensor][group].astype("int64")
-        body.store(ended, 0, tirx.max(start, tirx.min(offset, kernel.m)))
-        with body.loop("block", ceil_div(ended[0] - start, plan.tile_m) * plan.blocks_n) as block:
-            with body.when(tirx.EQ(mod(passed[0], plan.threads), thread)):
-                rows = span(body, div(block, plan.blocks_n), plan.tile_m, ended[0] - start)
-                kernel.whole_block(group, Span(start + rows.start, rows.count), mod(block, plan.blocks_n))
-            body.store(passed, 0, passed[0] + 1)
 
 
 def _gathered(loader: Loader, source_row: Callable[[Expr], Expr]) -> Loader:
@@ -70,7 +56,7 @@ def _product(
         kernel.multiply(gemm, a, b, listed, columns, product.k, finish)
 
 
-def expert_layer(kernel: Blocks, layer: Moe, tokens: Span) -> None:
+def _layer(kernel: Blocks, layer: Moe, tokens: Span) -> None:
     """One thread takes these tokens through every expert in order, so threads share nothing."""
     plan, body, names = kernel.plan, kernel.body, [each.name for each in layer.inputs]
     ids, weights = (kernel.inputs[names.index(name)] for name in ("expert_ids", "expert_weights"))
@@ -101,3 +87,11 @@ def expert_layer(kernel: Blocks, layer: Moe, tokens: Span) -> None:
                 _product(kernel, layer, number, expert, rows, token, sink)
     with body.loop("i", tokens.count * layer.hidden) as i:
         body.store(kernel.out, tokens.start * layer.hidden + i, kernel.convert(totals[i]))
+
+
+def _visit(kernel: Blocks, layer: Moe, thread: Expr) -> None:
+    with row_blocks(kernel, thread, kernel.size) as (tokens, _):
+        _layer(kernel, layer, tokens)
+
+
+CPU = _visit

@@ -12,8 +12,8 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import rates
 from warptune_tuner.kernels.cuda.cost import LAUNCH_US
 from warptune_tuner.kernels.cuda.program import Program
-from warptune_tuner.kernels.experts import expert_product
 from warptune_tuner.kernels.template import Knobs, Rejected, Template
+from warptune_tuner.ops.moe.lowering import expert_product
 
 _PREFIXES = ("", "down_")
 _SEEDS = 24
@@ -42,7 +42,7 @@ class MoePlan:
         }
 
     def program(self) -> Program:
-        from warptune_tuner.kernels.cuda.templates.moe_kernel import layer_program
+        from warptune_tuner.ops.moe.kernel import layer_program
 
         return layer_program(
             self.layer, self.device, self.by_pair, [each.program() for each in self.products]

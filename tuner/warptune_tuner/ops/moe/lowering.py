@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
-from warptune_schemas.experts import GroupedMatmul, Moe
+from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, RowQuantisation
+from warptune_tuner.kernels.lowering import Layers, Lowering, lower
 from warptune_tuner.kernels.views import Address, Matrix, round_up
+from warptune_tuner.ops.grouped_matmul.lowering import InnerProduct, group_features
 
 
-class ExpertProduct(GroupedMatmul):
+class ExpertProduct(InnerProduct):
     """One of a layer's products. Its `m` counts tokens, as the call does."""
 
     layer: Moe
@@ -20,6 +22,9 @@ class ExpertProduct(GroupedMatmul):
     @property
     def rows_per_size(self) -> int:
         return self.layer.top_k
+
+    def placed(self, gemm: Gemm) -> Gemm:
+        return _placed_in_layer(gemm, self)
 
 
 @lru_cache(maxsize=256)
@@ -53,7 +58,7 @@ def layer_memory(layer: Moe) -> LayerMemory:
     return LayerMemory(*map(Address, given), *(Address(len(names) + 1, start) for start in starts))
 
 
-def placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
+def _placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
     """With the layer's tensors and workspace in place of the product's own arguments."""
     layer, first, memory = product.layer, product.number == 0, layer_memory(product.layer)
     places = {name: Address(tensor) for name, tensor in layer.places(product.number).items()}
@@ -83,3 +88,22 @@ def placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
         row_quantisation=by_rows,
         workspace=memory.free,
     )
+
+
+def _first_product(layer: Moe) -> Gemm:
+    return lower(expert_product(layer, 0, by_pair=False))
+
+
+def _features(layer: Moe) -> dict[str, float]:
+    return group_features(lower(layer)) | {"moe": 8.0}
+
+
+def _shapes(layer: Moe) -> tuple[tuple[int, int], ...]:
+    return tuple((gemm.n, gemm.k) for gemm in map(lower, layer.products()))
+
+
+def _scratch_words(layer: Moe) -> dict[str, int]:
+    return {"order": 2 * layer.top_k, "hidden": layer.intermediate, "totals": layer.hidden}
+
+
+LOWERING = Lowering(_first_product, _features, layers=Layers(_shapes, _scratch_words))

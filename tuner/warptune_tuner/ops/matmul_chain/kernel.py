@@ -18,9 +18,9 @@ from warptune_tuner.kernels.cuda.load.reader import Column, Reader, Row
 from warptune_tuner.kernels.cuda.mma.sync import Fragments, Multiplier
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.scheduler.dense import TileScheduler
-from warptune_tuner.kernels.cuda.templates.chain_layout import ChainLayout, Layer
 from warptune_tuner.kernels.steps import apply_steps
 from warptune_tuner.kernels.views import Address, Operand, ceil_div
+from warptune_tuner.ops.matmul_chain.layout import ChainLayout, Layer
 
 Activations = list[list[list[Expr]]]
 """A lane's words for each k block and each eight of rows."""

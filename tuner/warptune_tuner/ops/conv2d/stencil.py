@@ -19,10 +19,10 @@ from warptune_tuner.kernels.cuda.arch import rates, register_limit, unsupported_
 from warptune_tuner.kernels.cuda.problem import problem_of
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.cuda.scheduler.patches import StencilTiling
-from warptune_tuner.kernels.cuda.templates.stencil_layout import StencilLayout
 from warptune_tuner.kernels.steps import STEPS
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import ceil_div
+from warptune_tuner.ops.conv2d.stencil_layout import StencilLayout
 
 _DEEPEST_GROUP = 8
 _LARGEST_GROUP = 128
@@ -92,7 +92,7 @@ class StencilPlan(StencilLayout):
         }
 
     def program(self) -> Program:
-        from warptune_tuner.kernels.cuda.templates.stencil_kernel import stencil_program
+        from warptune_tuner.ops.conv2d.stencil_kernel import stencil_program
 
         return stencil_program(self)
 

@@ -1,0 +1,1 @@
+"""`conv2d`: an implicit GEMM, or a stencil for narrow groups."""

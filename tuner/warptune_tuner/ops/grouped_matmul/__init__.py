@@ -1,0 +1,1 @@
+"""`grouped_matmul`: one product whose rows choose their weights."""

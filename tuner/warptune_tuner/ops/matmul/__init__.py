@@ -1,0 +1,1 @@
+"""`matmul`: one product with an epilogue."""

@@ -1,0 +1,1 @@
+"""`matmul_chain`: a few narrow layers in one kernel."""

@@ -1,0 +1,1 @@
+"""`moe`: a sort, two grouped products and a sum."""
