@@ -13,6 +13,7 @@ from warptune_schemas.steps import Step
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.cost import TRIGGERS
 from warptune_tuner.kernels.cuda.epilogue.layout import STORES
+from warptune_tuner.kernels.cuda.load.loaders import LOADERS
 from warptune_tuner.kernels.cuda.pipeline import warp_specialized as wgmma
 
 
@@ -37,7 +38,7 @@ def test_the_directed_cases_take_every_path():
 
     assert (used("template"), used("store"), used("trigger")) == (set(BY_NAME), set(STORES), set(TRIGGERS))
     assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack", "streaming"))
-    assert {each.loader for plan in plans for each in getattr(plan, "layouts", ())} == set(wgmma.LOADERS)
+    assert {type(each) for plan in plans for each in getattr(plan, "layouts", ())} == set(LOADERS)
     splits = {each.schedule["template"] for each in candidates if each.schedule.get("split_k", 1) > 1}
     assert splits == {"wgmma", "mma", "mma_direct"}
     assert {each.workload.dtype for each in candidates} == set(get_args(DType))

@@ -1,9 +1,9 @@
 """How each operand lies in a pipeline stage, and which copies TMA needs first."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import ClassVar
 
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.load.weight_stage import BLOCK_BYTES, WeightStage
@@ -29,6 +29,9 @@ from warptune_tuner.kernels.views import (
 
 PANEL_ROWS = 64
 """A transposed operand lies in panels of this many rows: 128 bytes for each k."""
+_SPLIT_ROW_CYCLES = 6
+_COPIED_ROW_CYCLES = {16: 3, 8: 3.5, 4: 6}
+"""By the width of each `cp.async`."""
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,8 @@ class KBlocks:
 
 @dataclass(frozen=True)
 class OperandLayout:
-    loader: Literal[
-        "rows",
-        "dynamic",
-        "gated",
-        "parts",
-        "halves",
-        "transposed",
-        "im2col",
-        "patch",
-        "widening",
-        "packed",
-        "cp_async",
-        "planes",
-        "weights",
-        "gather",
-        "windows",
-        "resident",
-    ]
+    """An operand's part of a stage. Each subclass is a way to fill it, and has a loader in `LOADERS`."""
+
     operand: Operand
     rows: int
     sharers: int
@@ -72,9 +59,134 @@ class OperandLayout:
     landing_bytes: int
     """What arrives in a stage: less than its size where a short operand leaves rows unwritten."""
 
+    transposed: ClassVar[bool] = False
+    can_prefetch: ClassVar[bool] = True
+    """Whether its loader can ask L2 for a step ahead of time."""
+
+    @property
+    def step_bytes(self) -> int:
+        """What arrives at every step."""
+        return self.landing_bytes
+
+    @property
+    def step_l2_bytes(self) -> float:
+        """What this block reads for that."""
+        return self.step_bytes / self.sharers
+
+    @property
+    def request_cycles(self) -> float:
+        """The time to ask for one k block, where that is slow."""
+        return 0
+
+    def wait_cycles(self, blocks_per_sm: int) -> float:
+        """The time for which a step waits for memory, where its loads do not overlap."""
+        return 0
+
+
+class RowLayout(OperandLayout):
+    """A box of a matrix's rows, by TMA."""
+
+    @property
+    def request_cycles(self) -> float:
+        return _SPLIT_ROW_CYCLES * self.box_rows * splits_sectors(self.operand)
+
+
+class DynamicRowLayout(RowLayout):
+    """The last tile has a shorter box, which ends with the rows."""
+
+
+class GatedRowLayout(RowLayout):
+    """A gate's two halves alternate."""
+
+
+class PartsLayout(RowLayout):
+    """The rows come from several tensors."""
+
+
+class HalvesLayout(RowLayout):
+    """A gate's halves come from two tensors, and lie one after the other."""
+
+
+class ResidentLayout(OperandLayout):
+    """Each stage is filled once, and serves every tile."""
+
+    @property
+    def step_bytes(self) -> int:
+        return 0
+
+
+class TransposedLayout(OperandLayout):
+    """Panels of a matrix whose rows are contiguous for each k, by TMA."""
+
+    transposed = True
+
+
+class Im2colLayout(OperandLayout):
+    """A run of pixels for each tap, by TMA."""
+
+
+class PatchLayout(OperandLayout):
+    """A rectangle of pixels for all the taps of a filter column, by TMA."""
+
+
+class PackedLayout(OperandLayout):
+    """4-bit values as they lie in memory, which the multiply widens in registers."""
+
+
+class WideningLayout(OperandLayout):
+    """4-bit values, which the producer's threads widen to bytes."""
+
+    @property
+    def step_l2_bytes(self) -> float:
+        return super().step_l2_bytes / 2
+
+
+class PreparedLayout(OperandLayout):
+    """Prepared weights with their scales, by bulk copies."""
+
+
+class GatherLayout(OperandLayout):
+    """Rows in the order of a list, by `cp.async`."""
+
+
+class CpAsyncLayout(OperandLayout):
+    """Rows that start inside sectors, by `cp.async`."""
+
+    can_prefetch = False
+
+    @property
+    def request_cycles(self) -> float:
+        return _COPIED_ROW_CYCLES[self.operand.vector_bytes] * self.rows
+
+
+class PlaneLayout(OperandLayout):
+    """Panels of an nchw image's planes, by `cp.async`."""
+
+    transposed = True
+
+    @property
+    def request_cycles(self) -> float:
+        return _COPIED_ROW_CYCLES[plane_vector_bytes(self.operand)] * self.rows
+
+
+@dataclass(frozen=True)
+class WindowLayout(OperandLayout):
+    """A patch of an image with few channels, whose windows the multiply reads in place."""
+
+    stage: WindowStage
+
+    def wait_cycles(self, blocks_per_sm: int) -> float:
+        # A producer has one patch in flight, so it waits for memory once for each.
+        return 20 * self.stage.loads + 1200 / blocks_per_sm
+
 
 def is_widened(dtype: str) -> bool:
     return dtype in ("int4", "uint4")
+
+
+def staged_row_bytes(problem: Problem) -> int:
+    """Of one tap of a row, as the multiply reads it."""
+    return problem.pitch * problem.b.item_bytes * (2 if is_widened(problem.dtype) else 1)
 
 
 def is_transposed(operand: Operand, rows: int) -> bool:
@@ -172,9 +284,7 @@ def _patch_layout(
     if sharers > 1 or image.y.stride > 1 or image.x.stride > 8 or max(height, width * image.x.stride) > 256:
         return Rejected("TMA cannot load this patch")
     size = height * width * k_blocks.line_bytes
-    return OperandLayout(
-        "patch", image, rows, 1, height, image.y.dilation * width * k_blocks.line_bytes, size, size
-    )
+    return PatchLayout(image, rows, 1, height, image.y.dilation * width * k_blocks.line_bytes, size, size)
 
 
 def window_stage(tiling: Tiling) -> WindowStage | None:
@@ -191,7 +301,7 @@ def _window_layout(tiling: Tiling, stage: WindowStage) -> OperandLayout | Reject
     if stage.image.y.stride * stage.pitch_bytes >= 2**18:
         return Rejected("a descriptor cannot hold this stride")
     sizes = stage.image.y.dilation * stage.pitch_bytes, round_up(stage.size, 1024), stage.size
-    return OperandLayout("windows", stage.image, stage.rows, 1, stage.lines, *sizes)
+    return WindowLayout(stage.image, stage.rows, 1, stage.lines, *sizes, stage)
 
 
 def plan_operand(
@@ -206,53 +316,51 @@ def plan_operand(
     if isinstance(operand, Quantised):
         stage = WeightStage(operand, rows, k_blocks.count * k_blocks.line_bytes // BLOCK_BYTES)
         sizes = stage.k_block_bytes, round_up(stage.size, 1024), stage.size
-        return OperandLayout("weights", operand, rows, 1, rows, *sizes)
+        return PreparedLayout(operand, rows, 1, rows, *sizes)
     windows = window_stage(tiling)
     if windows and isinstance(operand, Image):
         return Rejected("windows do not go by cp.async") if by_cp_async else _window_layout(tiling, windows)
     if operand.gathered:
         if sharers > 1:
             return Rejected("gathered rows cannot be multicast")
-        return OperandLayout("gather", operand, rows, 1, rows, k_block, size, size)
+        return GatherLayout(operand, rows, 1, rows, k_block, size, size)
     if by_cp_async and isinstance(tiling.problem.a, Image):
         if sharers > 1 or k_blocks.line_bytes < 128 or tiling.patch_width or not plane_vector_bytes(operand):
             return Rejected("of a convolution, cp.async takes only whole lines of unshared planes")
-        return OperandLayout("planes", operand, rows, 1, PANEL_ROWS, panels, panels * k_blocks.count, size)
+        return PlaneLayout(operand, rows, 1, PANEL_ROWS, panels, panels * k_blocks.count, size)
     if by_cp_async:
         if sharers > 1 or k_blocks.line_bytes < 128 or not _suits_cp_async(operand):
             return Rejected("cp.async takes only whole lines of unshared rows that do not suit TMA")
-        return OperandLayout("cp_async", operand, rows, 1, rows, k_block, size, size)
+        return CpAsyncLayout(operand, rows, 1, rows, k_block, size, size)
     if packed:
         if operand.alignment < 16 or operand.gate_rows:
             return Rejected("TMA cannot address these rows")
-        return OperandLayout("packed", operand, rows, 1, rows, k_block // 2, size // 2, size // 2)
+        return PackedLayout(operand, rows, 1, rows, k_block // 2, size // 2, size // 2)
     if is_widened(tiling.problem.dtype):
-        return OperandLayout("widening", operand, rows, 1, rows, k_block, size, size)
+        return WideningLayout(operand, rows, 1, rows, k_block, size, size)
     if not operand.k_major:
         size = panels * k_blocks.count
-        return OperandLayout("transposed", operand, rows, sharers, PANEL_ROWS, panels, size, size)
+        return TransposedLayout(operand, rows, sharers, PANEL_ROWS, panels, size, size)
     if rows % ((2 * GATE_RUN if operand.gate_rows else 8) * sharers):
         return Rejected("the tile cannot be shared in whole runs of rows")
     if in_halves(operand):
-        return OperandLayout("halves", operand, rows, sharers, rows // sharers, k_block, size, size)
+        return HalvesLayout(operand, rows, sharers, rows // sharers, k_block, size, size)
     if not isinstance(operand, Image):
         box = rows // sharers
         if sharers == 1:
             box = min(box, round_up(operand.rows.at(tiling.problem.max_size), 8))
-        layout = OperandLayout(
-            "rows", operand, rows, sharers, box, k_block, size, size // rows * box * sharers
-        )
+        fields = operand, rows, sharers, box, k_block, size, size // rows * box * sharers
         if operand.gate_rows or operand.parts:
-            return replace(layout, loader="parts" if operand.parts else "gated")
+            return (PartsLayout if operand.parts else GatedRowLayout)(*fields)
         if windows and tiling.column_clusters == 1:
-            return replace(layout, loader="resident")
+            return ResidentLayout(*fields)
         # Beside quantised weights even a few rows of zeros would take a good part of TMA's time.
         ragged = operand.rows.per_m or operand.rows.base % (box * sharers)
         exact = ragged if isinstance(tiling.problem.b, Quantised) else operand.rows.per_m and box > 16
-        return replace(layout, loader="dynamic") if exact and not tiling.problem.groups else layout
+        return (DynamicRowLayout if exact and not tiling.problem.groups else RowLayout)(*fields)
     if tiling.patch_width:
         return _patch_layout(operand, rows, sharers, k_blocks, tiling.patch_width)
     fits = all(-128 <= corner <= 127 for corner in im2col_corners(operand))
     if not fits or max(operand.x.stride, operand.y.stride) > 8 or max(operand.x.span, operand.y.span) > 256:
         return Rejected("TMA's im2col mode cannot reach this padding, stride or dilation")
-    return OperandLayout("im2col", operand, rows, sharers, rows // sharers, k_block, size, size)
+    return Im2colLayout(operand, rows, sharers, rows // sharers, k_block, size, size)

@@ -58,7 +58,7 @@ def prefetch_sizes(problem: Problem, device: Device) -> tuple[int, ...]:
 def plan_prefetch(tiling: Tiling, weights: OperandLayout, clusters: int, megabytes: int) -> Prefetch | None:
     """None also for weights that TMA does not read where they lie."""
     copied = weights.operand.address.tensor > tiling.problem.output.address.tensor
-    if not megabytes or copied or weights.loader == "cp_async":
+    if not megabytes or copied or not weights.can_prefetch:
         return None
     # The first wave walks down a band of `group` tiles along M before it moves along N.
     reach = (

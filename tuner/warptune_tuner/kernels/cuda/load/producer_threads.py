@@ -37,7 +37,7 @@ class CpAsyncLoader(Loader):
     the next stage. The main loop must see that it is free.
     """
 
-    by_threads = by_cp_async = True
+    by_threads = by_cp_async = runs_on = True
 
     def start(self, work: WorkTile, tile: Expr) -> None:
         self._work, kernel, matrix = work, self.context.kernel, self.layout.operand
@@ -129,7 +129,7 @@ class PlaneLoader(Loader):
     A tile's pixels may run on into the next image. The multiply transposes them as it reads.
     """
 
-    by_threads = by_cp_async = transposed = True
+    by_threads = by_cp_async = True
 
     def start(self, work: WorkTile, tile: Expr) -> None:
         kernel, image, rows = self.context.kernel, self.layout.operand, self.layout.rows

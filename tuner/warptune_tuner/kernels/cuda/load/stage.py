@@ -52,10 +52,11 @@ class LoadContext:
 class Loader:
     """Fills one operand's part of a stage, and tells the multiply how to read it."""
 
-    transposed = False
     by_threads = False
     """Whether the whole producer warpgroup runs it, and not one thread that drives TMA."""
     by_cp_async = False
+    runs_on = False
+    """Whether `load` also writes the start of the next stage, which must then be free too."""
     publishes = False
     """Whether its threads fence their own stores for the multiply, which spares consumers that wait."""
     origin: tuple[Expr, ...] = ()
@@ -93,7 +94,7 @@ class Loader:
     def descriptor(self, stage: Expr, row: Expr, k_block: int, k_bytes: int) -> Expr:
         """For `wgmma`, given the stage's address in units of 16 bytes."""
         line = self.context.k_blocks.line_bytes
-        if self.transposed:
+        if self.layout.transposed:
             within, leading, stride = k_bytes * PANEL_ROWS, PANEL_ROWS * line, 1024
         else:
             within, leading, stride = k_bytes, 16, 8 * line

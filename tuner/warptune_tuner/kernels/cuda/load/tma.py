@@ -262,8 +262,6 @@ class DynamicRowLoader(RowLoader):
 class TransposedLoader(TmaLoader):
     """A 16-bit matrix whose rows are contiguous. The multiply transposes it as it reads."""
 
-    transposed = True
-
     def tensor_map(self) -> TensorMap:
         matrix = self.layout.operand
         batch = Linear(self.context.tiling.problem.batch), matrix.batch_step

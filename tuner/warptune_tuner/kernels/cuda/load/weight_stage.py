@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from warptune_schemas.weights import BLOCK_K, UNIT_ROWS, WeightLayout
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
-from warptune_tuner.kernels.views import Quantised
+from warptune_tuner.kernels.views import Quantised, round_up
 
 BLOCK_BYTES = 2 * BLOCK_K
 """Of k in a 16-bit row, for each k block of the weights."""
@@ -64,3 +64,12 @@ def dequantising_cycles(layout: WeightLayout) -> float:
     """A warp's instructions for one 16 by 16 fragment."""
     codes = 19 if layout.format.exponent_bias or layout.format.bits == 8 else 15
     return 2 + codes + layout.slots * (0.75 if layout.format.has_zeros or layout.scale_bytes == 1 else 0.25)
+
+
+def weight_objection(tiling: Tiling, prefetch: int) -> str | None:
+    """Why a schedule does just what a simpler one does."""
+    if tiling.tile_n > round_up(tiling.problem.max_m, 8 * tiling.cluster_m):
+        return "a narrower tile holds all the rows"
+    if prefetch >= 2 * max(4, tiling.problem.k_bytes / BLOCK_BYTES / tiling.split_k):
+        return "a shorter prefetch covers all of k"
+    return None

@@ -14,6 +14,7 @@ from warptune_tuner.kernels.cuda.load.stage import Loader
 from warptune_tuner.kernels.cuda.load.tma import PackedLoader
 from warptune_tuner.kernels.cuda.load.weight_stage import BLOCK_BYTES, looks_ahead
 from warptune_tuner.kernels.cuda.load.weights import BulkWeightLoader
+from warptune_tuner.kernels.cuda.mma.multiplies import DequantisingMultiply, Multiply, PromotingMultiply
 
 _SHAPES = {
     "float16": "k16.f32.f16.f16",
@@ -62,7 +63,7 @@ class SharedMultiplier:
     """Both operands are read from shared memory. Holds `blocks` of 64 rows, from the tile's `first_row`."""
 
     in_flight = True
-    """Whether a step's multiplies go on after `step`. Those of the step before have always ended."""
+    unrolls = True
 
     def __init__(self, loaders: Sequence[Loader], blocks: int, first_row: Expr) -> None:
         (self._a, self._b), self._first_row = loaders, first_row
@@ -104,7 +105,7 @@ class SharedMultiplier:
         a, b = self._a, self._b
         modes: Sequence[int] = () if dtypes.is_integer(self._dtype) else (1, 1)
         if dtypes.BITS[self._dtype] == 16:
-            modes = (*modes, int(a.transposed), int(b.transposed))
+            modes = (*modes, int(a.layout.transposed), int(b.layout.transposed))
         for k_bytes in range(0, self._context.k_blocks.line_bytes, 32):
             of_b = b.descriptor(stage + a.layout.stage_bytes // 16, 0, k_block, k_bytes)
             for block, registers in enumerate(blocks):
@@ -169,6 +170,9 @@ class RegisterMultiplier(SharedMultiplier):
 class DequantisingMultiplier(SharedMultiplier):
     """A is quantised weights. One group of multiplies runs while the next group's A is dequantised."""
 
+    # A step that dequantises is long already.
+    unrolls = False
+
     def __init__(self, loaders: Sequence[Loader], blocks: int, first_row: Expr, k_steps: int) -> None:
         super().__init__(loaders, blocks, first_row)
         assert isinstance(self._a, BulkWeightLoader)
@@ -199,11 +203,10 @@ class DequantisingMultiplier(SharedMultiplier):
 
 
 def warpgroup_multiplier(
-    loaders: Sequence[Loader], blocks: int, first_row: Expr, k_steps: int = 0
+    multiply: Multiply, loaders: Sequence[Loader], blocks: int, first_row: Expr
 ) -> SharedMultiplier:
-    if isinstance(loaders[0], BulkWeightLoader):
-        return DequantisingMultiplier(loaders, blocks, first_row, k_steps)
-    if isinstance(loaders[0], PackedLoader):
-        return RegisterMultiplier(loaders, blocks, first_row)
-    promotes = dtypes.is_fp8(loaders[0].context.tiling.problem.dtype)
-    return (PromotingMultiplier if promotes else SharedMultiplier)(loaders, blocks, first_row)
+    if isinstance(multiply, DequantisingMultiply):
+        return DequantisingMultiplier(loaders, blocks, first_row, multiply.k_steps)
+    if isinstance(multiply, PromotingMultiply):
+        return PromotingMultiplier(loaders, blocks, first_row)
+    return (RegisterMultiplier if multiply.packs_a else SharedMultiplier)(loaders, blocks, first_row)

@@ -64,8 +64,6 @@ class WarpSpecialized(Costed):
     promotion_bytes: int
     shared: SharedLayout
     prefetch: int = 0
-    k_steps: int = 0
-    """With quantised weights, the multiplies that are dequantised for together and committed as a group."""
     scales: ScaleStage | None = None
     plain_prefetch: Prefetch | None = None
     prefetches_rows: bool = False

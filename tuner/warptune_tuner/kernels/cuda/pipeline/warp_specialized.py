@@ -1,36 +1,20 @@
 """Hopper's main loop: a producer fills stages while consumer warpgroups multiply them."""
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.epilogue.fragments import Accumulator, Epilogue, interleaved
 from warptune_tuner.kernels.cuda.epilogue.reduction import ClusterReduction
 from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
+from warptune_tuner.kernels.cuda.load.layout import HalvesLayout
+from warptune_tuner.kernels.cuda.load.loaders import LOADERS
 from warptune_tuner.kernels.cuda.load.prefetch import Prefetch
-from warptune_tuner.kernels.cuda.load.producer_threads import (
-    CpAsyncLoader,
-    GatherLoader,
-    PlaneLoader,
-    WideningLoader,
-)
 from warptune_tuner.kernels.cuda.load.repack import prelude
 from warptune_tuner.kernels.cuda.load.scales import ScaleLoader
 from warptune_tuner.kernels.cuda.load.stage import LoadContext, Loader
-from warptune_tuner.kernels.cuda.load.tma import (
-    DynamicRowLoader,
-    GatedRowLoader,
-    HalvesLoader,
-    Im2colLoader,
-    PackedLoader,
-    PartsLoader,
-    PatchLoader,
-    ResidentLoader,
-    RowLoader,
-    TransposedLoader,
-)
-from warptune_tuner.kernels.cuda.load.weights import BulkWeightLoader
-from warptune_tuner.kernels.cuda.load.windows import WindowLoader
-from warptune_tuner.kernels.cuda.mma.wgmma import warpgroup_multiplier
 from warptune_tuner.kernels.cuda.pipeline.config import WarpSpecialized, with_scales
 from warptune_tuner.kernels.cuda.pipeline.state import PipelineState
 from warptune_tuner.kernels.cuda.program import Program
@@ -38,28 +22,32 @@ from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
 from warptune_tuner.kernels.cuda.scheduler.grouped import scheduler_for
 from warptune_tuner.kernels.views import ceil_div
 
-LOADERS: dict[str, type[Loader]] = {
-    "gated": GatedRowLoader,
-    "rows": RowLoader,
-    "parts": PartsLoader,
-    "halves": HalvesLoader,
-    "dynamic": DynamicRowLoader,
-    "transposed": TransposedLoader,
-    "im2col": Im2colLoader,
-    "patch": PatchLoader,
-    "cp_async": CpAsyncLoader,
-    "planes": PlaneLoader,
-    "widening": WideningLoader,
-    "packed": PackedLoader,
-    "weights": BulkWeightLoader,
-    "gather": GatherLoader,
-    "windows": WindowLoader,
-    "resident": ResidentLoader,
-}
+
+class Multiplier(Protocol):
+    """Adds one stage at a time to a consumer's sums."""
+
+    in_flight: bool
+    """Whether a step's multiplies go on after `step`. Those of the step before have always ended."""
+    unrolls: bool
+    """Whether a step is short enough for the loop over k to be unrolled."""
+
+    @property
+    def accumulator(self) -> Accumulator: ...
+
+    def step(self, number: Expr, started: Expr) -> None: ...
+
+    def step_and_release(self, number: Expr, started: Expr, release: Callable[[], None]) -> None: ...
+
+    def wait(self) -> None: ...
+
+
+MakeMultiplier = Callable[[Sequence[Loader], int, Expr], Multiplier]
+"""Takes both loaders, a consumer's count of 64-row blocks, and its first row in the tile."""
 
 
 class _Pipeline:
-    def __init__(self, kernel: Kernel, plan: WarpSpecialized) -> None:
+    def __init__(self, kernel: Kernel, plan: WarpSpecialized, make_multiplier: MakeMultiplier) -> None:
+        self.make_multiplier = make_multiplier
         self.kernel, self.plan, self.roles = kernel, plan, plan.roles
         self.tiling = tiling = plan.cost.tiling
         self.stages = plan.cost.stages
@@ -78,12 +66,12 @@ class _Pipeline:
             self.scales_at,
         )
         self.loaders = [
-            LOADERS[layout.loader](context, layout, side) for side, layout in enumerate(plan.layouts)
+            LOADERS[type(layout)](context, layout, side) for side, layout in enumerate(plan.layouts)
         ]
         self.by_threads = any(loader.by_threads for loader in self.loaders) or bool(plan.scales)
         self.by_cp_async = any(loader.by_cp_async for loader in self.loaders) or bool(plan.scales)
         self.by_tma = [loader for loader in self.loaders if not loader.by_threads]
-        self.in_halves = any(layout.loader == "halves" for layout in plan.layouts)
+        self.in_halves = any(isinstance(layout, HalvesLayout) for layout in plan.layouts)
         self.peers = tiling.cluster_m * tiling.cluster_n
         self.releases = (
             self.peers > 1 or self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
@@ -195,8 +183,7 @@ class _Pipeline:
                 for loader, place in places:
                     if not loader.by_threads:
                         loader.load(place, step, full)
-        if self.releases and any(isinstance(loader, CpAsyncLoader) for loader in self.loaders):
-            # Its lines run on into the next stage.
+        if self.releases and any(loader.runs_on for loader in self.loaders):
             following = PipelineState(self.stages, position.stage, position.phase)
             following.advance()
             with ir.when(step + 1 < tile.end_step):
@@ -248,10 +235,9 @@ class _Pipeline:
     def _multiply(
         self, position: PipelineState, tile: WorkTile, first_row: Expr, next_turn: Expr
     ) -> Accumulator:
-        multiplier = warpgroup_multiplier(self.loaders, self.roles.blocks, first_row, self.plan.k_steps)
+        multiplier = self.make_multiplier(self.loaders, self.roles.blocks, first_row)
         previous = ir.variable(0)
-        # A step that dequantises is long already.
-        unroll = not (self.scheduler.persistent or self.plan.k_steps)
+        unroll = multiplier.unrolls and not self.scheduler.persistent
         with ir.loop(tile.first_step, tile.end_step, unroll=unroll) as step:
             isa.barrier_wait(self.full + 8 * position.stage, position.phase)
             if any(loader.by_threads and not loader.publishes for loader in self.loaders):
@@ -300,8 +286,10 @@ class _Pipeline:
         ir.branch(ir.equal(reduction.owner, scheduler.rank_k), own, lambda: reduction.send(accumulator, peer))
 
 
-def wgmma_program(plan: WarpSpecialized) -> Program:
+def warp_specialized_program(plan: WarpSpecialized, make_multiplier: MakeMultiplier) -> Program:
     cost, problem = plan.cost, plan.cost.tiling.problem
-    main = define("multiply", cost.geometry, 90, lambda kernel: _Pipeline(kernel, plan).write())
+    main = define(
+        "multiply", cost.geometry, 90, lambda kernel: _Pipeline(kernel, plan, make_multiplier).write()
+    )
     before = prelude(problem, cost.device, plan.prefetches_rows)
     return Program(problem.workload, (*before, main), problem.workspace_bytes, strided=True)

@@ -13,35 +13,16 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import shared_limit, usable_sms
 from warptune_tuner.kernels.cuda.load.weight_stage import BLOCK_BYTES
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
-from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates.wgmma_seeds import table_room
 from warptune_tuner.kernels.template import Knobs
 from warptune_tuner.kernels.views import ceil_div, round_up
 
-WGMMA_WEIGHT_KNOBS: Knobs = {
-    "swap": (True,),
-    "tile_k_bytes": (256, 512, 1024),
-    "consumers": (1, 2, 3, 4),
-    "cluster_q": (1,),
-    "promotion_bytes": (128,),
-    "k_steps": (2, 4, 8),
-    "prefetch": (0, 4, 8, 16, 32, 64),
-}
 MMA_WEIGHT_KNOBS: Knobs = {"swap": (True,), "tile_k_bytes": (256, 512), "warps_p": (1, 2, 4, 8)}
 
 _SHAPES = 14
 _CONSUMERS = {64: (1,), 128: (2, 1), 192: (3,), 256: (2, 4)}
 _LARGEST_TILE = 256 * 168
 _FEW_ROWS = 64
-
-
-def weight_objection(tiling: Tiling, prefetch: int) -> str | None:
-    """Why a schedule does just what a simpler one does."""
-    if tiling.tile_n > round_up(tiling.problem.max_m, 8 * tiling.cluster_m):
-        return "a narrower tile holds all the rows"
-    if prefetch >= 2 * max(4, tiling.problem.k_bytes / BLOCK_BYTES / tiling.split_k):
-        return "a shorter prefetch covers all of k"
-    return None
 
 
 def _shapes(problem: Problem, device: Device, knobs: Any) -> list[tuple[int, int, int, int]]:

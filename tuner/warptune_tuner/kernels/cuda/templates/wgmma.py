@@ -1,9 +1,10 @@
 """The Hopper template: TMA loads by a producer, `wgmma` by consumer warpgroups, persistent blocks."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
-from warptune_schemas import dtypes
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import Workload
@@ -26,15 +27,11 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
 )
 from warptune_tuner.kernels.cuda.load.layout import (
     KBlocks,
-    OperandLayout,
     in_halves,
-    is_widened,
     plan_operand,
-    plane_vector_bytes,
-    splits_sectors,
+    staged_row_bytes,
     suits_cp_async,
     tma_problem,
-    window_stage,
 )
 from warptune_tuner.kernels.cuda.load.prefetch import (
     FAVOUR,
@@ -44,13 +41,10 @@ from warptune_tuner.kernels.cuda.load.prefetch import (
     plan_prefetch,
     prefetch_sizes,
 )
+from warptune_tuner.kernels.cuda.load.producer import threaded_producer
 from warptune_tuner.kernels.cuda.load.scale_stage import scale_stage
-from warptune_tuner.kernels.cuda.load.weight_stage import (
-    dequantising_cycles,
-    held_registers,
-    looks_ahead,
-)
 from warptune_tuner.kernels.cuda.load.window_stage import window_line_bytes
+from warptune_tuner.kernels.cuda.mma.multiplies import Multiply, multiply_for
 from warptune_tuner.kernels.cuda.pipeline.config import (
     BARRIER_BYTES,
     Roles,
@@ -61,11 +55,7 @@ from warptune_tuner.kernels.cuda.pipeline.config import (
 from warptune_tuner.kernels.cuda.problem import problem_of
 from warptune_tuner.kernels.cuda.program import Geometry, Program
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
-from warptune_tuner.kernels.cuda.templates.weight_seeds import (
-    WGMMA_WEIGHT_KNOBS,
-    weight_objection,
-    wgmma_weight_seeds,
-)
+from warptune_tuner.kernels.cuda.templates.weight_seeds import wgmma_weight_seeds
 from warptune_tuner.kernels.cuda.templates.wgmma_seeds import wgmma_refits, wgmma_seeds
 from warptune_tuner.kernels.lowering import is_one_product
 from warptune_tuner.kernels.template import Knobs, Rejected
@@ -74,12 +64,12 @@ from warptune_tuner.kernels.views import Image, ceil_div, round_up
 _WORKING_REGISTERS = 30
 _MAX_CLUSTER = 8
 _REGISTER_SPLITS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
-_SPLIT_ROW_CYCLES = 6
-_COPIED_ROW_CYCLES = {16: 3, 8: 3.5, 4: 6}
-"""By the width of each `cp.async`."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class WgmmaPlan(WarpSpecialized):
+    multiply: Multiply
+
     @property
     def favour(self) -> float:
         gains = self.plain_prefetch and gains_by_prefetch(self.cost.tiling.problem, self.cost.device)
@@ -94,13 +84,14 @@ class WgmmaPlan(WarpSpecialized):
             "taps_first": self.k_blocks.taps_first,
             "promotion_bytes": self.promotion_bytes,
             "stages_residual": self.cost.store.stages_residual,
-            "transposed": sum(layout.loader in ("transposed", "planes") for layout in self.layouts),
+            "transposed": sum(layout.transposed for layout in self.layouts),
         }
 
     def program(self) -> Program:
-        from warptune_tuner.kernels.cuda.pipeline.warp_specialized import wgmma_program
+        from warptune_tuner.kernels.cuda.mma.wgmma import warpgroup_multiplier
+        from warptune_tuner.kernels.cuda.pipeline.warp_specialized import warp_specialized_program
 
-        return wgmma_program(self)
+        return warp_specialized_program(self, partial(warpgroup_multiplier, self.multiply))
 
 
 def _by_cp_async(knobs: Mapping[str, Any]) -> tuple[bool, bool]:
@@ -119,7 +110,7 @@ def _tiling(
     if problem is None:
         return Rejected("these filter rows cannot be folded")
     taps, count = problem.b.taps, knobs["tile_k_bytes"] // line_bytes
-    depth_bytes = problem.pitch * problem.b.item_bytes * (2 if is_widened(problem.dtype) else 1)
+    depth_bytes = staged_row_bytes(problem)
     per_tap = ceil_div(depth_bytes, line_bytes)
     if line_bytes < 128 and (depth_bytes % 128 == 0 or depth_bytes > 512):
         return Rejected("whole 128-byte lines load faster")
@@ -145,7 +136,7 @@ def _tiling(
     return Rejected(objection) if objection else (tiling, KBlocks(line_bytes, count, per_tap, taps_first))
 
 
-def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
+def _roles(tiling: Tiling, multiply: Multiply, knobs: Mapping[str, Any]) -> Roles | Rejected:
     consumers, pingpong, per_sm = knobs["consumers"], knobs["pingpong"], knobs["blocks_per_sm"]
     blocks, spare = divmod(tiling.tile_m, 64 * (1 if pingpong else consumers))
     if spare or (pingpong and (consumers == 1 or tiling.split_k > 1)):
@@ -155,35 +146,16 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
         return Rejected("a consumer needs one block of each half of the gate")
     if pingpong and problem.groups and problem.groups.by_row:
         return Rejected("consumers cannot take turns where tiles may be passed over")
-    # fp8 sums each k block in a second accumulator.
-    needed = (blocks + dtypes.is_fp8(problem.dtype)) * tiling.tile_n // 2 + _WORKING_REGISTERS
-    needed += epilogue_registers(tiling, blocks, tiling.tile_n // 8)
+    if isinstance(needed := multiply.registers(blocks), Rejected):
+        return needed
+    needed += _WORKING_REGISTERS + epilogue_registers(tiling, blocks, tiling.tile_n // 8)
     if knobs.get("stage_residual"):
         needed -= residual_registers(tiling, blocks, tiling.tile_n // 8)
-    if weights := problem.workload.weights:
-        # Else a step would dequantise into the registers that the last one's multiplies still read.
-        if knobs["tile_k_bytes"] // 32 * blocks // knobs["k_steps"] % 2:
-            return Rejected("a step needs an even number of groups of multiplies")
-        needed += 8 * knobs["k_steps"] + held_registers(weights) * (1 + looks_ahead(tiling))
-    if scales := scale_stage(tiling, 1):
-        # ptxas starts one block's multiply before it has scaled all of the last one's sums.
-        needed += scales.registers(blocks, tiling.tile_n // 8) + 16 * (blocks > 1)
-    if is_widened(problem.dtype):
-        shares = 136, 184
-        if knobs["widen"] == "registers":
-            needed += 16 * blocks
-            shares = (88, 208) if tiling.tile_n <= 160 else (120, 192)
-        producer_warps, split = 4, shares if consumers == 2 else None
-    elif windows := window_stage(tiling):
-        # Stores across a patch's planes hold many addresses.
-        needed += 32 * (bool(problem.output.plane_rows) and not tiling.swap)
-        shares = (88, 208) if windows.registers <= 88 else (104, 200)
-        producer_warps, split = 4, shares if (consumers, per_sm) == (2, 1) else None
-        if windows.registers > (split[0] if split else register_limit(128 * consumers + 128, per_sm)):
+    if producer := threaded_producer(tiling, multiply.packs_a, any(_by_cp_async(knobs))):
+        needed += producer.consumer_registers
+        producer_warps, split = 4, producer.register_split if (consumers, per_sm) == (2, 1) else None
+        if producer.registers > (split[0] if split else register_limit(128 * consumers + 128, per_sm)):
             return Rejected("the producer cannot hold this patch")
-    elif any(_by_cp_async(knobs)) or problem.a.gathered or scales:
-        shares = (40, 232) if scales and not problem.a.gathered else (56, 224)
-        producer_warps, split = 4, shares if (consumers, per_sm) == (2, 1) else None
     elif per_sm == 1 and consumers > 1 and needed + 24 > register_limit(128 * consumers + 32, 1):
         producer_warps, split = 4, _REGISTER_SPLITS[consumers]
     else:
@@ -197,46 +169,10 @@ def _roles(tiling: Tiling, knobs: Mapping[str, Any]) -> Roles | Rejected:
     return Roles(consumers, pingpong, blocks, producer_warps, used, split)
 
 
-def _step_cycles(tiling: Tiling, k_blocks: KBlocks, roles: Roles, a: OperandLayout, k_steps: int) -> float:
-    # Half a cycle for each of a multiply's N, but no less than to read its operands from shared memory.
-    each = max(tiling.tile_n / 2, 16 + tiling.tile_n / 4)
-    alone = roles.pingpong or roles.consumers == 1
-    if weights := tiling.problem.workload.weights:
-        shorter, longer = sorted((tiling.tile_n / 2, dequantising_cycles(weights)))
-        each = longer + shorter * 0.2 + 24 * alone / k_steps
-    cycles = tiling.tile_m // 64 * k_blocks.count * k_blocks.line_bytes // 32 * each
-    if dtypes.is_fp8(tiling.problem.dtype):
-        return cycles * (1.6 if alone else 1.1) + 60
-    if is_widened(tiling.problem.dtype):
-        return max(cycles * (1.1 if a.loader == "packed" else 1.4), 700)
-    return cycles + (50 if alone else 15)
-
-
 def _peak_cycles(tiling: Tiling, k_blocks: KBlocks, device: Device) -> float:
     """Of a step at the card's peak, which on an H20 is a quarter of an H100's."""
     halves = k_blocks.count * k_blocks.line_bytes // 2
     return tiling.tile_m * tiling.tile_n * halves / rates(device).macs_per_cycle
-
-
-def _request_cycles(k_blocks: KBlocks, layouts: tuple[OperandLayout, OperandLayout]) -> float:
-    slow = [
-        layout
-        for layout in layouts
-        if layout.loader in ("rows", "dynamic", "gated", "parts", "halves") and splits_sectors(layout.operand)
-    ]
-    by_tma = sum(_SPLIT_ROW_CYCLES * layout.box_rows for layout in slow)
-    copied = [layout for layout in layouts if layout.loader in ("cp_async", "planes")]
-    widths = [
-        (plane_vector_bytes(layout.operand) or layout.operand.vector_bytes, layout.rows) for layout in copied
-    ]
-    by_threads = sum(_COPIED_ROW_CYCLES[width] * rows for width, rows in widths)
-    return k_blocks.count * (by_tma + by_threads)
-
-
-def _window_cycles(tiling: Tiling, blocks_per_sm: int) -> float:
-    """A producer has one patch in flight, so it waits for memory once for each."""
-    windows = window_stage(tiling)
-    return 20 * windows.loads + 1200 / blocks_per_sm if windows else 0
 
 
 def _resident_clusters(
@@ -297,42 +233,36 @@ class WgmmaTemplate:
             return Rejected(f"wgmma needs sm_90, not {device.arch}")
         if not is_one_product(workload):
             return Rejected(f"{workload.op} has templates of its own")
-        problem, widened = problem_of(workload), is_widened(workload.dtype)
+        problem = problem_of(workload)
         if problem.bit_op == "xor" and problem.sums_per_output > 1:
             return Rejected("rows' bit counts do not pass through a gate")
-        integer_widths = (8, 16, 24, *range(32, 257, 16))
         knobs: dict[str, Any] = {
             "swap": (False, True),
             "tile_p": (64, 128, 192, 256),
-            "tile_q": integer_widths if dtypes.is_integer(workload.dtype) else tuple(range(8, 257, 8)),
-            "tile_k_bytes": (128,) if widened else (32, 64, 128, 256, 512),
+            "tile_q": tuple(range(8, 257, 8)),
+            "tile_k_bytes": (32, 64, 128, 256, 512),
             "stages": (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16),
-            "consumers": (1, 2) if widened else (1, 2, 3),
+            "consumers": (1, 2, 3),
             "pingpong": (False, True),
             "split_k": (1, 2, 3, 4, 6, 8),
-            "cluster_p": (1,) if widened else (1, 2, 4),
-            "cluster_q": (1,) if widened else (1, 2, 4),
+            "cluster_p": (1, 2, 4),
+            "cluster_q": (1, 2, 4),
             "group": (1, 2, 4, 8, 16, 32),
-            "blocks_per_sm": (1,) if widened else (1, 2, 3),
-            "promotion_bytes": (128,) if widened else (128, 256),
+            "blocks_per_sm": (1, 2, 3),
+            "promotion_bytes": (128, 256),
             "store": STORES,
             "trigger": TRIGGERS,
         }
-        if problem.scales:
-            knobs["tile_k_bytes"] = (128, 256, 512)
         if problem.fixed_order:
             # fp8 sums are promoted after each k block, so those must be alike too.
             knobs |= {"split_k": (1,), "tile_k_bytes": (128, 256, 512)}
-        if workload.weights:
-            knobs |= WGMMA_WEIGHT_KNOBS
+        knobs |= multiply_for(problem).own_knobs(problem)
         if can_prefetch(problem):
             knobs["prefetch_mb"] = prefetch_sizes(problem, device)
         if can_prefetch_rows(problem):
             knobs["prefetch_rows"] = (True, False)
         if can_stage_residual(problem):
             knobs["stage_residual"] = (False, True)
-        if widened:
-            knobs["widen"] = ("shared", "registers")
         if suits_cp_async(problem):
             knobs["cp_async"] = ("none", "p", "q", "both")
         if isinstance(problem.a, Image):
@@ -353,12 +283,13 @@ class WgmmaTemplate:
         if isinstance(tiled := _tiling(workload, knobs, device), Rejected):
             return tiled
         tiling, k_blocks = tiled
-        if workload.weights and (objection := weight_objection(tiling, knobs["prefetch"])):
+        multiply = multiply_for(tiling.problem)(tiling, k_blocks, knobs)
+        if objection := multiply.objection():
             return Rejected(objection)
-        if isinstance(roles := _roles(tiling, knobs), Rejected):
+        if isinstance(roles := _roles(tiling, multiply, knobs), Rejected):
             return roles
-        packed, (async_a, async_b) = knobs.get("widen") == "registers", _by_cp_async(knobs)
-        if isinstance(a := plan_operand(tiling, 0, k_blocks, packed, async_a), Rejected):
+        async_a, async_b = _by_cp_async(knobs)
+        if isinstance(a := plan_operand(tiling, 0, k_blocks, multiply.packs_a, async_a), Rejected):
             return a
         if isinstance(b := plan_operand(tiling, 1, k_blocks, by_cp_async=async_b), Rejected):
             return b
@@ -373,10 +304,7 @@ class WgmmaTemplate:
 
         grid, per_sm = tiling.grid(resident), knobs["blocks_per_sm"]
         geometry = Geometry(grid, roles.threads, shared.total_bytes, tiling.cluster_size, per_sm)
-        loaded = [layout for layout in (a, b) if layout.loader != "resident"]
-        fetched = sum(
-            layout.landing_bytes / layout.sharers / (1 + (layout.loader == "widening")) for layout in loaded
-        )
+        is_alone = roles.pingpong or roles.consumers == 1
         cost = Cost(
             self.name,
             device,
@@ -387,20 +315,26 @@ class WgmmaTemplate:
             roles.registers,
             math_warps=4 if roles.pingpong else roles.math_warps,
             stages=knobs["stages"],
-            step_bytes=sum(layout.landing_bytes for layout in loaded),
-            step_l2_bytes=fetched,
-            step_cycles=max(
-                _step_cycles(tiling, k_blocks, roles, a, knobs.get("k_steps", 0)),
-                _peak_cycles(tiling, k_blocks, device),
-            ),
+            step_bytes=a.step_bytes + b.step_bytes,
+            step_l2_bytes=a.step_l2_bytes + b.step_l2_bytes,
+            step_cycles=max(multiply.step_cycles(is_alone), _peak_cycles(tiling, k_blocks, device)),
             hides_epilogue=roles.pingpong,
             extra_launches=tiling.problem.copy_bytes > 0,
-            step_request_cycles=_request_cycles(k_blocks, (a, b)) + _window_cycles(tiling, per_sm),
+            step_request_cycles=k_blocks.count * (a.request_cycles + b.request_cycles)
+            + (a.wait_cycles(per_sm) + b.wait_cycles(per_sm)),
         )
-        of_weights = knobs.get("prefetch", 0), knobs.get("k_steps", 0)
         at_once = min(resident, ceil_div(device.cores * per_sm, tiling.cluster_size))
         prefetch = plan_prefetch(tiling, a if tiling.swap else b, at_once, knobs.get("prefetch_mb", 0))
         ahead = prefetch, knobs.get("prefetch_rows", False)
         return WgmmaPlan(
-            cost, roles, k_blocks, (a, b), knobs["promotion_bytes"], shared, *of_weights, scales, *ahead
+            cost,
+            roles,
+            k_blocks,
+            (a, b),
+            knobs["promotion_bytes"],
+            shared,
+            knobs.get("prefetch", 0),
+            scales,
+            *ahead,
+            multiply=multiply,
         )

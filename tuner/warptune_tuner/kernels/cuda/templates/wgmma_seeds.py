@@ -10,7 +10,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import shared_limit, usable_sms
-from warptune_tuner.kernels.cuda.load.layout import in_halves, is_widened, splits_sectors
+from warptune_tuner.kernels.cuda.load.layout import in_halves, is_widened, splits_sectors, staged_row_bytes
 from warptune_tuner.kernels.cuda.load.window_stage import PATCH_WIDTH, window_line_bytes
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.template import Knobs
@@ -136,7 +136,7 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
     rows, columns = (shape.tile_n, shape.tile_m) if shape.swap else (shape.tile_m, shape.tile_n)
     for fold in (each for each in knobs.get("fold", (False,)) if each != "shared"):
         view = (problem.folded() if fold else None) or problem
-        depth = view.pitch * view.b.item_bytes * (2 if is_widened(view.dtype) else 1)
+        depth = staged_row_bytes(view)
         line = 128 if depth > 64 or view.a.transposable or view.b.transposable else 64 if depth > 32 else 32
         line = max(line, knobs["tile_k_bytes"][0])
         lines = view.b.taps * ceil_div(depth, line)
