@@ -189,3 +189,13 @@ def test_a_fault_of_the_host_is_an_error_and_no_verdict(build, checks, monkeypat
         with pytest.raises(warptune.CheckError, match="could not be checked here"):
             load(build(PLAIN))
     load(build(PLAIN))
+
+
+def test_the_check_imports_from_where_its_caller_does(build, checks, monkeypatch, tmp_path):
+    """Programs put `Path` objects on `sys.path`, and `python -c` imports from the working directory."""
+    monkeypatch.setattr(sys, "path", ["", *sys.path, tmp_path])
+    bundle, started = build(PLAIN), tmp_path / "started"
+    (tmp_path / "sitecustomize.py").write_text(f"open({str(started)!r}, 'w').close()")
+    monkeypatch.chdir(tmp_path)
+    load(bundle)
+    assert started.exists()

@@ -122,7 +122,9 @@ def _deadline(bundle: Bundle) -> int:
 def _run_child(bundles: Sequence[Bundle], ordinal: int | None) -> list[Verdict]:
     """The verdicts of the first few bundles, and at least of one."""
     tasks = [(Bundle(each.manifest, {LIBRARY: each.files[LIBRARY]}), _deadline(each)) for each in bundles]
-    environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    # Imports ignore an entry that is no string, and take an empty one for the working directory.
+    path = os.pathsep.join(each or os.curdir for each in sys.path if isinstance(each, str))
+    environment = {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     try:
         with tempfile.NamedTemporaryFile(prefix="warptune-") as lines:
             done = subprocess.run(
