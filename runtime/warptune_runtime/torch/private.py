@@ -282,6 +282,20 @@ def evaluate_source(source: str) -> Any:
     return eval(source, {"L": frame.f_locals, "G": frame.f_globals})
 
 
+def guard_against_hidden_parameters() -> None:
+    """Dynamo reads parameters and buffers from their dicts, and would miss an attribute that hides one."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import DictGetItemSource, NNModuleSource, UnspecializedParamBufferSource
+
+    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
+        source = guard.originating_source
+        while isinstance(source, NNModuleSource):
+            source = source.base
+        if isinstance(source, DictGetItemSource) and isinstance(source.base, UnspecializedParamBufferSource):
+            absence = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=source.index)
+            install_guard(source.base.base.make_guard(absence))
+
+
 def is_static_input(node: fx.Node) -> bool:
     """Whether Dynamo takes a graph's input for a parameter or a buffer."""
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

@@ -1,6 +1,7 @@
 """An optimised model computes what the plain one would compute now, and counts what PyTorch runs."""
 
 import copy
+import pickle
 import types
 import warnings
 
@@ -17,6 +18,10 @@ from torch.overrides import TorchFunctionMode
 import warptune.torch
 from warptune.torch import MissError, MissWarning
 from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.frontends import patches
+from warptune_runtime.torch.frontends.eager import tables_of
+from warptune_runtime.torch.weights.linear import QuantisedLinear
+from warptune_runtime.torch.weights.matrix import QuantisedWeights
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -333,3 +338,112 @@ def test_a_layer_from_quantize_dynamic_is_a_miss(dtype, name, is_compiled):
         for _ in range(3):
             assert torch.equal(run(x), plain(x))
     assert coverage(model) == {"served": 0, "missed": {reason: 6}}
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("body", [None, lambda self, x: self.up(x)], ids=["fused", "alone"])
+def test_an_attribute_that_hides_a_parameter_is_used(body, name):
+    model, plain = pair(Mlp(body), x := tokens())
+    assert_served(model, plain, x)
+    for each in (model, plain):
+        object.__setattr__(each.up, name, getattr(each.up, name) + 1)
+    assert_served(model, plain, x)
+
+
+class WithProperty(nn.Linear):
+    weight = property(lambda self: 2 * nn.Module.__getattr__(self, "weight"))
+
+
+class WithGetattr(nn.Linear):
+    def __getattr__(self, name):
+        return 2 * super().__getattr__(name) if name == "bias" else super().__getattr__(name)
+
+
+@pytest.mark.parametrize("kind", [WithProperty, WithGetattr])
+def test_a_class_that_computes_its_parameters_is_obeyed(kind):
+    layer = nn.Linear(8, 8).half()
+    layer.__class__ = kind
+    model, plain = pair(layer, x := tokens())
+    assert_served(model, plain, x)
+
+
+def pickled(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def quantised():
+    weights = QuantisedWeights("int8", None, torch.randint(-9, 9, (8, 8)).char(), torch.ones(8, 1))
+    return QuantisedLinear(weights, None, torch.float16)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize(("make", "layers"), [(Mlp, 2), (quantised, 1)])
+def test_a_copy_of_a_part_counts_in_the_model_that_it_joins(make, layers, duplicate):
+    """peft's `modules_to_save` puts such a copy in place of a classifier."""
+    model, _ = pair(nn.Sequential(make()), x := tokens(), strict=True)
+    model.append(duplicate(model[0]))
+    assert torch.equal(model[1](x), model[0](x))
+    assert coverage(model) == {"served": 2 * layers, "missed": {}}
+    assert len(tables_of(model)) == 1
+
+
+def test_a_model_that_was_optimised_by_itself_keeps_its_kernels_and_counts():
+    x = tokens()
+    (model, _), (other, _) = pair(Mlp(), x), pair(nn.Sequential(nn.Linear(8, 3)).half(), x, strict=True)
+    model.head, model.average = other[0], copy.deepcopy(model)
+    model.head(x), model.average(x)
+    assert [coverage(each)["served"] for each in (model, other, model.average)] == [0, 1, 2]
+
+
+def test_a_product_with_a_buffer_that_is_added_later_is_a_miss():
+    model, _ = pair(Mlp(), x := tokens(), strict=True)
+    projection = Mlp(lambda self, x: x @ self.basis)
+    projection.basis = nn.Buffer(torch.ones(8, 40).half())
+    model.down = projection
+    with pytest.raises(MissError, match="6x40x8"):
+        model(x)
+
+
+def test_a_lazy_layer_that_is_added_later_is_counted_outside_every_forward():
+    model, _ = pair(Mlp(), x := tokens(), strict=True)
+    model.head = nn.LazyLinear(3, dtype=torch.float16).eval()
+    with pytest.raises(MissError, match="6x3x8"):
+        model.head(x)
+
+
+def test_experts_that_are_added_later_are_served():
+    model, plain = pair(moe_model("qwen3_moe").model.layers[0].mlp, x := torch.randn(1, 5, 32).half())
+    model.experts = copy.deepcopy(plain.experts)
+    assert_served(model, plain, x)
+
+
+def test_a_layer_that_is_added_to_a_short_encoder_layer_is_served(monkeypatch):
+    monkeypatch.setattr(patches, "_is_short", lambda x: True)  # As on a GPU.
+    layer = nn.TransformerEncoderLayer(8, 2, 8, activation=nn.SiLU(), batch_first=True)
+    model, plain = pair(nn.Sequential(layer).half(), x := tokens())
+    # A hook with a side effect keeps the outer module from being traced.
+    model[0].register_forward_hook(lambda *_: print(end=""))
+    model[0].linear1 = copy.deepcopy(plain[0].linear1)
+    assert_served(model, plain, x)
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_a_block_may_have_a_lazy_layer(is_added_later):
+    model, x = Mlp(), tokens()
+    if is_added_later:
+        warptune.torch.optimize(model, x, **OPTIONS)
+    model.down = nn.LazyLinear(8, dtype=torch.float16).eval()
+    if not is_added_later:
+        warptune.torch.optimize(model, x, **OPTIONS)
+    out, plain = model(x), Mlp()
+    plain.load_state_dict(model.state_dict())
+    assert difference(out, plain(x)) < 5e-3
+    assert_served(model, plain, x)
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, pickled])
+def test_a_graph_module_is_served(duplicate):
+    plain, x = Mlp(lambda self, x: self.down(functional.linear(x, self.up.weight).relu())), tokens()
+    model = warptune.torch.optimize(torch.fx.symbolic_trace(copy.deepcopy(plain)), x, **OPTIONS)
+    assert_served(model := duplicate(model), plain, x)
+    assert coverage(model) == {"served": 4, "missed": {}}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import uuid
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -44,6 +45,8 @@ class KernelTable:
     ) -> None:
         """Earlier sources are preferred, and the last is asked to tune."""
         self.sources, self.allow_tf32, self.batch_invariant = list(sources), allow_tf32, batch_invariant
+        self.origin = uuid.uuid4()
+        """What it has in common with its copies and pickles."""
         self.coverage = Coverage()
         self.survey: Survey | None = None
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()

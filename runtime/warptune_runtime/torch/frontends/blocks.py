@@ -5,6 +5,7 @@ Whenever Dynamo's guards fail or it cannot trace the module, the module's own Py
 
 import contextlib
 import inspect
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.obstacles import PLAIN, are_dense, obstacle
@@ -46,7 +48,8 @@ def block_key(module: nn.Module) -> object | None:
         return None
     if isinstance(module, nn.Embedding) or any(private.is_experts(type(part)) for part in module.modules()):
         return None  # Expert layers have a patch of their own.
-    shapes = tuple(tuple(each.shape) for each in (*module.parameters(), *module.buffers()) if each.dim() > 1)
+    tensors = itertools.filterfalse(is_lazy, (*module.parameters(), *module.buffers()))
+    shapes = tuple(tuple(each.shape) for each in tensors if each.dim() > 1)
     # Activations can stay channels-last only within one graph, so a convolutional network is traced whole.
     is_convolutional = sum(len(shape) == 4 for shape in shapes) > len(shapes) / 2
     return (type(module), shapes) if len(shapes) <= _MAX_MATRICES or is_convolutional else None
@@ -142,6 +145,7 @@ def _trace(
         if not is_faithful(graph.graph, private.traced_code()) or (saved := _fuse(graph, table)) is None:
             raise _StopError
         bindings.update(used)
+        private.guard_against_hidden_parameters()
         return _stopping_while_tracing(private.forward_of(graph), lambda: savings.append(saved))
 
     # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
@@ -168,7 +172,7 @@ def _needed_guards(guards: Sequence[Any]) -> list[bool]:
 def _can_trace_now(module: nn.Module, tensors: Sequence[Tensor]) -> bool:
     if private.dispatch_mode_count() or private.is_compiler_at_work():
         return False
-    if obstacle([*tensors, next(module.parameters(), None)]):
+    if obstacle([*tensors, next(module.parameters(), None)]) or any(map(is_lazy, module.parameters())):
         return False
     if any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing():
         return False

@@ -1,6 +1,7 @@
 """Puts a model's modules on a kernel table, in place, so that copies and pickles of it stay whole."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from warptune_runtime.torch import private
@@ -32,8 +33,9 @@ from warptune_runtime.torch.weights.linear import QuantisedLayer
 _PATCH = "_warptune_patch"
 _PLACE = "_warptune_place"
 """The table and the name of each module of an optimised model, whether or not it has a patch."""
+_REPORT = "warptune_report"
 _MAX_JOINED = 4
-_BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__")
+_BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__", "__deepcopy__")
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
 
 
@@ -135,15 +137,39 @@ def _patch_added(parent: nn.Module, name: str, added: nn.Module | None) -> None:
     if is_dynamo_compiling() or is_traced_otherwise() or added is None or _PLACE not in vars(parent):
         return
     table, path = vars(parent)[_PLACE]
-    for own_path, part in _scriptless(added, f"{path}.{name}".removeprefix(".")).items():
+    parts = _scriptless(added, f"{path}.{name}".removeprefix("."))
+    table.weight_shapes |= {shape for part in parts.values() for shape in _weight_shapes(part)}
+    reported = [vars(part)[_PLACE][0] for part in parts.values() if {_PLACE, _REPORT} <= vars(part).keys()]
+    for own_path, part in parts.items():
         # A wrapper, such as an adapter, holds parts that have their tables already.
-        if _PLACE in vars(part) or patch_of(part) or isinstance(part, QuantisedLayer):
-            continue
-        vars(part)[_PLACE] = table, own_path
-        has_weights = any(True for inner in part.modules() for _ in matrices_of(inner))
-        if (has_weights or private.has_packed_weights(part)) and private.uncompiled(part) is part:
-            vars(part)[_PATCH] = AddedPatch(table, own_path, vars(part).get("forward"))
-            _bind(part)
+        if _PLACE in vars(part):
+            own = vars(part)[_PLACE][0]
+            # A copy of a part came with a copy of the table, whose counts no report would show.
+            if own is not table and own.origin == table.origin and own not in reported:
+                _move(part, table, own_path)
+        elif not (patch_of(part) or isinstance(part, QuantisedLayer)):
+            _patch_new(part, table, own_path)
+
+
+def _patch_new(module: nn.Module, table: KernelTable, name: str) -> None:
+    vars(module)[_PLACE] = table, name
+    # A lazy layer has no matrix yet.
+    has_weights = any(isinstance(part, LAYERS) or [*matrices_of(part)] for part in module.modules())
+    if (has_weights or private.has_packed_weights(module)) and private.uncompiled(module) is module:
+        kind = _patch_class(module, custom := vars(module).get("forward"))
+        vars(module)[_PATCH] = (AddedPatch if kind in (Patch, LayerPatch) else kind)(table, name, custom)
+        _bind(module)
+
+
+def _move(module: nn.Module, table: KernelTable, name: str) -> None:
+    """Put a module of an optimised model on another table that has the same kernels."""
+    vars(module)[_PLACE] = table, name
+    if isinstance(module, QuantisedLayer):
+        module.attach(table, name)
+    elif patch := patch_of(module):
+        patch.table, patch.table_name, patch.name = table, table.name, name
+        if _has_our_forward(module):
+            _bind(module)
 
 
 def _scriptless(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
@@ -192,6 +218,8 @@ def _bind(module: nn.Module) -> None:
         private.REPLICATE: _replicate,
         "__reduce_ex__": _reduce,
     }
+    if isinstance(module, fx.GraphModule):
+        methods["__deepcopy__"] = _copy_graph_module
     vars(module).update({name: types.MethodType(function, module) for name, function in methods.items()})
     if isinstance(patch, ExpertsPatch):
         expert_layers[id(module)] = module
@@ -213,7 +241,7 @@ def remove_patches(model: nn.Module) -> None:
     """Quantised layers keep their table, as they cannot run without one."""
     for part in model.modules():
         state = vars(part)
-        state.pop("warptune_report", None)
+        state.pop(_REPORT, None)
         state.pop(_PLACE, None)
         if (patch := patch_of(part)) is None:
             continue
@@ -229,7 +257,7 @@ def remove_patches(model: nn.Module) -> None:
 @contextlib.contextmanager
 def restored_on_error(model: nn.Module) -> Iterator[None]:
     """If the block fails, leave each module with the patch, the table and the mode that it had before."""
-    names = (*_BOUND, _PLACE, "warptune_report", "training", *QuantisedLayer.ATTACHED)
+    names = (*_BOUND, _PLACE, _REPORT, "training", *QuantisedLayer.ATTACHED)
     before = {
         part: {name: vars(part)[name] for name in names if name in vars(part)} for part in model.modules()
     }
@@ -258,11 +286,31 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """What `copy` and `pickle` make a copy from. The copy gets methods of its own."""
+    own = {private.REPLICATE, "__reduce_ex__", "__deepcopy__", *["forward"] * _has_our_forward(module)}
+    if isinstance(module, fx.GraphModule):
+        # It is rebuilt from its attributes by tracing, which must not meet ours.
+        bare, carried = object.__new__(type(module)), _carried(module)
+        vars(bare).update({name: vars(module)[name] for name in vars(module) if name not in {*own, *carried}})
+        return _blank, bare.__reduce__(), carried
     parts = type(module).__reduce_ex__(module, protocol)
     if len(parts) < 3 or not isinstance(parts[2], dict):
         return parts
-    own = {private.REPLICATE, "__reduce_ex__", *["forward"] * _has_our_forward(module)}
     return _blank, parts[:2], {name: value for name, value in parts[2].items() if name not in own}, *parts[3:]
+
+
+def _carried(module: nn.Module) -> dict[str, Any]:
+    """What a copy needs in order to run on the same kernels."""
+    names = _PATCH, _PLACE, _REPORT, *["forward"] * (not _has_our_forward(module))
+    return {name: vars(module)[name] for name in names if name in vars(module)}
+
+
+def _copy_graph_module(module: fx.GraphModule, memo: dict[int, Any]) -> fx.GraphModule:
+    """Its own `__deepcopy__` keeps only the attributes that its graph reads."""
+    twin = type(module).__deepcopy__(module, memo)
+    vars(twin).update(copy.deepcopy(_carried(module), memo))
+    if _has_our_forward(module):
+        _bind(twin)
+    return twin
 
 
 def _blank(make: Callable[..., nn.Module], arguments: tuple[object, ...]) -> nn.Module:

@@ -18,6 +18,7 @@ from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.weights import torchao
 
 _ABSENT = object()
+_READERS = ("weight", "bias", "__getattr__", "__getattribute__")
 
 
 class LayerPatch(Patch):
@@ -29,15 +30,18 @@ class LayerPatch(Patch):
 
     @staticmethod
     def takes(module: nn.Module) -> bool:
-        return _shortcut_for(type(module).forward) is not None
+        kind: Any = type(module)
+        return _shortcut_for(kind, kind.forward) is not None
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(args) == 1 and type(x := args[0]) is Tensor and not module.training:
-            own, forward = private.parameters_of(module), type(module).forward
-            weight, bias, shortcut = own.get("weight"), own.get("bias", _ABSENT), _shortcut_for(forward)
+            kind: Any = type(module)
+            own, attributes = private.parameters_of(module), vars(module)
+            weight, bias = own.get("weight"), own.get("bias", _ABSENT)
             if (
-                shortcut
+                (shortcut := _shortcut_for(kind, forward := kind.forward))
                 and weight is not None
+                and not ("weight" in attributes or "bias" in attributes)
                 and type(bias) in PLAIN
                 and not private.function_mode_enabled()
             ):
@@ -86,9 +90,11 @@ _SHORTCUTS: dict[str, Callable[..., Tensor | Miss | None]] = {
 """By the name of a class's `forward`."""
 
 
-@functools.cache
-def _shortcut_for(forward: object) -> Callable[..., Tensor | Miss | None] | None:
-    """The function's code tells, as a wrapper copies its name."""
-    if not isinstance(forward, FunctionType):
+@functools.lru_cache(256)
+def _shortcut_for(kind: type[nn.Module], forward: object) -> Callable[..., Tensor | Miss | None] | None:
+    """None for a class that may compute its parameters as they are read."""
+    is_direct = all(getattr(kind, name, None) is getattr(nn.Module, name, None) for name in _READERS)
+    if not (is_direct and isinstance(forward, FunctionType)):
         return None
-    return _SHORTCUTS.get(f"{forward.__globals__['__name__']}.{forward.__code__.co_qualname}")
+    # The function's code identifies it, as a wrapper copies its name.
+    return _SHORTCUTS.get(f"{forward.__globals__.get('__name__')}.{forward.__code__.co_qualname}")

@@ -87,10 +87,10 @@ class IdlePatch(Patch):
 
 
 class AddedPatch(Patch):
-    """For a module that was added later. Within another `forward`, its products are intercepted already."""
+    """For a module that was added later. Where products are intercepted already, it adds nothing."""
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return (self.own_forward if running.scope else super().run)(module, args, kwargs)
+        return (self.own_forward if private.is_intercepting() else super().run)(module, args, kwargs)
 
 
 class PackedPatch(Patch):
