@@ -516,3 +516,16 @@ def test_an_untraceable_child_stops_no_fusion_beside_it():
     assert epilogues(fast) == {"0.up": "bias+gelu_tanh", "0.down": "bias+residual", "1.up": "bias"}
     assert "kept    1.down: no example calls it" in str(fast.warptune_report)
     assert_served(fast, model, tokens())
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("name", ["src_mask", "src_key_padding_mask"])
+def test_a_compiled_encoder_layer_reads_a_float_mask_as_the_plain_one_does(name, is_hooked):
+    """PyTorch's fast path hides every key whose mask is not 0. A hook makes it add the mask instead."""
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens(3, 3)
+    fast, masks = optimize(model, x), {name: torch.tensor([[0, 3, 0], [2, 0, -1], [0, 4, 0]]).half()}
+    for each in (model, fast) * is_hooked:
+        each.dropout1.register_forward_hook(lambda *_: None)
+    compiled = torch.compile(fast, backend="aot_eager", fullgraph=True)
+    assert difference(compiled(x, **masks), model(x, **masks)) < 5e-3
+    assert coverage(fast) == {"served": 4, "missed": {}}
