@@ -6,10 +6,9 @@ import re
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
-from tests.torch.frontends.test_transformers import llama
+from tests.torch.frontends.test_transformers import save_tiny_model
 from tests.torch.helpers import OPTIONS, coverage
 from torch._dynamo.utils import counters
 
@@ -31,14 +30,7 @@ def plain(monkeypatch, tmp_path):
     """The model that the README's name now finds, in a folder of that name."""
     monkeypatch.chdir(tmp_path)
     name = re.search(r'name = "(.*)"', EAGER)[1]
-    model = llama()
-    model.generation_config.eos_token_id = None
-    model.save_pretrained(name)
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({"?": 0, "Tensor": 3, "cores": 4, "are": 5}, "?")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(name)
+    save_tiny_model(name)
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
 
 

@@ -9,10 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import tokenizers
-import transformers
 from tests.service.postgresql import free_port
-from tests.torch.frontends.test_transformers import llama
+from tests.torch.frontends.test_transformers import save_tiny_model
 
 TUTORIAL = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 LAYER_CALLS = 16 * 15
@@ -21,17 +19,6 @@ LAYER_CALLS = 16 * 15
 
 def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", TUTORIAL, re.S | re.M)
-
-
-def save_tiny_model(folder):
-    model = llama()
-    model.generation_config.eos_token_id = None
-    model.save_pretrained(folder)
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({"?": 0, "Tensor": 3, "cores": 4, "are": 5}, "?")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def test_the_tutorial_ends_with_a_model_that_runs_on_its_pack(tmp_path):

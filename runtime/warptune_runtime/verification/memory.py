@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from warptune_runtime.dlpack import DLTensor
 from warptune_runtime.driver import call, query
 from warptune_runtime.library import ffi
 from warptune_runtime.reference.draws import Array
@@ -108,19 +109,7 @@ class GpuMemory:
 class _ManagedTensor(ctypes.Structure):
     """DLPack's `DLManagedTensor`."""
 
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device", ctypes.c_int32 * 2),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.c_void_p),
-        ("byte_offset", ctypes.c_uint64),
-        ("owner", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-    )
+    _fields_ = (("tensor", DLTensor), ("owner", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
 
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -132,7 +121,6 @@ _described: list[_ManagedTensor] = []
 
 def tensor_at(memory: Memory, address: int, dtype: str, shape: Sequence[int]) -> Any:
     kind, extents = ffi().dtype(dtype), (ctypes.c_int64 * len(shape))(*shape)
-    _described.append(
-        _ManagedTensor(address, memory.dlpack_device, len(shape), kind.type_code, kind.bits, 1, extents)
-    )
+    tensor = DLTensor(address, memory.dlpack_device, len(shape), kind.type_code, kind.bits, 1, extents)
+    _described.append(_ManagedTensor(tensor))
     return ffi().from_dlpack(_new_capsule(ctypes.addressof(_described[-1]), b"dltensor", None))

@@ -18,7 +18,7 @@ from warptune_service.settings import Settings
 from warptune_service.store import Store
 from warptune_tuner.devices import toolchain
 from warptune_tuner.kernels.cuda.arch import reference_device
-from warptune_tuner.search.mapping import Map
+from warptune_tuner.search.parallel_map import Map
 
 _QUICK_FIT_TRIALS = 1000
 """A fit of fewer takes less time than starting a child for it."""

@@ -13,7 +13,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner import search
 from warptune_tuner.kernels.registry import templates
 from warptune_tuner.search import archive
-from warptune_tuner.search.mapping import Map
+from warptune_tuner.search.parallel_map import Map
 from warptune_tuner.search.shipped import shipped_archive
 
 Stored = list[tuple[Device, list[str]]]

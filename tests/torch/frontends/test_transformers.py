@@ -1,6 +1,7 @@
 """Public architectures at toy sizes."""
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, profiled
@@ -19,6 +20,17 @@ def build(kind, config):
 def llama():
     config = transformers.LlamaConfig(**SIZES, intermediate_size=8, initializer_range=0.3)
     return build(transformers.AutoModelForCausalLM, config)
+
+
+def save_tiny_model(folder):
+    model = llama()
+    model.generation_config.eos_token_id = None
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"?": 0, "Tensor": 3, "cores": 4, "are": 5}, "?")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def gpt2():

@@ -18,7 +18,7 @@ from warptune_tuner.kernels.space import Identity, identity, space_for
 from warptune_tuner.kernels.template import Rejected, favour
 from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
 from warptune_tuner.search.features import plan_point
-from warptune_tuner.search.mapping import Map
+from warptune_tuner.search.parallel_map import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest
 
 _PER_BUCKET = 3

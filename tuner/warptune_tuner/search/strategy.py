@@ -15,7 +15,7 @@ from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import identity, space_for
 from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
 from warptune_tuner.search.dispatch import contenders
-from warptune_tuner.search.mapping import Map
+from warptune_tuner.search.parallel_map import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest, observations
 
 DEFAULT_TRIALS = 48

@@ -9,6 +9,7 @@ from typing import Self
 
 import tvm_ffi
 
+from warptune_runtime.dlpack import DLTensor
 from warptune_schemas.dtypes import BITS
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda import toolchain
@@ -17,20 +18,6 @@ from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.cuda.gpu import Gpu
 
 _CUDA, _INTEGER, _TENSOR_POINTER = 2, 1, 7
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device", ctypes.c_int32 * 2),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.c_void_p),
-        ("byte_offset", ctypes.c_uint64),
-    )
 
 
 class _Value(ctypes.Structure):
@@ -61,7 +48,7 @@ class Library:
         self._described = (*workload.inputs, workload.output)
         described = [(argument.dtype, argument.shape_at(m)) for argument in self._described]
         self._tensors = [
-            _Tensor(
+            DLTensor(
                 0,
                 (_CUDA, gpu.ordinal),
                 len(shape),

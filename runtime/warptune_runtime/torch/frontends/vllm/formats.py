@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warptune_runtime.torch.ops.base import NoPlanError, dtype_name
-from warptune_runtime.torch.weights.checkpoints.codes import unpack
+from warptune_runtime.torch.weights.checkpoints.codes import order_by_group, unpack
 from warptune_runtime.torch.weights.matrix import FP8
 from warptune_schemas.preparing import prepare
 from warptune_schemas.quantisable import SCALE_BLOCK
@@ -129,9 +129,7 @@ class Packed:
         else:
             codes = (codes - 2 ** (self.bits - 1)).view(torch.int8)
         if self.groups:
-            groups, order = tensors[self.groups][0].sort(stable=True)
-            if not torch.equal(groups, torch.arange(k).to(groups) // (self.group_size or k)):
-                raise ValueError(f"its {self.groups} does not give each group {self.group_size} features")
+            order = order_by_group(tensors[self.groups][0], self.group_size)
             codes, operands["order"] = codes[..., order], order.int()[None]
         # All the experts are prepared at once, as the rows of one matrix.
         layout = WeightLayout(fields["weight_dtype"], fields["dtype"], len(codes) * n, k, self.group_size)

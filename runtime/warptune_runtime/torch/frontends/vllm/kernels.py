@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +15,8 @@ from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import UNBOUNDED, Choice, KernelSource
 from warptune_runtime.torch.ops.base import MAX_ROWS, LayerKey, NoPlanError
 from warptune_runtime.torch.pack.source import PackSource
+
+_RECORDED_SIZES = (1, 8, 16, 32, 64, 128, 256, 512)
 
 _coverage = Coverage()
 _op_names: set[str] = set()
@@ -43,8 +44,6 @@ class Kernels:
     """Finds the kernels for one engine's layers."""
 
     device: torch.device
-    sizes: Sequence[int]
-    """Those to record for a workload that has no kernel."""
     batch_invariant: bool = False
 
     @functools.cached_property
@@ -75,7 +74,7 @@ class Kernels:
         if not (ranges if takes_all else found):
             if objection := self._source.refusals.get(key.workload):
                 raise NoPlanError(objection)
-            for size in self.sizes:
+            for size in _RECORDED_SIZES:
                 record_miss(key, size, self.batch_invariant)
             has_pack = isinstance(self._source, PackSource)
             raise NoPlanError(

@@ -34,7 +34,6 @@ from warptune_schemas.weights import UNIT_ROWS
 
 logger = init_logger("vllm.warptune")
 
-_RECORDED_SIZES = (1, 8, 16, 32, 64, 128, 256, 512)
 _FORWARDS = (ColumnParallelLinear.forward, ReplicatedLinear.forward, RowParallelLinear.forward)
 _READ_BACK = re.compile(r"kv_b_proj$|\.indexer\.")
 """Attention recovers these layers' weights by passing them an identity, which a fixed scale would round."""
@@ -44,7 +43,7 @@ _EXPERT_GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}
 
 def take_over(model: nn.Module, has_adapters: bool) -> None:
     """Call this once the weights are loaded, and before vLLM processes them."""
-    kernels = Kernels(_device(), _RECORDED_SIZES, bool(envs.VLLM_BATCH_INVARIANT))
+    kernels = Kernels(_device(), bool(envs.VLLM_BATCH_INVARIANT))
     # An adapter adds to a layer's output before the activation.
     gates = {} if has_adapters else dict(gates_of(model))
     layers, unserved = list(_layers_of(model)), defaultdict(list)

@@ -33,6 +33,15 @@ def check_middle(zeros: torch.Tensor, bits: int) -> None:
         )
 
 
+def order_by_group(g_idx: torch.Tensor, size: int | None) -> torch.Tensor:
+    """Returns the features, group by group. `g_idx` has each one's group."""
+    k = len(g_idx)
+    groups, order = g_idx.long().sort(stable=True)
+    if not torch.equal(groups, torch.arange(k, device=g_idx.device) // (size or k)):
+        raise ValueError(f"its g_idx does not give each group {size or k} features")
+    return order
+
+
 def integers(
     bits: int,
     size: int | None,
@@ -44,13 +53,9 @@ def integers(
     """Takes unsigned codes, and may overwrite them. Zero points that are all in the middle are dropped."""
     middle, order = 2 ** (bits - 1), None
     if g_idx is not None:
-        k = codes.shape[1]
-        in_turn = torch.arange(k, device=codes.device) // (size or k)
-        if not torch.equal(g_idx.long(), in_turn):
-            groups, order = g_idx.long().sort(stable=True)
-            if not torch.equal(groups, in_turn):
-                raise ValueError(f"its g_idx does not give each group {size or k} features")
-            codes, order = codes[:, order], order.int()
+        by_group = order_by_group(g_idx, size)
+        if not torch.equal(by_group, torch.arange(len(g_idx), device=g_idx.device)):
+            codes, order = codes[:, by_group], by_group.int()
     if zeros is None or bool((zeros == middle).all()):
         return QuantisedWeights(f"int{bits}", size, codes.sub_(middle).view(torch.int8), scales, None, order)
     return QuantisedWeights(f"uint{bits}", size, codes, scales, zeros, order)
