@@ -252,34 +252,18 @@ def tracing_as_eager() -> Iterator[None]:
         yield
 
 
-def takes_encoder_fast_path(layer: Any, x: torch.Tensor) -> bool:
-    """Whether a plain `nn.TransformerEncoderLayer` would run as one op here."""
-    if type(layer).forward is not torch.nn.TransformerEncoderLayer.forward:
-        return False
-    attention = layer.self_attn
-    return bool(
-        torch.backends.mha.get_fastpath_enabled()
-        and x.dim() == 3
-        and not (layer.training or torch.is_autocast_enabled())
-        and attention.batch_first
-        and attention.in_proj_bias is not None
-        and attention._qkv_same_embed_dim
-        and attention.num_heads % 2 == 0
-        and layer.activation_relu_or_gelu
-        and layer.norm1.eps == layer.norm2.eps
-        and not any(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in layer.modules())
-        and not (torch.is_grad_enabled() and any(each.requires_grad for each in (x, *layer.parameters())))
-    )
+def with_fused_attention(stand_in: Callable[..., Any], function: Callable[..., Result], *args: Any) -> Result:
+    """Call `function` with `stand_in(name, ...)` in place of the fused ops of PyTorch's transformer layers.
 
-
-def without_attention_fast_path(function: Callable[..., Result], *args: Any) -> Result:
-    """In a form that Dynamo can trace."""
-    was_enabled = torch.backends.mha._is_fastpath_enabled
-    torch.backends.mha._is_fastpath_enabled = False
+    It is for code that Dynamo traces, where the change is seen by no other thread.
+    """
+    layer, attention = torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention
+    torch._transformer_encoder_layer_fwd = functools.partial(stand_in, "_transformer_encoder_layer_fwd")
+    torch._native_multi_head_attention = functools.partial(stand_in, "_native_multi_head_attention")
     try:
         return function(*args)
     finally:
-        torch.backends.mha._is_fastpath_enabled = was_enabled
+        torch._transformer_encoder_layer_fwd, torch._native_multi_head_attention = layer, attention
 
 
 def forward_of(module: fx.GraphModule) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+import types
 import warnings
 
 import pytest
@@ -518,13 +519,25 @@ def test_an_untraceable_child_stops_no_fusion_beside_it():
     assert_served(fast, model, tokens())
 
 
-@pytest.mark.parametrize("is_hooked", [False, True])
+class OwnEncoderLayer(nn.TransformerEncoderLayer):
+    def forward(self, x, **masks):
+        return super().forward(x * 2, **masks)
+
+    def _ff_block(self, x):
+        """PyTorch's fast path never calls this."""
+        return -super()._ff_block(x)
+
+
+@pytest.mark.parametrize("form", ["stock", "hooked", "subclass", "instance"])
 @pytest.mark.parametrize("name", ["src_mask", "src_key_padding_mask"])
-def test_a_compiled_encoder_layer_reads_a_float_mask_as_the_plain_one_does(name, is_hooked):
+def test_a_compiled_encoder_layer_takes_the_path_that_the_plain_one_does(name, form):
     """PyTorch's fast path hides every key whose mask is not 0. A hook makes it add the mask instead."""
-    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens(3, 3)
+    kind = OwnEncoderLayer if form == "subclass" else nn.TransformerEncoderLayer
+    model, x = kind(8, 2, 8, batch_first=True).half().eval(), tokens(3, 3)
+    if form == "instance":
+        model.forward = types.MethodType(lambda self, x, **masks: -kind.forward(self, x, **masks), model)
     fast, masks = optimize(model, x), {name: torch.tensor([[0, 3, 0], [2, 0, -1], [0, 4, 0]]).half()}
-    for each in (model, fast) * is_hooked:
+    for each in (model, fast) * (form == "hooked"):
         each.dropout1.register_forward_hook(lambda *_: None)
     compiled = torch.compile(fast, backend="aot_eager", fullgraph=True)
     assert difference(compiled(x, **masks), model(x, **masks)) < 5e-3

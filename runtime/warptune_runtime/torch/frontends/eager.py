@@ -26,6 +26,7 @@ from warptune_runtime.torch.frontends.patches import (
     IdlePatch,
     PackedPatch,
     Patch,
+    TransformerPatch,
     expert_layers,
 )
 from warptune_runtime.torch.weights.linear import QuantisedLayer
@@ -191,8 +192,9 @@ def _weight_shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:
 
 
 def _patch_class(module: nn.Module, custom: object) -> type[Patch]:
+    is_transformer = isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer)
     if custom is not None:
-        return Patch
+        return TransformerPatch if is_transformer else Patch
     if LayerPatch.takes(module):
         return LayerPatch
     if private.has_packed_weights(module):

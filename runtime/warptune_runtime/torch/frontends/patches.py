@@ -18,7 +18,6 @@ from warptune_runtime.torch.dispatch.table import KernelTable, tables
 from warptune_runtime.torch.frontends.blocks import UNTRACED, Block
 from warptune_runtime.torch.frontends.interception import (
     WholeAttention,
-    is_traced_otherwise,
     is_tracing_block,
     marking,
     refuse_while_tracing,
@@ -33,7 +32,6 @@ _SHORT_ENCODER = Miss(
     'use a CUDA graph or torch.compile(model, backend="warptune")',
     layers=4,
 )
-_ENCODER_ARGUMENTS = ("src", "src_mask", "src_key_padding_mask", "is_causal")
 _SHORT_ENCODER_WORK = 2**33
 """Tokens times the square of their width. An H100 multiplies that much in about 350 us."""
 # In PyTorch 2.11, Dynamo passes only constants to a function that runs while it traces.
@@ -105,9 +103,11 @@ class TransformerPatch(Patch):
     """For PyTorch's transformer layers, whose fused ops Dynamo would not show to a function mode."""
 
     def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if is_tracing_block():
+        # A block's graph is ours to rewrite, and only under Dynamo do the layers call their fused ops.
+        if is_tracing_block() or not torch.compiler.is_dynamo_compiling():
             return super().trace(module, args, kwargs)
-        return private.without_attention_fast_path(super().trace, module, args, kwargs)
+        stand_in = functools.partial(marked, self.table_name)
+        return private.with_fused_attention(stand_in, super().trace, module, args, kwargs)
 
 
 class EncoderPatch(TransformerPatch):
@@ -124,19 +124,6 @@ class EncoderPatch(TransformerPatch):
         if running.attention_calls == attention_calls:
             coverage.miss(self.name, _SHORT_ENCODER)
         return out
-
-    def trace(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The fast path hides every key whose mask is not 0, where the path that is traced adds the mask."""
-        named = dict(zip(_ENCODER_ARGUMENTS, args, strict=False)) | kwargs
-        masks = {name: named[name] for name in _ENCODER_ARGUMENTS[1:3] if named.get(name) is not None}
-        # An export of the plain layer adds the mask too, and a block's graph keeps the fast path.
-        if (
-            masks
-            and not (self.custom or is_traced_otherwise())
-            and private.takes_encoder_fast_path(module, named["src"])
-        ):
-            args, kwargs = (), named | {name: mask != 0 for name, mask in masks.items()}
-        return super().trace(module, args, kwargs)
 
     @functools.cached_property
     def _is_batch_invariant(self) -> bool:
