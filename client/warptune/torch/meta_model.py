@@ -33,6 +33,7 @@ from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import survey_layers
 from warptune_runtime.torch.passes.layers import unmark
+from warptune_runtime.torch.passes.match import Resolver
 from warptune_runtime.torch.weights.checkpoints.config import activations_dtype, scheme_of
 from warptune_runtime.torch.weights.checkpoints.loader import FIRST_WITH_FP8, check_loadable
 from warptune_runtime.torch.weights.experts import QuantisedExperts
@@ -111,7 +112,7 @@ def _survey_backend(
 
     def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
         unmark(graph.graph)
-        _, survey = survey_layers(graph.graph, table, is_exact=False)
+        _, survey = survey_layers(graph.graph, Resolver(table), is_exact=False)
         total.include(survey)
         return graph.forward
 

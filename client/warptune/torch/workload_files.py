@@ -7,7 +7,7 @@ import torch
 from warptune.errors import InputFileError
 from warptune.inputs.listing import Listing
 from warptune.torch.tuner import TunerSource
-from warptune_runtime.torch.dispatch.custom_op import KEYS
+from warptune_runtime.torch.dispatch.custom_op import KEYS, key_class
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Request, family_of
 from warptune_runtime.torch.dispatch.table import decision_for
@@ -21,7 +21,7 @@ def tune_listing(listing: Listing, sizes: Collection[int], tuner: TunerSource) -
         if workload.op not in KEYS:
             raise InputFileError(f"no layer of a model is a {workload.op}, so a pack cannot hold {workload}")
         is_quantised = bool(workload.weights or getattr(workload, "quantise_from", None))
-        key = KEYS[workload.op](family_of(workload), is_quantised)
+        key = key_class(workload)(family_of(workload), is_quantised)
         searched = {*entry.sizes, *sizes} if workload.span else {workload.max_size}
         invariance = getattr(workload, "batch_invariant", False)
         limit = workload.max_size if workload.span else None

@@ -305,6 +305,11 @@ def is_static_input(node: fx.Node) -> bool:
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def is_selective_checkpoint(graph: fx.Graph) -> bool:
+    """Whether it is the body of a checkpoint that has a `context_fn`."""
+    return graph.owning_module is not None and "_checkpoint_context_fn" in graph.owning_module.meta
+
+
 def renamed(code: CodeType, name: str) -> CodeType:
     """A copy of the code. Dynamo keeps its graphs, and counts recompilations, for each code object."""
     return code.replace(co_name=name, co_qualname=name)

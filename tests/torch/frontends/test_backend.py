@@ -91,18 +91,13 @@ def test_autocast_inside_a_graph_is_served():
     assert_served(compiled, function, x)
 
 
-def test_the_backend_reports_and_leaves_training_to_inductor():
+def test_the_backend_reports():
     model, x, before = Mlp(), tokens(), compiled_report().coverage()["served"]
     compiled = by_backend(model, x)
     compiled(x)
     assert compiled_report().coverage()["served"] == before + 2
     swapped = {(each.name, each.workload.steps) for each in compiled_report().swapped}
     assert swapped >= {("up", ("bias", "gelu_tanh")), ("down", ("bias", "residual"))}
-    with torch.enable_grad():
-        with pytest.warns(MissWarning, match="a gradient is wanted"):
-            out = compiled(x)
-        gradients = [torch.autograd.grad(each.sum(), model.up.weight) for each in (out, model(x))]
-    assert difference(*gradients) < 1e-2
 
 
 @pytest.mark.parametrize(

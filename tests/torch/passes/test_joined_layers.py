@@ -133,7 +133,7 @@ def test_joined_layers_take_any_size_and_pytorch_takes_what_is_too_large(model):
         (apart, 3, "", {"a+b+c": ""}),
         (apart, 0, "", {}),
         (apart, 17, "", {"a+b+c": "more rows than max_rows"}),
-        (apart, 3, "b", {"a+c": "", "b": "a gradient is wanted"}),
+        (apart, 3, "b", {"a+c": "", "b": "", "b (weight gradient)": ""}),
         (reshaped_later, 3, "", {"a": "reshaped in place", "b+c": ""}),
     ],
 )

@@ -22,10 +22,12 @@ from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
 from warptune_runtime.torch.dispatch.route import Route
-from warptune_runtime.torch.ops.base import LayerKey
+from warptune_runtime.torch.ops.base import LayerKey, Product
 from warptune_runtime.torch.ops.conv import ConvKey
 from warptune_runtime.torch.ops.linear import LinearKey
+from warptune_runtime.torch.ops.linear_backward import LinearWgradKey
 from warptune_runtime.torch.ops.moe import MoeKey
+from warptune_schemas.workload import Workload
 
 KEYS: dict[str, type[LayerKey]] = {"matmul": LinearKey, "conv2d": ConvKey, "moe": MoeKey}
 """By the op of the workload."""
@@ -47,6 +49,10 @@ def code_version() -> str:
     """A checksum of this package's code, which PyTorch's compile caches cannot see."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def key_class(workload: Workload) -> type[LayerKey]:
+    return LinearWgradKey if getattr(workload, "a_layout", None) == "km" else KEYS[workload.op]
 
 
 def encode_key(key: LayerKey) -> str:
@@ -171,6 +177,14 @@ class OpRunner:
     def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         out: Tensor = torch.ops.warptune.run.default(self.op_name, list(self._key.flatten(inputs)))
         return out.view(shape)
+
+
+def run_named(product: Product, name: str) -> Tensor:
+    """Run a product as a call of the op, on the route of this name."""
+    route = callee_named(name, product.x.device)
+    assert isinstance(route, Route)
+    [plan] = [plan for plan in product.plans() if plan.key == route.key]
+    return plan.run(product, OpRunner(plan.key, name))
 
 
 def as_op(kernel: Kernel) -> Callable[..., Tensor]:

@@ -69,10 +69,13 @@ class Launcher(Callee):
 
     def launch_slices(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None:
         """For a size beyond `reach`."""
-        by_row = [argument.shape[0] == DYNAMIC for argument in self.kernel.arguments[:-1]]
+        shapes = [argument.shape for argument in self.kernel.arguments[:-1]]
         for start in range(0, len(out), self.reach):
             rows = slice(start, start + self.reach)
-            parts = [each[rows] if is_cut else each for each, is_cut in zip(inputs, by_row, strict=True)]
+            parts = [
+                each[tuple(rows if extent == DYNAMIC else slice(None) for extent in shape)]
+                for each, shape in zip(inputs, shapes, strict=True)
+            ]
             self.launch(parts, target := _aligned(out[rows]), workspace)
             if target.data_ptr() != out[rows].data_ptr():
                 out[rows] = target

@@ -129,8 +129,8 @@ class EagerRunner:
             route.key.kernel_inputs(inputs, route.constants) if route.arranges else inputs, shape
         )
         if out is None:
-            # The rows are too many for one launch, or a tensor needs a copy.
-            out = inputs[0].new_empty(shape)
+            # The rows are too many for one launch, or a tensor needs a copy, or the result has another dtype.
+            out = inputs[0].new_empty(shape, dtype=getattr(torch, route.output.dtype))
             flat = out.view(route.output.shape_at(self._size))
             route.launch(route.key.flatten(inputs), flat, self._launcher.kept_workspace(out))
         return out

@@ -9,7 +9,7 @@ import torch
 from warptune_runtime.torch.dispatch.coverage import Place, names_of
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Request
-from warptune_runtime.torch.ops.base import Call, LayerKey, Plan, example_of
+from warptune_runtime.torch.ops.base import Call, LayerKey, Plan, Product, example_of
 
 
 class Need(NamedTuple):
@@ -29,8 +29,8 @@ class Survey:
     layers: dict[Need | Decision, None] = field(default_factory=dict)
     """A `Decision` is for a layer that no kernel can serve."""
 
-    def request(self, call: Call, plan: Plan, is_exact: bool = False, caller: str | None = None) -> None:
-        device = call.x.device
+    def request(self, call: Product, plan: Plan, is_exact: bool = False, caller: str | None = None) -> None:
+        device, is_exact = call.x.device, is_exact or plan.key.is_size_fixed
         request = self.requests.setdefault((plan.key, device), Request(plan.key, device, set(), is_exact))
         request.sizes.add(example_of(plan.size))
         request.rival = request.rival or plan.rival(call)

@@ -20,7 +20,15 @@ from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import ARGUMENT_ERRORS, Absence, EagerRunner, Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource, Request
 from warptune_runtime.torch.dispatch.survey import Need, Survey
-from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, Plan, example_of, static_size
+from warptune_runtime.torch.ops.base import (
+    Call,
+    LayerKey,
+    NoPlanError,
+    Plan,
+    Product,
+    example_of,
+    static_size,
+)
 from warptune_runtime.torch.ops.functions import BareProductError
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
@@ -163,7 +171,7 @@ class KernelTable:
             self.coverage.miss(layer, miss)
         return miss
 
-    def resolve(self, call: Call, any_size: bool = False) -> tuple[Plan, Route]:
+    def resolve(self, call: Product, any_size: bool = False) -> tuple[Plan, Route]:
         """The best of the call's plans that has a kernel, or could get one. Raises `NoPlanError`."""
         if not are_dense(call.tensors()):
             raise NoPlanError(NOT_DENSE)

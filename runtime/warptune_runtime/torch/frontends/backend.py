@@ -17,10 +17,10 @@ from torch import Tensor, fx, nn
 from warptune_runtime.errors import PackError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import record
+from warptune_runtime.torch.dispatch.autograd import Kernels, Trainable, run_trained
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
-from warptune_runtime.torch.dispatch.custom_op import OpRunner, callee_named, code_version, name_of, publish
+from warptune_runtime.torch.dispatch.custom_op import code_version, name_of, publish, run_named
 from warptune_runtime.torch.dispatch.report import Decision, Report
-from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.dispatch.table import KernelTable, miss_for
@@ -33,6 +33,12 @@ from warptune_runtime.torch.ops.moe import Experts
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.source import PackSource
 from warptune_runtime.torch.passes.attention_calls import attend_in_groups, simplify_attention
+from warptune_runtime.torch.passes.gradients import (
+    BackendResolver,
+    Planned,
+    differentiates_twice,
+    products_of,
+)
 from warptune_runtime.torch.passes.graph import is_parameter, is_static
 from warptune_runtime.torch.passes.layers import Layers, find_layers, unmark
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
@@ -83,19 +89,27 @@ def compile_graph(
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     table = _table_for(ours, [owner for part in parts for owner in unmark(part.graph)])
     compiled, is_exact = CompiledGraph(), is_static(graph) and not table.batch_invariant
+    resolver = BackendResolver(table, differentiates_twice(graph))
     for part in parts:
         simplify_attention(part.graph)
-        layers, survey = survey_layers(part.graph, table, is_exact)
+        layers, survey = survey_layers(part.graph, resolver, is_exact)
         _report(table.fetch(survey), ours.quiet)
-        _replace_layers(part.graph, table, layers, compiled)
+        _replace_layers(part.graph, resolver, layers, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
     versions = {f"{each.__module__}.{each.__name__}": code_version() for each in _IN_GRAPHS}
     cacheable = "unsafe_marked_cacheable_functions"
     patches[cacheable] = {**getattr(inductor.config, cacheable), **patches.get(cacheable, {}), **versions}
     weights = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_parameter(node)]
-    with dependent_launches() if ours.dependent_launch else contextlib.nullcontext():
-        function: Any = inductor.compile_fx(graph, example_inputs, config_patches=patches)
+    launches = dependent_launches if ours.dependent_launch else contextlib.nullcontext
+
+    def compile_part(*args: Any, **kwargs: Any) -> Any:
+        """A backward pass is compiled later, when it first runs."""
+        with launches():
+            return inductor.compile_fx_inner(*args, **kwargs)
+
+    with launches():
+        function: Any = inductor.compile_fx(graph, example_inputs, compile_part, patches)
     _graphs.append(compiled)
     return _counting(function, compiled, table.coverage, weights[-1:])
 
@@ -135,65 +149,80 @@ def _own_source(options: BackendOptions, has_others: bool) -> Iterator[KernelSou
         raise PackError(f'the runtime cannot tune, so it needs options={{"pack": FILE}} or {PACK_VARIABLE}')
 
 
-def survey_layers(graph: fx.Graph, table: KernelTable, is_exact: bool) -> tuple[Layers, Survey]:
+def survey_layers(graph: fx.Graph, resolver: Resolver, is_exact: bool) -> tuple[Layers, Survey]:
     """The graph's layers, and what they ask of the table's sources."""
-    with table.surveying() as survey:
-        resolver = Resolver(table)
+    with resolver.table.surveying() as survey:
         layers = find_layers(graph, resolver, is_eager=False)
         set_layouts(graph, layers.matches, is_eager=False)
         for match in list(layers.matches):
             try:
-                call, plan, _ = resolver.resolve(match)
+                products = products_of(match, resolver)
             except NoPlanError as error:
                 layers.refusals.append((match.name, miss_for(error)))
                 layers.matches.remove(match)
                 continue
-            if static_size(plan) != 0:
-                survey.request(call, plan, is_exact, match.name)
-                survey.layers[Need(match.name, plan.key, call.x.device, example_of(plan.size))] = None
+            for name, found in products.items():
+                if isinstance(found, Miss):
+                    layers.refusals.append((name, found))
+                elif found and static_size(plan := found.plan) != 0:
+                    survey.request(found.call, plan, is_exact, name)
+                    survey.layers[Need(name, plan.key, found.route.device, example_of(plan.size))] = None
         for name, miss in layers.refusals:
             survey.refuse(name, miss.reason)
     return layers, survey
 
 
-def _replace_layers(graph: fx.Graph, table: KernelTable, layers: Layers, compiled: CompiledGraph) -> None:
+def _replace_layers(graph: fx.Graph, resolver: Resolver, layers: Layers, compiled: CompiledGraph) -> None:
     """What no kernel serves stays as it was written, for Inductor."""
     compiled.misses += layers.refusals
-    served: list[Match] = []
-    names: dict[int, str] = {}
-    for match in layers.matches:
-        _, plan, route = Resolver(table).resolve(match)
-        if (size := static_size(plan)) == 0 and not plan.key.is_required:
-            continue
-        choice = route.choice_at(size)
-        compiled.choices += [each for each in route.choices if size is None or each is choice]
-        found = route.pick(size or example_of(plan.size))
-        if isinstance(found, Miss) and (size or not route.choices) and not plan.key.is_required:
-            compiled.misses.append((match.name, found))
-            route.record(found)
-            continue
-        served.append(match)
-        names[id(match)] = name_of(route, table.name)
-        publish(names[id(match)], route)
+    kernels = {
+        id(match): tuple(
+            _kernel_for(name, found, resolver.table, compiled) if isinstance(found, Planned) else None
+            for name, found in products_of(match, resolver).items()
+        )
+        for match in layers.matches
+    }
+    served = [match for match in layers.matches if any(kernels[id(match)])]
+
+    def emit(match: Match, call: fx.Node) -> fx.Node:
+        names = kernels[id(match)]
+        if len(names) > 1:
+            return graph.call_function(train_layer, (call, names, match.order))
+        return graph.call_function(run_layer, (call, *names, match.order))
+
     # A layer that stays needs the strides that it was traced with.
     set_layouts(graph, served, is_eager=False)
-    replace(
-        graph,
-        served,
-        lambda match, call: graph.call_function(run_layer, (call, names[id(match)], match.order)),
-    )
+    replace(graph, served, emit)
+
+
+def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: CompiledGraph) -> str | None:
+    """The name by which the graph calls its route. None if PyTorch runs it at every call."""
+    _, plan, route = product
+    if (size := static_size(plan)) == 0 and not plan.key.is_required:
+        return None
+    choice = route.choice_at(size)
+    compiled.choices += [each for each in route.choices if size is None or each is choice]
+    found = route.pick(size or example_of(plan.size))
+    if isinstance(found, Miss) and (size or not route.choices) and not plan.key.is_required:
+        compiled.misses.append((layer, found))
+        route.record(found)
+        return None
+    publish(name := name_of(route, table.name), route)
+    return name
 
 
 def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
     """What the graph calls in place of a match. The compiler traces it into a call of the op."""
-    call, route = unwrapped(call).autocast(), callee_named(name, call.x.device)
-    assert isinstance(route, Route)
-    [plan] = [plan for plan in call.plans() if plan.key == route.key]
-    return restrided(plan.run(call, OpRunner(plan.key, name)), order)
+    return restrided(run_named(unwrapped(call).autocast(), name), order)
+
+
+def train_layer(call: Trainable, names: Sequence[str | None], order: AxisOrder) -> Tensor:
+    """The same for a match that needs gradients."""
+    return restrided(run_trained(call, Kernels(*names)), order)
 
 
 _IN_GRAPHS: Sequence[Callable[..., Any]] = (
-    run_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
+    run_layer, train_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
 )  # fmt: skip
 """What the passes put into a graph."""
 
@@ -240,5 +269,7 @@ def compiled_choices(model: nn.Module | None) -> list[Choice]:
     """The kernels of the graphs that this model has run, or with None, of all graphs."""
     weights = () if model is None else (*model.parameters(), *model.buffers())
     own = {vars(each).get(_TAG) for each in weights}
-    graphs = (graph for graph in _graphs if model is None or not own.isdisjoint(graph.weight_tags))
+    # The graphs of a sharded model see only gathered copies of its weights.
+    takes_all = model is None or any(hasattr(each, "device_mesh") for each in weights)
+    graphs = (graph for graph in _graphs if takes_all or not own.isdisjoint(graph.weight_tags))
     return [choice for graph in graphs for choice in graph.choices]

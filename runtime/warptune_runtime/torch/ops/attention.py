@@ -26,6 +26,7 @@ class _Attention(NamedTuple):
     out_weight: Tensor
     out_bias: Tensor | None
     batch_first: bool
+    dropout: float = 0.0
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None,
@@ -49,9 +50,13 @@ class _Attention(NamedTuple):
         if need_scores:
             scores = (q * int(q.shape[-1]) ** -0.5) @ k.mT
             scores = (scores if mask is None else scores + mask).softmax(-1)
+            scores = functional.dropout(scores, self.dropout) if self.dropout else scores
             mixed, scores = scores @ v, scores.mean(1) if average else scores
         else:
-            mixed, scores = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal), None
+            mixed, scores = (
+                functional.scaled_dot_product_attention(q, k, v, mask, self.dropout, is_causal),
+                None,
+            )
         mixed = mixed.transpose(1, 2) if self.batch_first else mixed.permute(2, 0, 1, 3)
         return self.linear(mixed.flatten(2), self.out_weight, self.out_bias), scores
 
@@ -86,14 +91,15 @@ def multi_head_attention(
     k_proj_weight: Any = None, v_proj_weight: Any = None, static_k: Tensor | None = None,
     static_v: Tensor | None = None, average_attn_weights: bool = True, is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    if training and dropout_p > 0:
-        raise NoPlanError("its attention applies dropout")
     if add_zero_attn or any(each is not None for each in (bias_k, bias_v, static_k, static_v)):
         raise NoPlanError("its attention has keys and values besides the projected ones")
     if is_causal and attn_mask is None:
         raise NoPlanError("its attention is causal and has no mask")
     weights = [q_proj_weight, k_proj_weight, v_proj_weight] if use_separate_proj_weight else in_proj_weight
-    attend = _Attention(linear, num_heads, weights, in_proj_bias, out_proj_weight, out_proj_bias, False)
+    dropout = dropout_p if training else 0.0
+    attend = _Attention(
+        linear, num_heads, weights, in_proj_bias, out_proj_weight, out_proj_bias, False, dropout
+    )
     return attend(
         query, key, value, key_padding_mask, attn_mask, need_weights, average_attn_weights, is_causal
     )

@@ -37,6 +37,8 @@ class LayerKey:
     """Whether only a kernel can run the layer, because its weights are in a kernel's own layout."""
 
     too_large: ClassVar[str] = "the call has more rows than max_rows"
+    is_size_fixed: ClassVar[bool] = False
+    """Whether a layer always has the same size, even in a graph whose shapes vary."""
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         """The largest size to tune for, given those of the examples."""
@@ -113,35 +115,51 @@ class Plan(ABC):
     """Of the call's result."""
 
     @abstractmethod
-    def run(self, call: "Call", runner: Runner) -> Tensor: ...
+    def run(self, call: "Product", runner: Runner) -> Tensor: ...
 
-    def rival(self, call: "Call") -> Rival | None:
+    def rival(self, call: "Product") -> Rival | None:
         return None
 
 
-class Call(Protocol):
-    """Each is a named tuple, so that a graph can hold it with nodes in place of its tensors."""
+class Product(Protocol):
+    """What one kernel computes: a layer's result, or one of its gradients."""
 
     @property
     def x(self) -> Tensor: ...
 
+    def tensors(self) -> Sequence[Tensor | None]: ...
+
+    def plans(self) -> Sequence[Plan]:
+        """The ways to run it, best first. Raises `NoPlanError` if there is none."""
+
+    def on_pytorch(self) -> Tensor: ...
+
+
+class Call(Product, Protocol):
+    """Each is a named tuple, so that a graph can hold it with nodes in place of its tensors."""
+
     @property
     def is_required(self) -> bool: ...
-
-    def tensors(self) -> Sequence[Tensor | None]: ...
 
     def signature(self) -> Hashable:
         """All that its plans depend on and a kernel does not check. It is made at every eager call."""
 
     def autocast(self) -> Self: ...
 
-    def plans(self) -> Sequence[Plan]:
-        """The ways to run it, best first. Raises `NoPlanError` if there is none."""
-
     def unfused(self) -> Sequence["Call"]:
         """Its products alone, with no epilogue."""
 
-    def on_pytorch(self) -> Tensor: ...
+
+def given_fields(fields: Any) -> dict[str, Any]:
+    """Those of a named tuple's optional fields that do not have their defaults."""
+    defaults = fields._field_defaults
+    values = {name: getattr(fields, name) for name in defaults}
+    # A tensor is never compared, as that would be an op.
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not defaults[name] and (isinstance(value, Tensor | tuple) or value != defaults[name])
+    }
 
 
 def workload_of(**fields: object) -> Any:
@@ -204,5 +222,8 @@ def example_of(size: int | torch.SymInt) -> int:
 
 def static_size(plan: Plan) -> int | None:
     """None if it is symbolic. The op then chooses at each call, so no bucket's edge becomes a guard."""
-    size: int | torch.SymInt = plan.size
+    return static_of(plan.size)
+
+
+def static_of(size: int | torch.SymInt) -> int | None:
     return size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size

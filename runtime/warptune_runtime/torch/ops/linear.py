@@ -114,10 +114,9 @@ class Linear(NamedTuple):
         if len(set(depths)) > 1:
             raise NoPlanError(MISMATCHED)
         # A transposed view, as in `x @ weight.T`, is read as the matrix that it views.
-        is_transposed = not self.weights[0].is_contiguous() and self.weights[0].stride(0) == 1
         return parts, {
             "op": "matmul", "k": depths[0], "dtype": workload_dtype(self.x),
-            "b_layout": "kn" if self.is_kn != is_transposed else "nk",
+            "b_layout": "kn" if self.is_kn != is_transposed(self.weights[0]) else "nk",
             "epilogue": ["bias"] * any(bias is not None for bias in self.biases),
         }  # fmt: skip
 
@@ -148,6 +147,10 @@ class Linear(NamedTuple):
         if self.gate:
             return GATES[self.gate](*(parts if len(parts) > 1 else parts[0].chunk(2, dim=-1)))
         return self.epilogue.on_pytorch(torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0])
+
+
+def is_transposed(weight: Tensor) -> bool:
+    return not weight.is_contiguous() and weight.stride(0) == 1
 
 
 def _check_joinable(call: Linear, parts: Sequence[int], fields: dict[str, Any]) -> None:

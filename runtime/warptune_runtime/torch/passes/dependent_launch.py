@@ -63,6 +63,8 @@ def dependent_launches() -> contextlib.ExitStack:
     Dynamo compiles one graph at a time, so no other compilation sees the change.
     """
     tag, changes = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}", contextlib.ExitStack()
+    if TritonScheduling.kernel_type is _DependentKernel:
+        return changes
     changes.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
     changes.enter_context(mock.patch.object(TritonScheduling, "kernel_type", _DependentKernel))
     changes.enter_context(_dependent_combo_kernels())

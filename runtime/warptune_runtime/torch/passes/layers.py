@@ -52,7 +52,7 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
     for node, name in list(_products(graph)):
         if name in COMPOSITES:
             try:
-                expand_attention(node, name)
+                expand_attention(node, name, resolver.trains)
             except NoPlanError as error:
                 layers.refuse(node, error)
     by_input: dict[object, list[Match]] = defaultdict(list)

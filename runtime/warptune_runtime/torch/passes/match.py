@@ -49,6 +49,8 @@ class Resolver:
 
     any_size = False
     """Whether a kernel must serve every size, even where the graph has only one."""
+    trains = False
+    """Whether a layer may need gradients."""
 
     def __init__(self, table: KernelTable) -> None:
         self.table = table
@@ -58,11 +60,18 @@ class Resolver:
         results = [value_of(node) for node in match.columns or match.nodes[-1:]]
         if not all(isinstance(result, private.FakeTensor) for result in results):
             raise NoPlanError("an operand is of a tensor subclass, or inside a torch.func transform")
+        if getattr(value_of(match.nodes[0]), "requires_grad", False) and not any(
+            result.requires_grad for result in results
+        ):
+            raise NoPlanError("gradients are turned off between its steps")
         with modes_of(match.nodes[0], max(results, key=lambda result: result.requires_grad)):
             call = unwrapped(values_of(match.call))
-            if (reason := obstacle(call.tensors())) and not call.is_required:
+            if (reason := self.obstacle(call)) and not call.is_required:
                 raise NoPlanError(reason)
             return (call := call.autocast()), *self.table.resolve(call, self.any_size)
+
+    def obstacle(self, call: Call) -> str | None:
+        return obstacle(call.tensors())
 
     def can_plan(self, match: Match) -> bool:
         try:

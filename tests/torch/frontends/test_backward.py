@@ -1,0 +1,171 @@
+"""Training under the backend. Gradients are compared with those of the same model in float64."""
+
+import copy
+import functools
+import json
+import warnings
+
+import pytest
+import torch
+from tests.torch.helpers import OPTIONS, moe_model, profiled, routed
+from torch import nn
+from torch.nn import functional
+from torch.utils import checkpoint
+
+from warptune.torch import MissError, MissWarning, compiled_report, save_pack
+from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.frontends import backend
+
+pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
+
+
+@pytest.fixture(autouse=True)
+def _gradients(_inference, monkeypatch):
+    monkeypatch.setattr(backend, "_decisions", {})
+    with torch.enable_grad():
+        yield
+
+
+def compiled(model, dynamic=False, **options):
+    return torch.compile(
+        model, backend="warptune", options=OPTIONS | options, fullgraph=True, dynamic=dynamic
+    )
+
+
+def gradients(function, model, x):
+    """The result, and the gradients of x and of each parameter that needs one."""
+    out = function(x)
+    dy = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out.dtype)
+    leaves = [each for each in (x, *model.parameters()) if each.requires_grad]
+    return [out.detach(), *torch.autograd.grad(out, leaves, dy)]
+
+
+def assert_trains(function, model, x, left=0, tolerance=3e-2):
+    """PyTorch runs `left` of the products, the gradients are right, and their bits repeat."""
+    first = gradients(function, model, x)
+    again, count = profiled(gradients, function, model, x)
+    assert count == left and all(map(torch.equal, first, again))
+    exact = copy.deepcopy(model).double()
+    expected = gradients(exact, exact, x.detach().double().requires_grad_(x.requires_grad))
+    assert difference(first, expected) < tolerance
+    leaves = [each for each in (x, *model.parameters()) if each.requires_grad]
+    assert [each.dtype for each in first[1:]] == [each.dtype for each in leaves]
+
+
+def rows(*leading, dtype=torch.bfloat16):
+    return torch.randn(*leading, 8, dtype=dtype, requires_grad=True)
+
+
+class Layers(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.up, self.down, self.body = nn.Linear(8, 16), nn.Linear(16, 8, bias=False), body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def mlp(self, x):
+    return x + self.down(functional.gelu(self.up(x)))
+
+
+def every_spelling(self, x):
+    hidden = self.up(x)
+    hidden *= 2
+    x = (hidden @ self.down.weight.T + x[:1]).relu_()
+    flat = torch.addmm(self.up.bias, x.flatten(0, 1), self.down.weight)
+    return flat @ self.up.weight + self.up.bias[:8]
+
+
+def test_linear_layers_train_however_they_are_written():
+    model = Layers(every_spelling).bfloat16()
+    assert_trains(compiled(model), model, rows(2, 3))
+    steps = {each.workload.steps for each in compiled_report().swapped}
+    assert steps == {(), ("bias",), ("residual", "relu")}
+
+
+def test_autocast_gives_float32_parameters_unrounded_gradients():
+    model, x = Layers(mlp), rows(2, 3, dtype=torch.float32)
+    assert_trains(function := torch.autocast("cpu", torch.bfloat16)(compiled(model)), model, x)
+    wgrad = gradients(function, model, x)[2]
+    assert not torch.equal(wgrad, wgrad.bfloat16().float())
+
+
+def test_frozen_weights_get_no_kernel_and_their_input_may_be_overwritten():
+    def body(self, x):
+        x = self.up(x)
+        x[..., :8] += self.down(x)
+        return x
+
+    model = Layers(body).bfloat16()
+    model.down.requires_grad_(False)
+    assert_trains(compiled(model), model, rows(2, 3).detach())
+    names = {each.name for each in compiled_report().decisions}
+    assert names == {"up", "up (weight gradient)", "down", "down (input gradient)"}
+
+
+def test_a_step_without_gradients_is_not_fused_into_a_layer_with_them():
+    def body(self, x):
+        hidden = self.up(x)
+        with torch.no_grad():
+            hidden = hidden.relu()
+        return self.down(hidden)
+
+    model, x = Layers(body).bfloat16(), rows(2, 3)
+    compiled(model)(x).sum().backward()
+    assert model.down.weight.grad is not None and model.up.weight.grad is None and x.grad is None
+
+
+def test_a_stock_encoder_layer_trains():
+    model = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=True).bfloat16()
+    assert_trains(compiled(model), model, rows(2, 3))
+
+
+def test_a_checkpoint_runs_the_kernels_again():
+    model = Layers(lambda self, x: checkpoint.checkpoint(mlp, self, x, use_reentrant=False)).bfloat16()
+    assert_trains(function := compiled(model), model, x := rows(2, 3))
+    before = compiled_report().coverage()["served"]
+    gradients(function, model, x)
+    assert compiled_report().coverage()["served"] - before == 2 + 1 + 4
+
+
+def test_a_selective_checkpoint_still_saves_what_its_policy_names():
+    saved = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
+    model = Layers(
+        lambda self, x: checkpoint.checkpoint(mlp, self, x, use_reentrant=False, context_fn=contexts)
+    ).bfloat16()
+    with pytest.warns(MissWarning, match="a selective checkpoint"):
+        assert_trains(compiled(model), model, rows(2, 3), left=2)
+
+
+def test_gradients_accumulate():
+    model, batches = Layers(mlp).bfloat16(), [rows(2, 3) for _ in range(3)]
+    exact, function = copy.deepcopy(model).double(), compiled(model)
+    for x in batches:
+        function(x).square().sum().backward()
+        exact(x.double()).square().sum().backward()
+    assert difference(*([each.grad for each in whose.parameters()] for whose in (model, exact))) < 3e-2
+
+
+def test_a_pack_trains_and_what_it_lacks_is_recorded(tmp_path, monkeypatch, command):
+    model, pack = Layers(mlp).bfloat16(), tmp_path / "model.pack"
+    gradients(function := compiled(model), model, rows(2, 3))
+    save_pack(function, pack)
+    torch.compiler.reset()
+    assert_trains(compiled(model, pack=pack, strict=True), model, rows(2, 3))
+    monkeypatch.setenv("WARPTUNE_RECORD", str(tmp_path / "missed.json"))
+    with pytest.raises(MissError, match="other sizes"):
+        compiled(model, pack=pack, strict=True)(rows(2, 5))
+    assert len(json.loads((tmp_path / "missed.json").read_text())) == 6
+    assert command("tune missed.json --pack model.pack --trials 0 --arch cpu").status == 0
+    torch.compiler.reset()
+    assert_trains(compiled(model, pack=pack, strict=True), model, rows(2, 5))
+
+
+def test_experts_train_on_pytorch_as_a_counted_miss():
+    model = moe_model("mixtral", torch.bfloat16).model.layers[0].mlp
+    with warnings.catch_warnings(action="ignore", category=MissWarning):
+        ours = gradients(compiled(model), model, x := routed(5, dtype=torch.bfloat16)[0][None])
+    assert difference(ours, gradients(model, model, x)) < 3e-2
+    assert any("backward pass of this kind" in reason for reason in compiled_report().coverage()["missed"])
