@@ -161,3 +161,24 @@ def random_schedule(rng: random.Random, template, workload, device, moves: int =
         }
         schedule = moved if legal(moved) else schedule
     return schedule
+
+
+def random_gradient(rng, op, **fixed):
+    """A small `conv2d_dgrad` or `conv2d_wgrad` of any geometry."""
+    kernel, stride, dilation = ([rng.choice(values) for _ in "hw"] for values in _GRADIENT_GEOMETRY)
+    groups = rng.choice((1, 1, 1, 2, 4))
+    steps = ([], ["residual"], ["bias", "relu"], ["row_scale", "scale"])[: 4 if op == "conv2d_dgrad" else 2]
+    fields = {
+        "op": op, "batch": rng.choice((1, 3, {"min": 1, "max": 4})), "groups": groups,
+        "height": dilation[0] * (kernel[0] - 1) + rng.randint(1, 9),
+        "width": dilation[1] * (kernel[1] - 1) + rng.randint(1, 9),
+        "in_channels": groups * rng.choice((1, 3, 8, 24)), "out_channels": groups * rng.choice((1, 2, 8, 40)),
+        "kernel": kernel, "stride": stride, "dilation": dilation, "padding": [rng.randint(0, 3) for _ in "hw"],
+        "layout": rng.choice(("nhwc", "nhwc", "nchw")), "epilogue": rng.choice(steps),
+        "dtype": rng.choice(("float16", "bfloat16", "tfloat32")), "out_dtype": rng.choice((None, "float32")),
+    }  # fmt: skip
+    return parse_workload(fields | fixed)
+
+
+_GRADIENT_GEOMETRY = (1, 2, 3, 3, 4, 5), (1, 1, 2, 2, 3, 4), (1, 1, 1, 2, 3)
+"""Kernels, strides and dilations."""

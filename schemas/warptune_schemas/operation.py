@@ -167,6 +167,11 @@ class Operation(BaseModel):
         return self.extents[1] // self.max_size
 
     @property
+    def repeats_with_size(self) -> bool:
+        """Whether inputs that repeat along the call's size give an output that repeats along it too."""
+        return not self.routed
+
+    @property
     def widest(self) -> int:
         """The most columns that a row has at any point of the computation."""
         return self.extents[2]

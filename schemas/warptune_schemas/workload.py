@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from warptune_schemas.conv2d import Conv2d as Conv2d
+from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.matmul import Matmul as Matmul
@@ -25,12 +26,14 @@ def _op(value: Any) -> str | None:
     return op if isinstance(op, str) else None
 
 
-OpName = Literal["matmul", "conv2d", "matmul_chain", "grouped_matmul", "moe"]
+OpName = Literal["matmul", "conv2d", "conv2d_dgrad", "conv2d_wgrad", "matmul_chain", "grouped_matmul", "moe"]
 OPS: tuple[str, ...] = get_args(OpName)
 
 Workload = Annotated[
     Annotated[Matmul, Tag("matmul")]
     | Annotated[Conv2d, Tag("conv2d")]
+    | Annotated[Conv2dDgrad, Tag("conv2d_dgrad")]
+    | Annotated[Conv2dWgrad, Tag("conv2d_wgrad")]
     | Annotated[MatmulChain, Tag("matmul_chain")]
     | Annotated[GroupedMatmul, Tag("grouped_matmul")]
     | Annotated[Moe, Tag("moe")],

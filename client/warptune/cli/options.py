@@ -17,10 +17,9 @@ from warptune.inputs.listing import Entry, Listing
 from warptune.inputs.serving import Serving
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.job import JobOptions
-from warptune_schemas.workload import parse_workload
+from warptune_schemas.workload import OPS, parse_workload
 
-_NAMES = ("matmul", "conv2d", "matmul_chain", "grouped_matmul", "moe")
-_OPS = {name: name for name in _NAMES} | {"chain": "matmul_chain", "grouped": "grouped_matmul"}
+_OPS = {name: name for name in OPS} | {"chain": "matmul_chain", "grouped": "grouped_matmul"}
 _OF_MODELS = {"dim", "input", "tensor_parallel", "expert_parallel", "engine"}
 
 Server = Annotated[
@@ -40,7 +39,7 @@ Source = Annotated[
     typer.Argument(
         metavar="FILE|OP",
         help="A list or table of workloads, an ONNX model, a transformers config, folder or name, "
-        f"a cuBLASLt log or a TunableOp file; or an op, with flags: {', '.join(_NAMES)}.",
+        f"a cuBLASLt log or a TunableOp file; or an op, with flags: {', '.join(OPS)}.",
     ),
 ]
 
@@ -179,7 +178,7 @@ class Selection:
             return Listing((Entry(parse_workload({"op": op, **_fields(flags)})),))
         if stray := sorted(flags.keys() - {"dtype", "groups", *_OF_MODELS}):
             raise InputFileError(
-                f"--{stray[0].replace('_', '-')} goes with an op ({', '.join(_NAMES)}), "
+                f"--{stray[0].replace('_', '-')} goes with an op ({', '.join(OPS)}), "
                 f"and {self.source!r:.60} is none"
             )
         from warptune.inputs.files import read_workloads

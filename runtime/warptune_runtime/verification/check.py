@@ -112,7 +112,8 @@ class _Tensors:
             places.append((first + pitch * np.arange(count)[:, None] + np.arange(width)).ravel())
         indices = np.unravel_index(np.concatenate(places), shape)
         sources = tuple(source[index] for source, index in zip(call.sources, indices, strict=True))
-        values, bounds, got = miniature.values[sources], miniature.bounds[sources], np.concatenate(found)
+        values, bounds = (each[sources] for each in call.expected or (miniature.values, miniature.bounds))
+        got = np.concatenate(found)
         # Where a 16-bit value may have overflowed on the way, any result is right.
         if not (known := np.isfinite(values) & np.isfinite(bounds)).all():
             values, bounds, got = (np.where(known, each, 0) for each in (values, bounds, got))

@@ -77,7 +77,7 @@ def _buckets(workload: Workload, device: Device) -> tuple[Workload, ...]:
     low, high = workload.span.min, workload.span.max
     if not device.is_gpu:
         edges: Iterator[int] = iter(_CPU_EDGES)
-    elif is_one_product(workload) and not workload.routed:
+    elif is_one_product(workload) and workload.repeats_with_size:
         edges = _gpu_edges(lower(workload), device)
     else:
         edges = _doubling_edges()

@@ -9,6 +9,7 @@ from warptune_schemas.experts import groups_in_use
 from warptune_schemas.steps import Reach
 from warptune_schemas.weights import BLOCK_K, UNIT_ROWS
 from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.phases import Phases
 from warptune_tuner.kernels.views import Address, Linear, Matrix, Operand, Output, Quantised
 
 
@@ -92,6 +93,8 @@ class Gemm:
     row_quantisation: RowQuantisation | None = None
     workspace: Address | None = None
     """Where its own part starts, if it is one product of several."""
+    phases: Phases | None = None
+    """If set, the product is done once for each phase, with its own taps and its own pixels of the output."""
 
     @property
     def dtype(self) -> str:

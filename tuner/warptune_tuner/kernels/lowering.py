@@ -50,6 +50,10 @@ class Lowering(Generic[W]):
     """Returns how many values of k lie together in memory, where that is not all of them."""
     layers: Layers[W] | None = None
     """Set for an op of several products, which brings its own templates and its own `cpu` module."""
+    has_own_cpu: bool = False
+    """Whether an op of one product brings a `cpu` module too."""
+    has_own_templates: Callable[[W], bool] | None = None
+    """Returns whether the general GPU templates must decline a workload of one product."""
 
 
 def lowering_of(workload: Workload) -> Lowering[Any]:
@@ -63,8 +67,13 @@ def lower(workload: Workload) -> Gemm:
 
 
 def is_one_product(workload: Workload) -> bool:
-    """Whether `lower` returns the whole op, so that the general templates can serve it."""
+    """Whether `lower` returns the whole op."""
     return lowering_of(workload).layers is None
+
+
+def suits_general_templates(workload: Workload) -> bool:
+    declines = lowering_of(workload).has_own_templates
+    return is_one_product(workload) and not (declines and declines(workload))
 
 
 def dense_matrix(

@@ -5,7 +5,7 @@
 | `lowering` | `LOWERING` | `kernels.lowering.Lowering` |
 | `oracle` | `ORACLE` | `measure.cuda.expectation.DeviceReference` |
 | `vendor` | `VENDOR` | `measure.cuda.vendor.race.Vendor` |
-| `cpu` | `CPU` | A function that writes a thread's work; only an op of several products has it |
+| `cpu` | `CPU` | A function that writes a thread's work; only an op that needs its own has it |
 
 Each is imported when it is first needed, so planning loads neither TVM nor PyTorch.
 """

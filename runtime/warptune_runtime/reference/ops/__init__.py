@@ -21,6 +21,8 @@ class Call:
     """In calling order. Each is repeated along every axis, or cut short, to fit its argument."""
     sources: Sequence[Array]
     """For each axis of the output, the place in the miniature's output that each index repeats."""
+    expected: tuple[Array, Array] | None = None
+    """Values and bounds in place of the miniature's, where they depend on the call's size."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import tvm
 from tvm import tirx
@@ -92,18 +93,19 @@ class Blocks:
         sums = [self.body.let(each.astype("float32")) for each in sums]
         return apply_steps(gemm.steps, sums, values, Functions(), self.body.let)
 
+    def store(self, batch: Expr, row: Expr, column: Expr, sums: list[Expr]) -> None:
+        """Finish an element of a workload that is one product, and write it to the output."""
+        gemm, call = self.gemm, self.call
+        total = self.finished(gemm, call, batch, row, column, sums)
+        self.body.store(self.out, call.position(gemm.output, batch, row, column), self.convert(total))
+
     def whole_block(self, batch: Expr, rows: Span, strip: Expr) -> None:
         """Of a workload that is one product, from its inputs to its output."""
         gemm, call = self.gemm, self.call
-
-        def sink(row: Expr, column: Expr, sums: list[Expr]) -> None:
-            total = self.finished(gemm, call, batch, row, column, sums)
-            self.body.store(self.out, call.position(gemm.output, batch, row, column), self.convert(total))
-
         columns = span(self.body, strip, self.plan.tile_n, gemm.n)
         a, b = operands.loaders(call, gemm, batch)
         a = self.quantised_rows(gemm, call, batch, a, rows)
-        self.multiply(gemm, a, b, rows, columns, layers(gemm.workload)[0][1], sink)
+        self.multiply(gemm, a, b, rows, columns, layers(gemm.workload)[0][1], partial(self.store, batch))
 
     def quantised_rows(self, gemm: Gemm, call: Call, group: Expr, a: Loader, rows: Span) -> Loader:
         """If the product quantises its rows, store the scales of these and return a loader of their codes."""
@@ -121,7 +123,7 @@ class Blocks:
         return encode(self.body, total.astype("float32"), workload.result_dtype)
 
     def multiply(
-        self, gemm: Gemm, a: Loader, b: Loader, rows: Span, columns: Span, k: int, sink: Sink
+        self, gemm: Gemm, a: Loader, b: Loader, rows: Span, columns: Span, k: Expr, sink: Sink
     ) -> None:
         """One output block."""
         plan, body, sums = self.plan, self.body, self.scratch["sums"]
@@ -129,7 +131,7 @@ class Blocks:
         column_tiles = body.let(ceil_div(columns.count, plan.columns), "column_tiles")
         with body.loop("i", row_tiles * plan.rows * plan.tile_n) as i:
             body.store(sums, i, tirx.const(0, self.sum_dtype))
-        with body.loop("slice", -(-k // plan.tile_k)) as position:
+        with body.loop("slice", ceil_div(k, plan.tile_k)) as position:
             depth = span(body, position, plan.tile_k, k)
             self.pack("a", a, rows, row_tiles * plan.rows, depth)
             self.pack("b", b, columns, column_tiles * plan.columns, depth)

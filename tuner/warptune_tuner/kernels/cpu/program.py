@@ -12,7 +12,7 @@ from warptune_tuner.kernels.cpu.blocks import Blocks, ceil_div, pointer_to, span
 from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import memory_dtype
 from warptune_tuner.kernels.cpu.operands import Span, div, mod
-from warptune_tuner.kernels.lowering import is_one_product
+from warptune_tuner.kernels.lowering import is_one_product, lowering_of
 from warptune_tuner.ops import op_part
 
 
@@ -27,7 +27,7 @@ def parameters(workload: Workload) -> list[Expr]:
 def program(plan: Blocking, name: str) -> Any:
     params = parameters(plan.workload)
     kernel = Blocks(plan, params)
-    if not is_one_product(plan.workload):
+    if not is_one_product(plan.workload) or lowering_of(plan.workload).has_own_cpu:
         op_part(plan.workload.op, "cpu")(kernel, plan.workload, params[-1])
     elif kernel.gemm.groups:
         _visit_groups(kernel, params[-1])

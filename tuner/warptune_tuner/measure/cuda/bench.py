@@ -60,7 +60,7 @@ class CudaBench:
 
     def _data(self, workload: Workload) -> tuple[Rotation, Oracle]:
         if workload not in self._kept:
-            shared = self._periodic_oracle(workload) if workload.span and not workload.routed else None
+            shared = self._periodic_oracle(workload) if workload.span and workload.repeats_with_size else None
             self._make_room(workload)
             rotation = Rotation(self._gpu, workload, self._routing)
             oracle = shared or Oracle(self._gpu, workload, rotation.m, rotation.sets[0][:-1])

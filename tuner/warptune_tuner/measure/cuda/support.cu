@@ -451,3 +451,35 @@ extern "C" __global__ void compare(const __grid_constant__ Task t, Int sums_squa
   if (wrong > 1) atomicAdd(&verdict->wrong, wrong - 1);
   if (__float_as_uint(worst) > verdict->worst) atomicMax(&verdict->worst, __float_as_uint(worst));
 }
+
+// The convolution whose input's gradient is wanted. Strides are as a task's `out_strides` and `b_strides`.
+struct Forward {
+  Int size[2], outputs[2], taps[2], stride[2], padding[2], dilation[2], columns, dy_strides[4], filter_strides[4];
+};
+
+// Each element gathers from the outputs whose windows held it. `t.a` is dy, and `t.b` the filter.
+extern "C" __global__ void expect_dgrad(const __grid_constant__ Task t, const __grid_constant__ Forward f) {
+  Int lines = (t.m + 63) / 64 * 64;
+  EACH(i, t.bands * 64 * t.n) {
+    Int column = i % t.n, row = i / t.n % lines, group = i / t.n / lines;
+    if (row >= t.m) continue;
+    Int x = row % f.size[1], y = row / f.size[1] % f.size[0], image = row / f.size[1] / f.size[0];
+    Bounded sum = {0, 0};
+    for (Int down = 0; down < f.taps[0]; ++down) {
+      Int top = y + f.padding[0] - down * f.dilation[0], line = top / f.stride[0];
+      if (top < 0 || top % f.stride[0] || line >= f.outputs[0]) continue;
+      for (Int across = 0; across < f.taps[1]; ++across) {
+        Int left = x + f.padding[1] - across * f.dilation[1], place = left / f.stride[1];
+        if (left < 0 || left % f.stride[1] || place >= f.outputs[1]) continue;
+        Int a = group * f.dy_strides[0] + image * f.dy_strides[1] + (line * f.outputs[1] + place) * f.dy_strides[2];
+        Int b = group * f.filter_strides[0] + (down * f.taps[1] + across) * f.filter_strides[2] + column * f.filter_strides[3];
+#pragma unroll 1
+        for (Int k = 0; k < f.columns; ++k) {
+          double term = Read(t.a, a + k * f.dy_strides[3], t.a_type) * Read(t.b, b + k * f.filter_strides[1], t.b_type);
+          sum.x += term, sum.error += fabs(term) * t.sum_error;
+        }
+      }
+    }
+    t.expected[i] = Finish(t, sum, sum, group, row, column);
+  }
+}

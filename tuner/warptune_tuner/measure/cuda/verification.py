@@ -60,7 +60,9 @@ class _Verification:
         gpu, workload, tensors, worst = self._gpu, self._workload, self._tensors, 0.0
         self._resize(workload.max_size)
         draw_inputs(gpu, workload, workload.max_size, self._inputs, exact)
-        periodic = PeriodicOracle(gpu, workload, exact) if workload.span and not workload.routed else None
+        periodic = (
+            PeriodicOracle(gpu, workload, exact) if workload.span and workload.repeats_with_size else None
+        )
         drawn_again = draw_routing(workload, 1, "uniform")
         varying = [
             at for at, each in enumerate(workload.inputs) if min(each.shape) < 0 or each.name in drawn_again

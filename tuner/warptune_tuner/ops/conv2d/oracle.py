@@ -9,7 +9,7 @@ from warptune_tuner.measure.cuda.gpu import Gpu
 from warptune_tuner.measure.cuda.tasks import Task, with_operands
 
 
-def _conv_task(conv: Conv2d) -> Task:
+def conv_task(conv: Conv2d) -> Task:
     groups, m, n, k = conv.extents
     channels, plane, pixels = conv.in_channels // groups, conv.height * conv.width, m // conv.max_size
     widths = n, n // (1 + conv.gated)
@@ -29,7 +29,7 @@ def _conv_task(conv: Conv2d) -> Task:
 
 
 def _expectation(gpu: Gpu, conv: Conv2d, inputs: Sequence[int], exact: bool) -> Expectation:
-    return in_bands(gpu, conv, [with_operands(_conv_task(conv), conv, inputs, exact)])
+    return in_bands(gpu, conv, [with_operands(conv_task(conv), conv, inputs, exact)])
 
 
 ORACLE = DeviceReference(product_draws, _expectation)

@@ -40,12 +40,15 @@ def _with_flags(function: Callable[..., Any], flags: dict[str, bool]) -> Callabl
 
 
 def cudnn_ways(conv: Conv2d) -> list[Way]:
+    function = _conv(conv)
+    return autotuned_ways(conv, function) if function else []
+
+
+def autotuned_ways(conv: Workload, function: Callable[..., Any]) -> list[Way]:
     """cuDNN's heuristic choice and several autotuned ones, as its autotuner times too briefly to be trusted.
 
     PyTorch remembers one choice for each setting of `allow_tf32` and `deterministic`, so each takes its own.
     """
-    if not (function := _conv(conv)):
-        return []
     settings = [(True, False), (True, True)] + [(False, True), (False, False)] * (conv.dtype != "tfloat32")
     flags = [
         {"allow_tf32": tf32, "deterministic": fixed, "benchmark": (tf32, fixed) != settings[-1]}

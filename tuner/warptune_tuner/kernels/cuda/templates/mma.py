@@ -42,7 +42,7 @@ from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.cuda.program import Geometry, Program
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates.weight_seeds import MMA_WEIGHT_KNOBS
-from warptune_tuner.kernels.lowering import is_one_product
+from warptune_tuner.kernels.lowering import suits_general_templates
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import Address, Matrix, Operand, Quantised, ceil_div, round_up
 
@@ -95,7 +95,7 @@ class MmaTemplate:
         self.name = "mma" if staged else "mma_direct"
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
-        if not is_one_product(workload):
+        if not suits_general_templates(workload):
             return Rejected(f"{workload.op} has templates of its own")
         problem, staged = problem_of(workload), self._staged
         if problem.fixed_order and (device.capability == 90 or not staged):

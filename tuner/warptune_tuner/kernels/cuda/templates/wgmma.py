@@ -57,7 +57,7 @@ from warptune_tuner.kernels.cuda.program import Geometry, Program
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates.weight_seeds import wgmma_weight_seeds
 from warptune_tuner.kernels.cuda.templates.wgmma_seeds import wgmma_refits, wgmma_seeds
-from warptune_tuner.kernels.lowering import is_one_product
+from warptune_tuner.kernels.lowering import suits_general_templates
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import Image, ceil_div, round_up
 
@@ -231,7 +231,7 @@ class WgmmaTemplate:
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if device.capability != 90:
             return Rejected(f"wgmma needs sm_90, not {device.arch}")
-        if not is_one_product(workload):
+        if not suits_general_templates(workload):
             return Rejected(f"{workload.op} has templates of its own")
         problem = problem_of(workload)
         if problem.bit_op == "xor" and problem.sums_per_output > 1:

@@ -1,0 +1,77 @@
+"""A convolution's gradients: the reference against autograd, and the `cpu` kernels against the reference."""
+
+import random
+
+import numpy as np
+import pytest
+from tests.random_cases import random_gradient
+
+from warptune_runtime.reference.inputs import make_inputs
+from warptune_runtime.reference.miniature import miniature_of, repeated
+from warptune_runtime.reference.results import FLOAT32, expected
+from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.workload import parse_workload
+from warptune_tuner.devices import cpu_device
+from warptune_tuner.kernels.cpu.build import build
+from warptune_tuner.kernels.space import Space
+from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.measure.cpu import CpuBench
+
+OPS = ("conv2d_dgrad", "conv2d_wgrad")
+FIELDS = {"batch": 2, "height": 9, "width": 9, "in_channels": 4, "out_channels": 6, "kernel": 3}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_reference_agrees_with_autograd(op):
+    torch = pytest.importorskip("torch")
+    for seed in range(40):
+        conv = random_gradient(random.Random(seed), op, epilogue=[], dtype="tfloat32", out_dtype=None)
+        conv = conv.at(conv.max_size)
+        inputs = make_inputs(conv, conv.max_size, np.random.default_rng(seed))
+        order = (0, 3, 1, 2) if conv.layout == "nhwc" else (0, 1, 2, 3)
+        dy, other = (torch.from_numpy(each).double().permute(order) for each in inputs)
+        leaf = torch.zeros(conv.output.shape, dtype=torch.float64, requires_grad=True)
+        x, weight = (leaf.permute(order), other)[:: 1 if op == "conv2d_dgrad" else -1]
+        torch.conv2d(x, weight, None, conv.stride, conv.padding, conv.dilation, conv.groups).backward(dy)
+        np.testing.assert_allclose(expected(conv, inputs)[0], leaf.grad.numpy(), atol=1e-9)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_cpu_kernel_passes_the_full_check(op, seed, tmp_path):
+    rng = random.Random(seed)
+    conv = random_gradient(rng, op)
+    space = Space(conv, cpu_device())
+    plans = (space.plan(each) for each in rng.sample(space.seeds, len(space.seeds)))
+    built = build(
+        conv, [next(each for each in plans if not isinstance(each, Rejected))], cpu_device(), tmp_path
+    )
+    sizes = [1, conv.max_size] if conv.span else []
+    assert CpuBench().verify(conv, built, sizes).error_to_bound <= 1
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("seed", range(10))
+def test_the_miniature_stands_for_the_whole_call(op, seed):
+    sizes = {"batch": 5, "height": 61, "width": 47}
+    conv = random_gradient(random.Random(seed), op, **sizes, in_channels=48, out_channels=48)
+    miniature = miniature_of(conv, True, FLOAT32)
+    call = miniature.call_at(5)
+    inputs = [repeated(period, each.shape) for period, each in zip(call.inputs, conv.inputs, strict=True)]
+    values = call.expected[0] if call.expected else miniature.values
+    np.testing.assert_allclose(values[np.ix_(*call.sources)], expected(conv, inputs)[0], rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"op": "conv2d_dgrad", "groups": 3}, r"groups \(3\) does not divide in_channels"),
+        ({"op": "conv2d_wgrad", "kernel": 11}, "kernel spans 11 pixels"),
+        ({"op": "conv2d_dgrad", "epilogue": ["swiglu"]}, "takes no gate"),
+        ({"op": "conv2d_wgrad", "epilogue": ["bias"]}, "not bias"),
+        ({"op": "conv2d_wgrad", "dtype": "int8"}, "not int8"),
+    ],
+)
+def test_a_bad_gradient_is_refused_with_its_cause(fields, cause):
+    with pytest.raises(InvalidWorkloadError, match=cause):
+        parse_workload(FIELDS | {"dtype": "float16"} | fields)

@@ -1,0 +1,136 @@
+"""A transposed convolution with a stride, as one ordinary convolution for each phase of its output.
+
+The pixels at one remainder of the stride form a phase, and only some taps reach them. Each phase multiplies
+just those taps, so no work is spent on zeros, and no infinity meets one.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from warptune_tuner.kernels.views import Output, ceil_div
+
+Index = Any
+"""An int, or a target's expression."""
+Divide = Callable[[Index, int], tuple[Index, Index]]
+"""A target's quotient and remainder of a value that is not negative."""
+
+
+class Taps(NamedTuple):
+    """Those of one phase along one axis."""
+
+    count: Index
+    first: Index
+    """In the mirrored filter."""
+    offset: Index
+    """Of the pixel that the first reads, from the start of the window."""
+
+
+@dataclass(frozen=True)
+class PhaseAxis:
+    size: int
+    """Of the output."""
+    taps: int
+    stride: int
+    dilation: int
+    reach: int
+    """How far before an output pixel the first tap lies, counted in output pixels."""
+
+    @property
+    def outputs(self) -> int:
+        """Of each phase. The last may lie past the output's end."""
+        return ceil_div(self.size, self.stride)
+
+    @property
+    def padding(self) -> int:
+        """Of the window that all phases share."""
+        return self.reach // self.stride
+
+    @property
+    def _common(self) -> int:
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def tap_step(self) -> int:
+        return self.stride // self._common
+
+    @property
+    def offset_step(self) -> int:
+        return self.dilation // self._common
+
+    @property
+    def most_taps(self) -> int:
+        """Every phase has this many, one fewer, or none."""
+        return ceil_div(self.taps, self.tap_step)
+
+    def taps_of(self, phase: Index, divide: Divide = divmod) -> Taps:
+        """Solve `phase - reach + tap * dilation = 0` modulo the stride."""
+        common, step = self._common, self.tap_step
+        gap = divide(self.reach % self.stride + self.stride - phase, self.stride)[1]
+        multiple, spare = divide(gap, common)
+        first = divide(multiple * pow(self.offset_step, -1, step), step)[1]
+        is_solvable = divide(common - spare, common)[0]
+        count = is_solvable * divide(self.taps + step - 1 - first, step)[0]
+        return Taps(count, first, divide(phase + first * self.dilation, self.stride)[0])
+
+
+@dataclass(frozen=True)
+class Phases:
+    y: PhaseAxis
+    x: PhaseAxis
+
+    @property
+    def count(self) -> int:
+        return self.y.stride * self.x.stride
+
+    @property
+    def most_taps(self) -> int:
+        return self.y.most_taps * self.x.most_taps
+
+
+class Phase:
+    """One of the phases, whose number may be known only when the kernel runs."""
+
+    def __init__(self, phases: Phases, number: Index, divide: Divide = divmod) -> None:
+        self.phases, self._divide = phases, divide
+        self._place = divide(number, phases.x.stride)
+        self.y, self.x = phases.y.taps_of(self._place[0], divide), phases.x.taps_of(self._place[1], divide)
+        self.taps = self.y.count * self.x.count
+
+    def _split(self, tap: Index) -> tuple[Index, Index]:
+        """Its row and column among the phase's taps. Both divisors are constants, which is far quicker."""
+        most = self.phases.x.most_taps
+        down = self._divide(tap, most)[0]
+        if most > 1 and self.phases.x.taps % self.phases.x.tap_step:
+            down += (most - self.x.count) * (self._divide(tap, most - 1)[0] - down)
+        return down, tap - down * self.x.count
+
+    def filter_tap(self, tap: Index) -> Index:
+        (down, across), y, x = self._split(tap), self.phases.y, self.phases.x
+        return (self.y.first + down * y.tap_step) * x.taps + self.x.first + across * x.tap_step
+
+    def offsets(self, tap: Index) -> tuple[Index, Index]:
+        """Of the pixel that a tap reads, down and across from the start of the window."""
+        (down, across), y, x = self._split(tap), self.phases.y, self.phases.x
+        return self.y.offset + down * y.offset_step, self.x.offset + across * x.offset_step
+
+    def pixel(self, row: Index) -> tuple[Index, Index, Index]:
+        """The image, line and column in the output of one of the phase's rows."""
+        y, x = self.phases.y, self.phases.x
+        line, column = self._divide(row, x.outputs)
+        image, line = self._divide(line, y.outputs)
+        return image, line * y.stride + self._place[0], column * x.stride + self._place[1]
+
+
+class PhasedOutput(Output):
+    """An output in which a tile's rows lie a stride apart."""
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return self.item_bytes if self.plane_rows else super().vector_bytes
+
+    @property
+    def suits_tma(self) -> bool:
+        return False
