@@ -173,7 +173,8 @@ def random_gradient(rng, op, **fixed):
         "height": dilation[0] * (kernel[0] - 1) + rng.randint(1, 9),
         "width": dilation[1] * (kernel[1] - 1) + rng.randint(1, 9),
         "in_channels": groups * rng.choice((1, 3, 8, 24)), "out_channels": groups * rng.choice((1, 2, 8, 40)),
-        "kernel": kernel, "stride": stride, "dilation": dilation, "padding": [rng.randint(0, 3) for _ in "hw"],
+        "kernel": kernel, "stride": stride, "dilation": dilation,
+        "padding": [rng.randint(0, 3) for _ in "hw"],
         "layout": rng.choice(("nhwc", "nhwc", "nchw")), "epilogue": rng.choice(steps),
         "dtype": rng.choice(("float16", "bfloat16", "tfloat32")), "out_dtype": rng.choice((None, "float32")),
     }  # fmt: skip

@@ -82,7 +82,10 @@ def test_different_workloads_have_different_keys():
         (MATMUL | {"m": {"min": 1}}, r"^m\.max: "),
         (MATMUL | {"tile": 1}, "^tile: unknown field"),
         (MATMUL | {"M": 1}, "field m is given twice"),
-        (MATMUL | {"op": "gemv"}, "^op: .*matmul, conv2d, matmul_chain, grouped_matmul or moe"),
+        (
+            MATMUL | {"op": "gemv"},
+            "^op: .*matmul, conv2d, conv2d_dgrad, conv2d_wgrad, matmul_chain, grouped_matmul or moe",
+        ),
         ([MATMUL], "a workload is an object"),
         (MATMUL | {"dtype": "float32"}, "^dtype: .*tfloat32"),
         (MATMUL | {"dtype": "int3"}, "^dtype: .*not 'int3'"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -34,4 +34,4 @@ def gradient_vendor(call: Callable[..., Any]) -> Vendor[Any]:
     def ways(race: Race, conv: Gradient, sample: Sequence[int]) -> list[Way]:
         return race.with_pointwise(conv, sample, plain)
 
-    return replace(VENDOR, ways=ways)
+    return replace(cast(Vendor[Any], VENDOR), ways=ways)

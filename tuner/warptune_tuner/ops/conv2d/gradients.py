@@ -11,8 +11,6 @@ def image_of(conv: ConvGradient, tensor: int, channels: int, y: Window, x: Windo
     """One of the call's dense tensors under these windows, whose steps in bytes are filled in here."""
     item, depth, plane = dtypes.item_bytes(conv.dtype), channels // conv.groups, y.size * x.size
     pixel, channel = (channels * item, item) if conv.layout == "nhwc" else (item, plane * item)
-    windows = replace(y, step_bytes=x.size * pixel), replace(x, step_bytes=pixel)
+    y, x = replace(y, step_bytes=x.size * pixel), replace(x, step_bytes=pixel)
     strides = Linear(depth * channel * (conv.groups > 1)), plane * channels * item, Linear(channel)
-    return Image(
-        Address(tensor), conv.dtype, conv.max_size, *windows, depth, *strides, dynamic=bool(conv.span)
-    )
+    return Image(Address(tensor), conv.dtype, conv.max_size, y, x, depth, *strides, dynamic=bool(conv.span))

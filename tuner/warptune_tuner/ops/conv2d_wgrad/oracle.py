@@ -11,7 +11,7 @@ from warptune_tuner.ops.conv2d.oracle import conv_task
 
 
 def _expectation(gpu: Gpu, conv: Conv2dWgrad, inputs: Sequence[int], exact: bool) -> Expectation:
-    """It is a convolution of `x` by `dy`, in which images trade places with channels, and pixels with taps."""
+    """Convolve `x` by `dy`, with images in the place of channels, and pixels in that of taps."""
     forward = conv_task(conv.forward)
     task = with_operands(conv_task(conv.forward), conv, inputs, exact)
     task.a, task.b, task.m, task.channels = inputs[1], inputs[0], conv.extents[1], conv.max_size
