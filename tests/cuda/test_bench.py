@@ -275,3 +275,11 @@ def test_another_process_on_the_gpu_is_noticed(real_gpu, monkeypatch):
         finally:
             hog.kill()
     assert clock.medians_us([replay], QUICK)[0] > 0
+
+
+@pytest.mark.parametrize(("is_long", "launches"), [(False, 5), (True, 3)])
+def test_only_short_calls_get_a_round_to_warm_up(emulated, is_long, launches):
+    launched = []
+    replay = lambda: launched.append(1), timer.Sweep([[]], 1, True, is_long)
+    timer.Timer(emulated).medians_us([replay], timer.BRISK)
+    assert len(launched) == launches

@@ -8,6 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -112,15 +113,18 @@ class Prior:
             return cls(winners=winners, trial_count=count)
         names = sorted({name for block in blocks for name in block.names})
         rounds, threads = min(300, 40 + count // 20), min(4, max(1, usable_cores() // 2))
-        model = ranker.train(_examples(blocks, names), rounds=rounds, threads=threads, eta=0.1, **_TREES)
-        critics = []
-        for number in range(_CRITICS if len(blocks) >= _LEAST_WORKLOADS_FOR_CRITICS else 0):
+        train = functools.partial(ranker.train, threads=threads, **_TREES)
+
+        def critic(number: int) -> tuple[bytes, float]:
             examples = _examples([each for at, each in enumerate(blocks) if at % 5 != number], names)
-            critic = ranker.train(
-                examples, rounds=rounds // 3, threads=threads, eta=0.2, seed=1 + number, **_TREES
-            )
-            critics.append((critic.trees(), critic.trust))
-        return cls(model, names, winners, count, critics)
+            trained = train(examples, rounds=rounds // 3, eta=0.2, seed=1 + number)
+            return trained.trees(), trained.trust
+
+        # XGBoost gains little from more than four threads, so spare cores train several models at once.
+        with ThreadPoolExecutor(max(1, usable_cores() // 5), "fit") as trainers:
+            model = trainers.submit(lambda: train(_examples(blocks, names), rounds=rounds, eta=0.1))
+            critics = trainers.map(critic, range(_CRITICS * (len(blocks) >= _LEAST_WORKLOADS_FOR_CRITICS)))
+            return cls(model.result(), names, winners, count, list(critics))
 
     def scores(self, points: Sequence[Point]) -> Floats:
         """Predicted log time of one workload's points, up to a constant."""

@@ -422,6 +422,17 @@ struct Verdict {
   unsigned worst;
 };
 
+__device__ double WarpSum(double x) {
+  for (int distance = 16; distance; distance /= 2) {
+    union { double whole; unsigned halves[2]; } other = {x};
+    for (unsigned& half : other.halves) {
+      asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(half) : "r"(half), "r"(distance));
+    }
+    x += other.whole;
+  }
+  return x;
+}
+
 extern "C" __global__ void compare(const __grid_constant__ Task t, Int sums_squares, Verdict* verdict) {
   Int per_group = (t.m + 63) / 64, across = (t.n + 255) / 256;
   Int lines = t.bands * 64, pieces = (t.out_rows + t.m - 1) / t.m * lines * across;
@@ -447,7 +458,11 @@ extern "C" __global__ void compare(const __grid_constant__ Task t, Int sums_squa
       }
     }
   }
-  if (sums_squares) atomicAdd(&verdict->squared_errors, errors), atomicAdd(&verdict->squared_values, values);
+  if (sums_squares) {
+    // Atomics on one address take turns, and one from each thread would take milliseconds.
+    errors = WarpSum(errors), values = WarpSum(values);
+    if (threadIdx.x % 32 == 0) atomicAdd(&verdict->squared_errors, errors), atomicAdd(&verdict->squared_values, values);
+  }
   if (wrong > 1) atomicAdd(&verdict->wrong, wrong - 1);
   if (__float_as_uint(worst) > verdict->worst) atomicMax(&verdict->worst, __float_as_uint(worst));
 }

@@ -16,6 +16,7 @@ _WATCH_NS = 2_500_000
 """Longer than the turn that the GPU gives one process."""
 _INTERRUPTION_NS = 100_000
 _PATIENCE_S = 10.0
+_LONG_CALL_US = 100
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class Pace:
     rounds: int
     rests: bool = False
     """Idle after each round for as long as it took, so that later rounds do not run on a throttled card."""
+    long_rounds: int | None = None
+    """For calls so long that they need no round to warm up, and that fewer rounds time as well."""
 
 
-BRIEF = Pace(most_sets=96, replay_us=400, rounds=3)
+BRIEF = Pace(most_sets=96, replay_us=400, rounds=3, long_rounds=3)
 CAREFUL = Pace(most_sets=4096, replay_us=1000, rounds=9, rests=True)
-BRISK = Pace(most_sets=96, replay_us=400, rounds=4, rests=True)
+BRISK = Pace(most_sets=96, replay_us=400, rounds=4, rests=True, long_rounds=3)
 """For the contests of a dynamic size, which has dozens."""
+HEAT = Pace(most_sets=96, replay_us=400, rounds=3, long_rounds=1)
+"""For choosing which of the vendor's kernels enter such a contest."""
 
 
 def contest_pace(workload: Workload) -> Pace:
@@ -46,6 +51,7 @@ class Sweep:
     sets: list[list[int]]
     repeats: int
     covers_l2: bool
+    is_long: bool = False
 
     @property
     def calls(self) -> list[list[int]]:
@@ -66,11 +72,9 @@ class Timer:
 
     def sweep(self, workload: Workload, rotation: Rotation, pace: Pace) -> Sweep:
         sets = rotation.sets[: pace.most_sets]
-        likely_us = 2 + 2.5 * self.floor_us(workload)
-        covers_l2 = len(sets) >= rotation.needed
-        return Sweep(
-            sets, max(1, round(pace.replay_us / likely_us / len(sets))) if covers_l2 else 1, covers_l2
-        )
+        least_us, covers_l2 = self.floor_us(workload), len(sets) >= rotation.needed
+        repeats = max(1, round(pace.replay_us / (2 + 2.5 * least_us) / len(sets))) if covers_l2 else 1
+        return Sweep(sets, repeats, covers_l2, is_long=least_us > _LONG_CALL_US)
 
     def _flush(self) -> None:
         gpu, words = self._gpu, self._filler.size // 8
@@ -95,12 +99,15 @@ class Timer:
         return [durations[places[index]] / len(sweep.calls) for index, (_, sweep) in enumerate(replays)]
 
     def medians_us(self, replays: Sequence[Replay], pace: Pace) -> list[float]:
-        """Per call, over interleaved rounds after one to warm up."""
-        deadline = time.monotonic() + _PATIENCE_S
+        """Per call, over interleaved rounds."""
+        deadline, warm_ups, count = time.monotonic() + _PATIENCE_S, 1, pace.rounds
+        if pace.long_rounds and all(sweep.is_long for _, sweep in replays):
+            warm_ups, count = 0, pace.long_rounds
+        last = warm_ups + count - 1
         while True:
-            rounds = [self._round(replays, turn, pace.rests) for turn in range(pace.rounds + 1)]
+            rounds = [self._round(replays, turn, pace.rests and turn < last) for turn in range(last + 1)]
             if not self._disturbed():
-                return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+                return [statistics.median(times) for times in zip(*rounds[warm_ups:], strict=True)]
             if time.monotonic() > deadline:
                 raise HostFaultError("another process keeps using the GPU, so no time on it can be trusted")
             time.sleep(0.1)
