@@ -3,7 +3,10 @@
 import copy
 import functools
 import json
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -169,3 +172,14 @@ def test_experts_train_on_pytorch_as_a_counted_miss():
         ours = gradients(compiled(model), model, x := routed(5, dtype=torch.bfloat16)[0][None])
     assert difference(ours, gradients(model, model, x)) < 3e-2
     assert any("backward pass of this kind" in reason for reason in compiled_report().coverage()["missed"])
+
+
+def test_two_ranks_train_under_ddp_and_fsdp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    line = [sys.executable, "-m", "tests.torch.fixtures.ranks"]
+    ranks = [subprocess.Popen([*line, rank, tmp_path], cwd=Path(__file__).parents[3]) for rank in "01"]
+    try:
+        assert [each.wait() for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
