@@ -94,6 +94,12 @@ class Moe(Quantisable):
     intermediate: Size
     gate_up_epilogue: Epilogue = ("swiglu",)
     down_epilogue: Epilogue = ()
+    b_layout: Annotated[Literal["nk", "kn"], AnyCase] = "nk"
+    """Of each expert's two matrices. With `kn`, a row holds the weights of one input."""
+    interleaved: bool = False
+    """Whether the gating and the gated columns of `gate_up` and of its steps' operands alternate."""
+    batch_invariant: bool = False
+    """Whether a token's bits must depend neither on m nor on the other tokens."""
 
     dynamic_field: ClassVar[str] = "m"
     routed: ClassVar[bool] = True
@@ -117,9 +123,21 @@ class Moe(Quantisable):
             raise ValueError("gate_up_epilogue takes one gate or relu2, and otherwise only scale and bias")
         if set(self.down_epilogue) - _EXPERT_STEPS:
             raise ValueError("down_epilogue takes only scale and bias")
+        if self.interleaved and self.up_columns == self.intermediate:
+            raise ValueError("interleaved needs a gate in gate_up_epilogue")
+        if (self.interleaved or self.b_layout == "kn") and (is_scaled or self.weight_dtype):
+            raise ValueError("b_layout kn and interleaved are for 16-bit weights only")
         if max(self.extents) > MAX_EXTENT:
             raise ValueError(f"m * top_k and 2 * intermediate are each limited to {MAX_EXTENT}")
         return self
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.batch_invariant
+
+    def in_rows(self) -> Self:
+        """The same with the default arrangement of weights, which is also that of its `products`."""
+        return self.model_copy(update={"b_layout": "nk", "interleaved": False})
 
     @property
     def up_columns(self) -> int:
@@ -156,6 +174,9 @@ class Moe(Quantisable):
             for product in (0, 1)
             for own, name in self._named(product)
         }
+        for name in ("gate_up", "down") if self.b_layout == "kn" else ():
+            experts, n, k = shared[name].shape
+            shared[name] = Argument(name=name, dtype=self.dtype, shape=(experts, k, n))
         first = ("x", "gate_up", "down", "x_scales", "gate_up_scales", "down_scales")
         return (
             *[shared.pop(name) for name in first if name in shared],
@@ -199,6 +220,9 @@ class Moe(Quantisable):
             f"experts={self.experts} top_k={self.top_k}",
             *self._format_details,
             *(f"{name.removesuffix('_epilogue')}={'+'.join(listed)}" for name, listed in steps.items()),
+            "kn" * (self.b_layout == "kn"),
+            "interleaved" * self.interleaved,
+            "batch_invariant" * self.batch_invariant,
         )
 
 

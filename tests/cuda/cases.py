@@ -123,6 +123,7 @@ FROM_16_BITS = {"block_scale": 128, "quantise_from": "bfloat16"}
 BY_ROWS, FIXED = {"quantise_from": "bfloat16"}, {"quantise_from": "float16", "fixed_scale": True}
 BY_CHANNEL = {"gate_up_epilogue": ("scale", "swiglu"), "down_epilogue": ("scale",)}
 GPT_OSS = {"gate_up_epilogue": ("bias", "clamped_swiglu"), "down_epilogue": ("bias",)}
+AS_STORED = GPT_OSS | {"b_layout": "kn", "interleaved": True}
 
 # fmt: off
 DIRECTED = {
@@ -402,6 +403,13 @@ DIRECTED = {
     "moe-wgmma-weights": layer_case(
         moe(12, 4, 2, 160, 96, weight_dtype="mxfp4", **GPT_OSS), "wgmma", tile_q=16),
     "moe-wgmma-scaled": layer_case(moe(20, 4, 2, 272, 144, E4M3, block_scale=128), "wgmma"),
+    "moe-wgmma-as-stored": layer_case(
+        moe({"min": 1, "max": 30}, 3, 2, 136, 84, **AS_STORED), "wgmma", tile_q=64, down={"swap": True}),
+    "moe-wgmma-as-stored-swap": layer_case(
+        moe(3, 9, 2, 72, 40, **AS_STORED), "wgmma", by_pair=True, swap=True, tile_q=8),
+    "moe-mma-as-stored": layer_case(moe(21, 3, 2, 72, 40, "float16", **AS_STORED), "mma", "sm_80", swap=True),
+    "moe-mma-interleaved": layer_case(moe(9, 3, 2, 44, 37, interleaved=True, **GPT_OSS), "mma", "sm_80"),
+    "moe-invariant": layer_case(moe({"min": 1, "max": 40}, 4, 2, 136, 72, batch_invariant=True), "wgmma"),
     "moe-mma": layer_case(moe(21, 5, 2, 76, 44, "float16", out_dtype="float32"), "mma", "sm_80"),
     "moe-mma-scaled": layer_case(moe(2, 5, 2, 144, 48, E4M3, **FROM_16_BITS), "mma", "sm_89", by_pair=True),
     "w8a8-wgmma": case(

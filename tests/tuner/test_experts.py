@@ -55,6 +55,16 @@ def test_the_reference_of_a_layer_is_its_formula():
     assert bounds.max() < 2e-3 * np.abs(wanted).max()
 
 
+def test_weights_as_gpt_oss_stores_them_mean_the_same():
+    layer = parse_workload(LAYER | {"gate_up_epilogue": ["bias", "swiglu"]})
+    (x, gate_up, down, *routes, bias), _ = make_case(layer, 5, np.random.default_rng(0))
+    stored = layer.model_copy(update={"b_layout": "kn", "interleaved": True})
+    alternate = np.arange(64).reshape(2, 32).T.ravel()
+    given = [x, gate_up[:, alternate].swapaxes(1, 2), down.swapaxes(1, 2), *routes, bias[:, alternate]]
+    assert [each.shape for each in given] == [each.shape for each in stored.inputs]
+    np.testing.assert_allclose(expected(stored, given), expected(layer, [x, gate_up, down, *routes, bias]))
+
+
 def test_block_scales_multiply():
     workload = Matmul(m=1, n=129, k=130, dtype="float8_e4m3fn", block_scale=128, out_dtype="float32")
     a, b = (np.ones(shape, ml_dtypes.float8_e4m3fn) for shape in ((1, 130), (129, 130)))
@@ -111,6 +121,8 @@ def test_prepare_tells_a_layers_weights_apart_and_names_a_bad_expert():
         ({"quantise_from": "bfloat16"}, "quantise_from needs dtype float8_e4m3fn or int8"),
         ({"gate_up_epilogue": ["bias"]}, "one gate"),
         ({"down_epilogue": ["relu"]}, "only scale and bias"),
+        ({"interleaved": True, "gate_up_epilogue": ["relu2"]}, "needs a gate"),
+        ({"b_layout": "kn", "weight_dtype": "int4"}, "16-bit weights only"),
         ({"experts": 2000}, "1024"),
     ],
 )

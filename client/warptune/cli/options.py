@@ -124,10 +124,11 @@ class Selection:
     n: Annotated[str | None, _field("matmul, grouped: columns.")] = None
     k: Annotated[str | None, _field("matmul, grouped, chain: length of each sum.")] = None
     a_layout: Annotated[str | None, _field("matmul.", "mk|km")] = None
-    b_layout: Annotated[str | None, _field("matmul.", "nk|kn")] = None
+    b_layout: Annotated[str | None, _field("matmul, moe.", "nk|kn")] = None
     bit_op: Annotated[str | None, _field("matmul of int1.", "xor|and")] = None
     batch_invariant: Annotated[
-        bool | None, typer.Option("--batch-invariant", help="matmul: a row's bits depend on no other row.")
+        bool | None,
+        typer.Option("--batch-invariant", help="matmul, moe: a row's bits depend on no other row."),
     ] = None
     parts: Annotated[str | None, _field("matmul: columns of each separate weight.", "N,N,...")] = None
     weight_dtype: Annotated[str | None, _field("Of quantised weights, such as uint4.", "TYPE")] = None
@@ -143,6 +144,9 @@ class Selection:
     top_k: Annotated[str | None, _field("moe: experts that a token visits.")] = None
     hidden: Annotated[str | None, _field("moe: features of a token.")] = None
     intermediate: Annotated[str | None, _field("moe: features inside an expert.")] = None
+    interleaved: Annotated[
+        bool | None, typer.Option("--interleaved", help="moe: gating and gated columns alternate.")
+    ] = None
     gate_up_epilogue: Annotated[list[str] | None, _field("moe: after the first product.", "STEPS")] = None
     down_epilogue: Annotated[list[str] | None, _field("moe: after the second product.", "STEPS")] = None
     height: Annotated[str | None, _field("conv2d: of the input.")] = None

@@ -45,7 +45,7 @@ def optimize(
 
     It serves every number of rows up to `max_rows`, and of images up to `max_batch`: by default 8192 and 32,
     or the example's if that is more. A list holds several examples, whose own sizes get the full search.
-    With `batch_invariant`, a linear layer gives a row the same bits whatever else is in the batch.
+    With `batch_invariant`, linear and expert layers give a row the same bits whatever else is in the batch.
     `warptune_report` says what was swapped, and is printed unless `quiet`.
     A call that PyTorch has to run warns once for each reason, or with `strict`, raises.
     float32 layers are swapped only where PyTorch itself may round to tfloat32, or with `allow_tf32`.

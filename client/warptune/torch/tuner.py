@@ -1,7 +1,6 @@
 """The source of kernels that tunes what a model asks for, and decides at which sizes each kernel runs."""
 
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +41,6 @@ from warptune_schemas.experts import Moe
 from warptune_schemas.job import MAX_SIZES, JobOptions
 from warptune_schemas.workload import Matmul, Workload, parse_workload
 
-COPIES_WEIGHTS = "its weights would be rearranged at every call; min_speedup=0 accepts that cost"
 _UNTIMED = "it was not timed beside the vendor's, so the kernel serves every size"
 _MAX_CPU_ELEMENTS = 2**24
 """Of a tensor in one launch on a CPU, where checking a kernel takes about 100 bytes for each."""
@@ -117,14 +115,9 @@ class TunerSource(KernelSource):
         if job is None:
             self.refusals[key.workload] = f"it runs on {request.device.type}"
             return
-        if key.copies_weights and options.min_speedup > 0:
-            self.refusals[key.workload] = COPIES_WEIGHTS
-            return
         fields = key.workload.model_dump(mode="json")
-        if (options.batch_invariant or request.batch_invariant) and isinstance(key.workload, Matmul):
+        if (options.batch_invariant or request.batch_invariant) and hasattr(key.workload, "batch_invariant"):
             fields["batch_invariant"] = True
-        elif options.batch_invariant and isinstance(key.workload, Moe):
-            warnings.warn("batch_invariant holds for linear layers, and not for expert layers", stacklevel=2)
         limit = key.max_size(options, request.sizes, request.limit)
         takes_all = key.is_required or bool(fields.get("batch_invariant"))
         sizes = sorted(size for size in request.sizes if size <= limit or takes_all)

@@ -14,7 +14,7 @@ from warptune_runtime.torch import load_pack
 from warptune_runtime.torch.dispatch.report import difference
 
 IDS = torch.tensor([[1, 7, 19, 4, 30, 11, 2]])
-GPT_OSS = "moe [1..32]x32x16 float16 experts=4 top_k=2 gate_up=bias+clamped_swiglu down=bias"
+GPT_OSS = "moe [1..32]x32x16 float16 experts=4 top_k=2 gate_up=bias+clamped_swiglu down=bias kn interleaved"
 
 
 def experts_of(kind, **settings):
@@ -83,11 +83,23 @@ def test_a_changed_weight_is_noticed(kind):
     assert difference(fast(*given), exactly(layer, *given)) < 2e-3
 
 
-def test_experts_that_need_rearranging_stay_with_pytorch_by_default():
-    layer, given = experts_of("gpt_oss"), routed(5)
-    fast = optimize(layer, given, min_speedup=1)
-    with pytest.warns(warptune.torch.MissWarning, match="rearranged at every call"):
-        assert torch.equal(fast(*given), layer(*given))
+def test_a_pack_whose_kernel_needs_the_weights_rearranged_still_serves(tmp_path, command):
+    layer, given = experts_of("gpt_oss"), routed(5, gain=8)
+    in_rows = next(iter(warptune.workloads(Block("gpt_oss"), given))).workload.in_rows()
+    (tmp_path / "layer.json").write_text(f"[{in_rows.model_dump_json()}]")
+    assert command("tune layer.json --pack old.pack --trials 0 --arch cpu").status == 0
+    packed = load_pack(twin_of(layer), tmp_path / "old.pack", strict=True)
+    assert difference(packed(*given), exactly(layer, *given)) < 2e-3
+
+
+def test_batch_invariant_experts_give_a_token_the_same_bits_in_any_batch():
+    layer, given = experts_of("mixtral"), routed(70)
+    fast = optimize(layer, routed(5), batch_invariant=True, strict=True, min_speedup=1000)
+    assert fast.warptune_report.decisions[0].workload.batch_invariant
+    whole = fast(*given)
+    assert difference(whole, exactly(layer, *given)) < 2e-3
+    for tokens in (slice(3, 4), slice(10, 19), slice(30, 70)):
+        assert torch.equal(fast(*(each[tokens] for each in given)), whole[tokens])
 
 
 @pytest.mark.parametrize(
@@ -119,8 +131,6 @@ def test_calls_that_a_kernel_cannot_take_are_misses():
         fast(*routed(5))
     with pytest.raises(MissError, match="training mode"):
         fast.train()(*routed(5))
-    with pytest.warns(UserWarning, match="not for expert layers"):
-        optimize(fast, routed(5), batch_invariant=True)
 
 
 def compiled(block, **options):

@@ -26,6 +26,8 @@ class StepOperand:
     """Of one that has a value for each element."""
     parts: tuple[int, ...] = ()
     """If set, the columns' values lie in consecutive tensors of the call, this many in each."""
+    column_items: int = 1
+    """How far a column's value lies from the one before."""
 
     @property
     def item_bytes(self) -> int:
@@ -83,6 +85,8 @@ class Gemm:
     step_operands: tuple[StepOperand, ...] = ()
     """In the order of use. Before a gate, each step has them for the gating sum and then for the other."""
     bit_op: str | None = None
+    gates_neighbours: bool = False
+    """Whether each even column gates the next. Otherwise, with a gate, `b.gate_rows` pairs the columns."""
     batch_invariant: bool = False
     may_prefetch: bool = False
     """Whether schedules may ask L2 for `b` while the kernel before still runs."""

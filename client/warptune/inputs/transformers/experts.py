@@ -17,7 +17,10 @@ from warptune_schemas.workload import Workload, parse_workload
 _FORMAT = {"dtype", "out_dtype", "weight_dtype", "block_scale", "quantise_from", "fixed_scale"}
 
 
-def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[str, int]) -> Iterator[Finding]:
+def with_expert_layers(
+    model: nn.Module, found: Sequence[Finding], rows: dict[str, int], as_stored: bool
+) -> Iterator[Finding]:
+    """With `as_stored`, 16-bit weights lie as the model holds them. An engine rearranges them as it loads."""
     products = {each.names[0]: each.workload for each in found if isinstance(each, Entry)}
     joined: set[str] = set()
     differences = {each for each in found if isinstance(each, Difference)}
@@ -32,7 +35,9 @@ def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[st
         if (is_experts(type(module)) and (has_gate or is_quantised)) or (
             is_llama4_experts(module) and is_quantised
         ):
-            if isinstance(layer := _layer(module, name, first, second, rows), str):
+            if isinstance(
+                layer := _layer(module, name, first, second, rows, as_stored and not is_quantised), str
+            ):
                 yield Difference(name, f"it is listed as two grouped products: {layer}")
             else:
                 joined.update(parts)
@@ -43,7 +48,12 @@ def with_expert_layers(model: nn.Module, found: Sequence[Finding], rows: dict[st
 
 
 def _layer(
-    module: nn.Module, name: str, first: GroupedMatmul, second: GroupedMatmul, rows: dict[str, int]
+    module: nn.Module,
+    name: str,
+    first: GroupedMatmul,
+    second: GroupedMatmul,
+    rows: dict[str, int],
+    as_stored: bool,
 ) -> Workload | str:
     if isinstance(how := expert_layer(module, name), str):
         return how
@@ -57,6 +67,8 @@ def _layer(
         "group_size": math.gcd(first.group_size or 0, second.group_size or 0) or None,
         "gate_up_epilogue": steps, "down_epilogue": second.epilogue,
     }  # fmt: skip
+    if as_stored:
+        fields |= {"b_layout": "kn" if how.is_transposed else "nk", "interleaved": how.is_interleaved}
     try:
         return parse_workload(fields | shared)
     except InvalidWorkloadError as error:

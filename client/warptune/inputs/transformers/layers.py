@@ -56,7 +56,9 @@ def layers(
     ran = [] if serving.engine else convolutions(model, dtype or float_dtype(own_dtype), notices)
     sized = {name for entry in ran for name in entry.names}
     skipped = (item for item in found if isinstance(item, Skipped) and item.name not in sized)
-    products = with_expert_layers(model, [finding for some in listed for finding in some], ROWS)
+    products = with_expert_layers(
+        model, [finding for some in listed for finding in some], ROWS, not serving.engine
+    )
     return [*products, *ran, *skipped]
 
 

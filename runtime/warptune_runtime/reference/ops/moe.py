@@ -35,6 +35,28 @@ def _routing(layer: Moe, m: int, routing: Routing, small: bool) -> dict[str, Arr
     return {"expert_ids": ids.astype(np.int32), "expert_weights": weights.astype(np.float32)}
 
 
+def _as_stored(layer: Moe, inputs: Sequence[Array]) -> list[Array]:
+    """The inputs of `layer.in_rows()` as the layer arranges them. Each may be a period of its argument."""
+    stored = dict(by_name(layer, inputs))
+    for name, array in stored.items():
+        if layer.interleaved and name.startswith("gate_up"):
+            gating = np.arange(min(layer.intermediate, array.shape[1]))
+            array = array.take((gating[:, None] + [0, layer.intermediate]).ravel(), 1, mode="wrap")
+        is_transposed = layer.b_layout == "kn" and name in ("gate_up", "down")
+        stored[name] = np.ascontiguousarray(array.swapaxes(1, 2)) if is_transposed else array
+    return list(stored.values())
+
+
+def _in_rows(layer: Moe, inputs: Sequence[Array]) -> list[Array]:
+    """The other way round."""
+    plain = dict(by_name(layer, inputs))
+    for name, array in plain.items():
+        array = array.swapaxes(1, 2) if layer.b_layout == "kn" and name in ("gate_up", "down") else array
+        is_paired = layer.interleaved and name.startswith("gate_up")
+        plain[name] = np.concatenate([array[:, ::2], array[:, 1::2]], 1) if is_paired else array
+    return list(plain.values())
+
+
 def _case(
     layer: Moe, m: int, rng: np.random.Generator, small_integers: bool, routes: dict[str, Array]
 ) -> Case:
@@ -45,7 +67,8 @@ def _case(
         for argument, ours, plain in zip(product.inputs, *drawn, strict=True):
             if argument.name in places:
                 pairs[places[argument.name]] = ours, plain
-    return [pairs[at][0] for at in range(len(names))], [pairs[at][1] for at in range(len(names))]
+    given, wide = (_as_stored(layer, [pairs[at][side] for at in range(len(names))]) for side in (0, 1))
+    return given, wide
 
 
 def _values(
@@ -55,6 +78,7 @@ def _values(
 
     If the first weights are given in part, `hidden_columns` says which result each column repeats.
     """
+    inputs = _in_rows(layer, inputs)
     ids, weights = (by_name(layer, inputs)[name] for name in ("expert_ids", "expert_weights"))
     totals, errors = np.zeros((2, len(ids), inputs[2].shape[1]))
     for expert in np.unique(ids[(ids >= 0) & (ids < layer.experts)]):
@@ -89,12 +113,12 @@ def _miniature(layer: Moe, small_integers: bool, arithmetic: Arithmetic) -> Mini
 
     def call_at(size: int) -> Call:
         # Each token goes to any of the experts that repeat those of the small case.
-        first, inputs = repeated(ids, (size, layer.top_k)), list(periods)
+        first, inputs = repeated(ids, (size, layer.top_k)), _as_stored(layer, periods)
         skipped = np.random.default_rng(size).integers(0, -(-(layer.experts - first) // experts))
         inputs[names.index("expert_ids")] = (first + experts * skipped).astype(np.int32)
         return Call(inputs, [np.arange(size) % tokens, columns[1].sources])
 
-    values, errors = _values(layer, plain, arithmetic, hidden_columns=columns[0].sources)
+    values, errors = _values(layer.in_rows(), plain, arithmetic, hidden_columns=columns[0].sources)
     return Miniature(*stored(values, errors, layer.result_dtype), call_at)
 
 

@@ -69,6 +69,7 @@ class Experts(NamedTuple):
             "op": "moe", "experts": experts, "top_k": int(self.ids.shape[-1]), "hidden": hidden,
             "intermediate": intermediate, "dtype": dtype_name(self.matrices[1].dtype),
             "gate_up_epilogue": [*bias, self.gate], "down_epilogue": bias,
+            "b_layout": "kn" if self.is_transposed else "nk", "interleaved": self.is_interleaved,
         }  # fmt: skip
 
     def plans(self) -> Sequence[Plan]:
@@ -80,8 +81,10 @@ class Experts(NamedTuple):
         is_routing = x.dim() == ids.dim() == 2 and ids.shape == self.weights.shape
         if not is_routing or x.shape != (ids.shape[0], (fields := self.fields())["hidden"]):
             raise NoPlanError("the experts' arguments are not of shapes [tokens, hidden] and [tokens, top_k]")
-        key = MoeKey(workload_of(**fields, m=1), self.is_required, self.is_transposed, self.is_interleaved)
-        return [ExpertsPlan(key, x.shape[0], tuple(self.x.shape))]
+        keys = [MoeKey(workload_of(**fields, m=1), self.is_required)]
+        if self.is_transposed or self.is_interleaved:
+            keys.append(MoeKey(keys[0].workload.in_rows(), False, self.is_transposed, self.is_interleaved))
+        return [ExpertsPlan(key, x.shape[0], tuple(self.x.shape)) for key in keys]
 
     def unfused(self) -> Sequence[Call]:
         return [self]
@@ -132,7 +135,10 @@ def _has_grouped_kernel(rows: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class MoeKey(LayerKey):
-    """Its inputs are in the kernel's order, with the weights as the model holds them."""
+    """Its inputs are in the kernel's order, with the weights as the model holds them.
+
+    The last two fields are for a pack whose kernel needs the weights rearranged. None is tuned that way.
+    """
 
     workload: Moe
     is_transposed: bool = False
@@ -167,7 +173,12 @@ class MoeKey(LayerKey):
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         x, gate_up, down, ids, weights, *biases = inputs
-        how = self.workload.gate_up_epilogue[-1], self.is_transposed, self.is_interleaved
+        layer = self.workload
+        how = (
+            layer.gate_up_epilogue[-1],
+            self.is_transposed or layer.b_layout == "kn",
+            self.is_interleaved or layer.interleaved,
+        )
         result = Experts(x, ids, weights, (gate_up, down), tuple(biases), *how).on_pytorch()
         return result if out is None else out.copy_(result)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from warptune_runtime.errors import PackError
-from warptune_runtime.torch.dispatch.source import Choice, KernelSource, hardware_of, runs_on
+from warptune_runtime.torch.dispatch.source import Choice, KernelSource, family_of, hardware_of, runs_on
 from warptune_runtime.torch.pack.file import read_pack
 from warptune_schemas.bundle import this_host
 from warptune_schemas.device import Device
@@ -51,11 +51,13 @@ class PackSource(KernelSource):
 
 
 def _layers(choice: Choice) -> Iterable[object]:
-    """The linear layers that a kernel computes, however it joins and fuses them."""
-    matmul, arch = choice.kernel.workload, choice.kernel.record.arch
-    if not isinstance(matmul, Matmul):
-        return ()
-    return [(arch, n, matmul.k, matmul.dtype, matmul.weight_dtype) for n in matmul.parts or [matmul.n]]
+    """The layers that a kernel computes, however it joins and fuses them."""
+    workload, arch = choice.kernel.workload, choice.kernel.record.arch
+    if not isinstance(workload, Matmul):
+        return [(arch, family_of(workload))]
+    return [
+        (arch, n, workload.k, workload.dtype, workload.weight_dtype) for n in workload.parts or [workload.n]
+    ]
 
 
 def _describe(device: Device, host: str) -> str:

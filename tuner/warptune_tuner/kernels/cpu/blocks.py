@@ -80,7 +80,7 @@ class Blocks:
                 at = call.position(operand.view, batch, row, column)
             else:
                 first = batch * operand.batch_items + operand.address.offset // operand.item_bytes
-                at = first + {"column": column, "row": row, "tensor": 0}[operand.reach]
+                at = first + {"column": column * operand.column_items, "row": row, "tensor": 0}[operand.reach]
             value = decode(call.buffers[operand.address.tensor][at], operand.dtype)
             for number, start in list(enumerate(part_starts(operand.parts)))[1:]:
                 later = decode(call.buffers[operand.address.tensor + number][at - start], operand.dtype)
@@ -142,8 +142,9 @@ class Blocks:
             first = body.let(tirx.truncdiv(first, parts))
             count = body.let(tirx.min(tirx.truncdiv(count, parts), gemm.output.columns - first))
         with body.loop("row", rows.count) as row, body.loop("column", count) as column:
-            at = row * plan.tile_n + column + tirx.truncdiv(column, GATE_RUN) * (GATE_RUN * (parts - 1))
-            totals = [sums[at + GATE_RUN * part] for part in range(parts)]
+            run = 1 if gemm.gates_neighbours else GATE_RUN
+            at = row * plan.tile_n + column + tirx.truncdiv(column, run) * (run * (parts - 1))
+            totals = [sums[at + run * part] for part in range(parts)]
             if gemm.row_quantisation:
                 totals = [total.astype("float32") * self.scratch["row_scales"][row] for total in totals]
             sink(rows.start + row, first + column, totals)

@@ -127,9 +127,15 @@ class _Verification:
         gpu, top, tensors = self._gpu, self._workload.max_size, self._tensors
         ranged, period, out = self._workload.with_span(1, top), min(top, PERIOD), tensors.addresses[self._out]
         item, first = dtypes.item_bytes(ranged.result_dtype), Memory(ranged.output.bytes_at(top))
+        routes = draw_routing(ranged, period, "uniform")
         for shift, m in enumerate((top, *sizes)):
             self._resize(m)
             draw_inputs(gpu, ranged, m, self._inputs, period=period, shift=shift, only_dynamic=True)
+            for argument, address in zip(ranged.inputs, self._inputs, strict=True):
+                if argument.name in routes:
+                    gpu.write(
+                        address, routes[argument.name].take(range(shift, shift + m), 0, mode="wrap").tobytes()
+                    )
             self._run(POISON)
             size, rows = tensors.sizes[self._out], repeats(ranged.output, m, period, shift, item)
             if not shift:

@@ -35,7 +35,7 @@ def expected_rows(
     groups: Sequence[slice],
     sources: NDArray[Any],
     exact: bool,
-    **fields: float,
+    **fields: Any,
 ) -> Memory:
     """What each row should be, from row `sources[row]` of `a`. `fields` are set in every task."""
     single = Matmul.model_validate(product.dequantised().model_dump(exclude={"op", "groups"}))

@@ -14,6 +14,7 @@ from warptune_tuner.kernels.cpu.operands import Loader, Put, Span, div
 from warptune_tuner.kernels.cpu.program import row_blocks
 from warptune_tuner.kernels.lowering import dense_matrix, lower
 from warptune_tuner.kernels.views import Linear
+from warptune_tuner.ops.moe.lowering import as_stored
 
 
 def _gathered(loader: Loader, source_row: Callable[[Expr], Expr]) -> Loader:
@@ -36,7 +37,7 @@ def _product(
 ) -> None:
     """`rows` count the expert's listed pairs, and `sink` takes them from 0, with one rounded value."""
     body, plan, product = kernel.body, kernel.plan, layer.products(kernel.plan.tile_m)[number]
-    gemm, places = lower(product), layer.places(number)
+    gemm, places = as_stored(lower(product), layer), layer.places(number)
     own = [
         kernel.inputs[places[each.name]] if each.name in places else kernel.scratch["hidden"]
         for each in product.inputs

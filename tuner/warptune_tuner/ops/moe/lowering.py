@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from warptune_schemas.experts import Moe
 from warptune_tuner.kernels.gemm import BlockScales, Gemm, Groups, RowQuantisation
-from warptune_tuner.kernels.lowering import Layers, Lowering, lower
-from warptune_tuner.kernels.views import Address, Matrix, round_up
+from warptune_tuner.kernels.lowering import Layers, Lowering, dense_matrix, lower
+from warptune_tuner.kernels.views import Address, Linear, Matrix, round_up
 from warptune_tuner.ops.grouped_matmul.lowering import InnerProduct, group_features
 
 
@@ -24,7 +24,24 @@ class ExpertProduct(InnerProduct):
         return self.layer.top_k
 
     def placed(self, gemm: Gemm) -> Gemm:
-        return _placed_in_layer(gemm, self)
+        return _placed_in_layer(as_stored(gemm, self.layer), self)
+
+
+def as_stored(gemm: Gemm, layer: Moe) -> Gemm:
+    """One of the layer's products, reading the weights and the steps' operands in the layer's arrangement."""
+    b, n = gemm.b, gemm.workload.extents[2]
+    if layer.b_layout == "kn":
+        stored = dense_matrix(b.address.tensor, b.dtype, Linear(n), gemm.k, layer.experts, k_major=False)
+        b = replace(stored, rows=b.rows, gate_rows=b.gate_rows)
+    if not (layer.interleaved and gemm.workload.gated):
+        return replace(gemm, b=b)
+    # The gated half of each operand starts at its second item, rather than at its middle.
+    operands = (
+        replace(each, address=replace(each.address, offset=each.address.offset // (n // 2)), column_items=2)
+        for each in gemm.step_operands
+    )
+    b = replace(b, rows=Linear(n), gate_rows=0)
+    return replace(gemm, b=b, step_operands=tuple(operands), gates_neighbours=True)
 
 
 @lru_cache(maxsize=256)
@@ -86,6 +103,7 @@ def _placed_in_layer(gemm: Gemm, product: ExpertProduct) -> Gemm:
         groups=Groups(layer.experts, memory.ids if product.by_pair else memory.offsets, product.by_pair),
         scales=scales,
         row_quantisation=by_rows,
+        batch_invariant=layer.batch_invariant,
         workspace=memory.free,
     )
 

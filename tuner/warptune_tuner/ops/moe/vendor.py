@@ -22,7 +22,7 @@ def expert_layer(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, *_: An
 
 
 def _ways(race: Race, layer: Moe, sample: Sequence[int]) -> list[Way]:
-    plain = (layer.gate_up_epilogue, layer.down_epilogue) == (("swiglu",), ())
+    plain = (layer.gate_up_epilogue, layer.down_epilogue) == (("swiglu",), ()) and layer == layer.in_rows()
     return [pytorch_way("PyTorch, eager", layer, expert_layer)] if plain and can_group(layer) else []
 
 

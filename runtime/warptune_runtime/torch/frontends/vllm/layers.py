@@ -152,7 +152,7 @@ def _linear_method(name: str, layer: Any, gate: Gate | None, kernels: Kernels) -
 
 def _experts_method(name: str, layer: Any, kernels: Kernels) -> object:
     config = layer.moe_config
-    if reason := _obstacle(layer, config, kernels):
+    if reason := _obstacle(layer, config):
         raise NoPlanError(reason)
     hidden, intermediate = config.hidden_dim, config.intermediate_size_per_partition
     gate_up = _matrix(layer, [intermediate] * 2, hidden, kernels, GATE_UP)
@@ -176,7 +176,7 @@ def _experts_method(name: str, layer: Any, kernels: Kernels) -> object:
     )
 
 
-def _obstacle(layer: Any, config: Any, kernels: Kernels) -> str | None:
+def _obstacle(layer: Any, config: Any) -> str | None:
     """Why a layer of experts stays with vLLM, whatever its weights are."""
     parallel = config.moe_parallel_config
     moves = parallel.use_all2all_kernels or parallel.dp_size > 1 or parallel.enable_eplb
@@ -189,7 +189,6 @@ def _obstacle(layer: Any, config: Any, kernels: Kernels) -> str | None:
     reasons = {
         "its experts take adapters": config.is_lora_enabled,
         "its tokens or experts move between ranks": moves,
-        "no kernel for experts is batch-invariant": kernels.batch_invariant,
         "its gate is neither SwiGLU nor GeGLU": is_clamped or layer.activation.value not in _EXPERT_GATES,
         "its experts have a bias": config.has_bias,
         "its router weighs the experts' inputs": layer.apply_router_weight_on_input,

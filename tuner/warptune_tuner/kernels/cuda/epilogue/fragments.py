@@ -15,6 +15,7 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.axes import Cursor, Place, TileAxes
 from warptune_tuner.kernels.cuda.epilogue.layout import Store, residual_registers
+from warptune_tuner.kernels.cuda.epilogue.neighbours import neighbouring_sums
 from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, StagedStore, WarpTile, make_store
 from warptune_tuner.kernels.cuda.load.parts import part_base
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
@@ -125,7 +126,7 @@ class Epilogue:
                 for at in range(0, 8 * span.halves, 8)
             ]
         pointer += wide(axes.tile.batch) * wide(operand.batch_items * operand.item_bytes)
-        size = operand.item_bytes
+        size, apart = operand.item_bytes, operand.item_bytes * operand.column_items
 
         def base(index: Expr) -> Expr:
             parts = operand.parts
@@ -133,7 +134,7 @@ class Epilogue:
 
         return [
             isa.load_global(
-                base(place.index) + wide(place.index) * size, size, ir.all_of(place.valid, inside)
+                base(place.index) + wide(place.index) * apart, size, ir.all_of(place.valid, inside)
             )[0]
             for place, inside in places
         ]
@@ -197,6 +198,8 @@ class Epilogue:
 
     def _sums(self, block: Sequence[Expr], fragment: int, half: int) -> list[list[Expr]]:
         """For each of two neighbours in the output, its sum, or the two that a gate pairs."""
+        if self._tiling.problem.gates_neighbours:
+            return neighbouring_sums(self._kernel.lane, block, fragment, half, self._tiling.swap)
         count = self._tiling.problem.sums_per_output
         first, apart = (4 * fragment, 2) if self._tiling.swap else (4 * count * fragment, 4)
         return [[block[first + 2 * half + e + part * apart] for part in range(count)] for e in (0, 1)]

@@ -264,7 +264,7 @@ class TransposedLoader(TmaLoader):
 
     def tensor_map(self) -> TensorMap:
         matrix = self.layout.operand
-        batch = Linear(self.context.tiling.problem.batch), matrix.batch_step
+        batch = Linear(self.context.tiling.problem.batches(matrix)), matrix.batch_step
         axes = [(matrix.rows, Linear(matrix.item_bytes)), (Linear(matrix.depth), matrix.k_step), batch]
         return self._encode(axes, (PANEL_ROWS, self._k_block_items // self.layout.sharers, 1))
 
