@@ -129,19 +129,16 @@ def test_experts_and_their_router(read):
 
 
 @pytest.mark.parametrize(
-    ("settings", "details", "difference"),
-    [
-        (None, "", "must be transposed"),
-        ({"quant_method": "mxfp4"}, " weights=mxfp4", ""),
-    ],
+    ("settings", "weights", "arrangement"),
+    [(None, "", " kn interleaved"), ({"quant_method": "mxfp4"}, " weights=mxfp4", "")],
 )
-def test_gpt_oss_has_its_biases_and_its_gate(read, settings, details, difference):
+def test_gpt_oss_has_its_biases_and_its_gate(read, settings, weights, arrangement):
     listing = read(
         MIXTRAL | {"model_type": "gpt_oss", "architectures": None, "quantization_config": settings}
     )
-    steps = "gate_up=bias+clamped_swiglu down=bias"
-    assert experts(listing) == {f"moe [1..8192]x256x704 bfloat16 experts=4 top_k=2{details} {steps}": 3}
-    assert difference in str(listing) if difference else not listing.differences
+    steps = f"gate_up=bias+clamped_swiglu down=bias{arrangement}"
+    assert experts(listing) == {f"moe [1..8192]x256x704 bfloat16 experts=4 top_k=2{weights} {steps}": 3}
+    assert not listing.differences
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from warptune_schemas.workload import parse_workload
 
 BROADCAST = "an operand is broadcast over the batch, where the workload has a matrix for each product"
 BLOCKS = f"{SCALE_BLOCK}x{SCALE_BLOCK}"
+TRANSPOSED = "its experts' weights must be transposed, as the workload's are [n, k]"
 PERMUTED = "with desc_act it first permutes its input, which the workload does not"
 FP8_STAND_INS = {"float8_e4m3fnuz": "float8_e4m3fn", "float8_e5m2fnuz": "float8_e5m2"}
 _OUT_STAND_INS = {"uint8": "int8", "float8_e5m2": "float8_e4m3fn"} | dict.fromkeys(
@@ -139,7 +140,7 @@ def _nearest(layer: Layer, replacement: str | None) -> tuple[Fields, list[str]]:
 def _grouped(fields: Fields, experts: Experts, is_quantised: bool, differences: list[str]) -> Fields:
     """A row is multiplied once for each expert that it visits."""
     if fields["b_layout"] == "kn" and not is_quantised:
-        differences.append("its experts' weights must be transposed, as the workload's are [n, k]")
+        differences.append(TRANSPOSED)
     own = {name: value for name, value in fields.items() if name not in ("a_layout", "b_layout", "batch")}
     rows, visits = fields["m"], experts.top_k or 1
     rows = rows | {"max": rows["max"] * visits} if isinstance(rows, dict) else rows * visits

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from warptune.inputs.listing import Difference, Entry, Finding
-from warptune.inputs.nearest import PERMUTED
+from warptune.inputs.nearest import PERMUTED, TRANSPOSED
 from warptune_runtime.torch.private import is_experts
 from warptune_runtime.torch.weights.checkpoints.modules import expert_layer, is_llama4_experts
 from warptune_schemas.errors import InvalidWorkloadError
@@ -23,6 +23,7 @@ def with_expert_layers(
     """With `as_stored`, 16-bit weights lie as the model holds them. An engine rearranges them as it loads."""
     products = {each.names[0]: each.workload for each in found if isinstance(each, Entry)}
     joined: set[str] = set()
+    settled: set[Difference] = set()
     differences = {each for each in found if isinstance(each, Difference)}
     for name, module in model.named_modules():
         parts = f"{name}.{'gate_' * hasattr(module, 'gate_up_proj')}up_proj", f"{name}.down_proj"
@@ -41,10 +42,13 @@ def with_expert_layers(
                 yield Difference(name, f"it is listed as two grouped products: {layer}")
             else:
                 joined.update(parts)
+                settled.update(Difference(part, TRANSPOSED) for part in parts if as_stored)
                 # Experts that permute their input get a row for each token that visits them.
                 is_permuted = Difference(parts[0], PERMUTED) in differences
                 yield name, layer.model_copy(update={"top_k": 1}) if is_permuted else layer
-    yield from (each for each in found if not (isinstance(each, Entry) and each.names[0] in joined))
+    for each in found:
+        if not (each.names[0] in joined if isinstance(each, Entry) else each in settled):
+            yield each
 
 
 def _layer(

@@ -41,7 +41,7 @@ def _as_stored(layer: Moe, inputs: Sequence[Array]) -> list[Array]:
     for name, array in stored.items():
         if layer.interleaved and name.startswith("gate_up"):
             gating = np.arange(min(layer.intermediate, array.shape[1]))
-            array = array.take((gating[:, None] + [0, layer.intermediate]).ravel(), 1, mode="wrap")
+            array = array.take(np.stack([gating, gating + layer.intermediate], 1).ravel(), 1, mode="wrap")
         is_transposed = layer.b_layout == "kn" and name in ("gate_up", "down")
         stored[name] = np.ascontiguousarray(array.swapaxes(1, 2)) if is_transposed else array
     return list(stored.values())
