@@ -90,7 +90,11 @@ def _check_placement(manifest: Manifest, seen: dict[str, _Seen]) -> None:
         # The library itself says what is wrong with the strides of a tensor that may be a slice.
         if not found.is_dense and name not in manifest.record.workload.strided:
             raise ArgumentError(f"{name} must be contiguous, with row-major strides")
-        if kind == "cuda" and found.address % GPU_ALIGNMENT:
+        if (
+            kind == "cuda"
+            and found.address % GPU_ALIGNMENT
+            and name not in manifest.record.workload.broadcast
+        ):
             raise ArgumentError(
                 f"{name} must be aligned to {GPU_ALIGNMENT} bytes; copy it to get that alignment"
             )
@@ -111,7 +115,14 @@ def _check_type(manifest: Manifest, argument: Argument, found: _Seen, m: int) ->
                 f"and {workload.dynamic_field} must be from {workload.span.min} to {workload.span.max}"
             )
     known = argument if m == DYNAMIC else argument.model_copy(update={"shape": argument.shape_at(m)})
-    if found.shape != known.shape:
+    if name in workload.broadcast:
+        known = Argument(name=name, dtype=argument.dtype, shape=workload.broadcast[name])
+        widest = known.shape_at(m)
+        if len(found.shape) != len(widest) or any(
+            a not in (1, b) for a, b in zip(found.shape, widest, strict=True)
+        ):
+            raise ArgumentError(f"{name} must broadcast to shape {list(widest)}, and has {list(found.shape)}")
+    elif found.shape != known.shape:
         wanted = known.shape_text(workload.dynamic_field)
         raise ArgumentError(f"{name} must have shape {wanted}, not {list(found.shape)}")
     return m

@@ -98,8 +98,13 @@ class Operation(BaseModel):
 
     @property
     def strided(self) -> tuple[str, ...]:
-        """The arguments that may be column slices of wider tensors."""
+        """The arguments that may be column slices of wider tensors. One of four axes may have any strides."""
         return ()
+
+    @property
+    def broadcast(self) -> dict[str, tuple[int, ...]]:
+        """The inputs that are broadcast to a shape, by name. Each axis may have that extent, or 1."""
+        return {}
 
     @property
     def weights(self) -> WeightLayout | None:

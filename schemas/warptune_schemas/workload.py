@@ -11,6 +11,7 @@ from pydantic import (
     ValidationError,
 )
 
+from warptune_schemas.attention import Attention as Attention
 from warptune_schemas.conv2d import Conv2d as Conv2d
 from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
 from warptune_schemas.errors import InvalidWorkloadError
@@ -26,7 +27,9 @@ def _op(value: Any) -> str | None:
     return op if isinstance(op, str) else None
 
 
-OpName = Literal["matmul", "conv2d", "conv2d_dgrad", "conv2d_wgrad", "matmul_chain", "grouped_matmul", "moe"]
+OpName = Literal[
+    "matmul", "conv2d", "conv2d_dgrad", "conv2d_wgrad", "matmul_chain", "grouped_matmul", "moe", "attention"
+]
 OPS: tuple[str, ...] = get_args(OpName)
 
 Workload = Annotated[
@@ -36,7 +39,8 @@ Workload = Annotated[
     | Annotated[Conv2dWgrad, Tag("conv2d_wgrad")]
     | Annotated[MatmulChain, Tag("matmul_chain")]
     | Annotated[GroupedMatmul, Tag("grouped_matmul")]
-    | Annotated[Moe, Tag("moe")],
+    | Annotated[Moe, Tag("moe")]
+    | Annotated[Attention, Tag("attention")],
     Discriminator(
         _op,
         custom_error_type="unknown_op",

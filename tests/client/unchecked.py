@@ -17,6 +17,8 @@ def predicted_bundle(workload, candidates, device, built):
 def near_miss(workload):
     """Another workload with the same arguments."""
     fields = workload.model_dump()
+    if workload.op == "attention":
+        return parse_workload(workload.model_dump() | {"softmax_scale": 1.1 * workload.scale})
     if workload.op == "moe":
         return parse_workload(fields | {"gate_up_epilogue": ["geglu"]})
     if workload.op == "matmul_chain":

@@ -8,7 +8,7 @@ from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, ra
 
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
+from warptune_schemas.workload import Attention, Conv2d, Matmul, MatmulChain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
@@ -20,6 +20,8 @@ USUAL = {
     "mma_direct": {"tile_q": 16},
     "chain": {"warps": 2},
     "stencil": {"warps": 2},
+    "attention_wgmma": {},
+    "attention_mma": {"warps": 2},
 }
 
 
@@ -84,6 +86,11 @@ def grouped(m, groups, n, k, dtype="float16", steps="", **fields):
 def moe(m, experts, top_k, hidden, intermediate, dtype="bfloat16", **fields):
     sizes = {"m": m, "experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
     return Moe(**sizes, dtype=dtype, **fields)
+
+
+def attention(batch, heads, queries, keys, head_dim, dtype="float16", **fields):
+    sizes = {"batch": batch, "heads": heads, "queries": queries, "keys": keys, "head_dim": head_dim}
+    return Attention(**sizes, dtype=dtype, **fields)
 
 
 def bucketed(workload, *buckets):
@@ -462,6 +469,30 @@ DIRECTED = {
     "turing-chain": case(chain(70, 72, (70, 24), "float16", "relu"), "chain", "sm_75"),
     "turing-chain-int4": case(chain(40, 64, (64, 16), "int4", "relu"), "chain", "sm_75"),
     "turing-moe": layer_case(moe(21, 5, 2, 76, 44, "float16"), "mma", "sm_75"),
+    "attention-overlapped": case(
+        attention(1, 2, 70, 100, 64), "attention_wgmma",
+        consumers=2, tile_n=48, stages=2, overlap="both", prefetch=2),
+    "attention-one-step": case(
+        attention(2, 5, 40, 40, 72, "bfloat16"), "attention_wgmma",
+        tile_n=48, query_stages=2, queries="registers"),
+    "attention-causal-grouped": case(
+        attention(1, 6, 50, 90, 24, kv_heads=2, causal=True), "attention_wgmma",
+        pack=3, overlap="own", order="longest", rescale="always"),
+    "attention-cluster": case(
+        attention(1, 4, 1, 150, 16, kv_heads=1), "attention_wgmma", pack=4, splits=3, merge="cluster"),
+    "attention-bool-split": case(
+        attention(2, 2, 9, 200, 16, kv_heads=1, mask="bool"), "attention_wgmma",
+        pack=2, tile_n=48, splits=2, overlap="own"),
+    "attention-additive-causal": case(
+        attention(2, 1, 70, 130, 8, mask="additive", causal=True, softmax_scale=0.2), "attention_wgmma",
+        consumers=2, overlap="pingpong"),
+    "attention-mma": case(
+        attention(2, 3, 40, 50, 72, "bfloat16"), "attention_mma", "sm_80", stages=2, warp_rows=32),
+    "attention-mma-causal-split": case(
+        attention(1, 2, 70, 100, 16, causal=True), "attention_mma", splits=2, stages=3),
+    "attention-turing": case(
+        attention(2, 2, 9, 200, 24, kv_heads=1, mask="bool"), "attention_mma", "sm_75",
+        pack=2, tile_n=48, splits=2, queries="registers"),
     "dynamic-invariant": bucketed(
         matmul({"min": 1, "max": 140}, 48, 200, "bfloat16", steps="scale bias", batch_invariant=True),
         (8, "wgmma", {"swap": True, "tile_q": 8}),

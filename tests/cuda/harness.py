@@ -53,9 +53,9 @@ def run(gpu, workload, built, m, inputs):
 
 
 def run_and_compare(gpu, workload, built, m, seed=0):
-    """A layer of experts runs on small integers too, where its bounds are far tighter."""
+    """Experts run on small integers too, where their bounds are far tighter, and attention on hard inputs."""
     worst = 0
-    for routing, small in itertools.product(routings(workload), {False, workload.op == "moe"}):
+    for routing, small in itertools.product(routings(workload), {False, workload.op in ("moe", "attention")}):
         inputs, plain = make_case(workload, m, np.random.default_rng(seed), small, routing)
         out = run(gpu, workload, built, m, inputs)
         worst = max(worst, compare(out, *expected(workload, plain, TENSOR_CORES)))

@@ -108,6 +108,10 @@ def contract():
             | fields
             | {"dtype": ("float16", "bfloat16")[number % 2], "epilogue": ["swiglu"] * (number > 11)}
         )
+    heads = {"op": "attention", "batch": 2, "heads": 6, "queries": 37, "keys": 90, "dtype": "float16"}
+    yield heads | {"head_dim": 72, "kv_heads": 2, "causal": True}
+    yield heads | {"head_dim": 8, "mask": "bool", "dtype": "bfloat16"}
+    yield heads | {"head_dim": 40, "mask": "additive", "causal": True, "softmax_scale": 0.3}
     yield from experts()
     yield from quantised_rows()
     yield from parts()

@@ -43,6 +43,10 @@ WORKLOADS = {
         "kernel": 3, "stride": [2, 1], "padding": [2, 1], "dtype": "bfloat16", "epilogue": ["residual"],
     },
     "chain": {"op": "matmul_chain", "m": 70, "k": 32, "widths": [32, 16], "dtype": "float16"},
+    "attention": {
+        "op": "attention", "batch": 4, "heads": 8, "kv_heads": 4, "queries": 150, "keys": 160, "head_dim": 16,
+        "causal": True, "mask": "bool", "dtype": "float16",
+    },
     "grouped": PLAIN | {"op": "grouped_matmul", "groups": 5, "epilogue": ["bias", "row_scale"]},
     "experts": LAYER | {"dtype": "bfloat16", "weight_dtype": "mxfp4"},
     "8-bit experts": LAYER | {"dtype": "float8_e4m3fn", "quantise_from": "bfloat16", "out_dtype": "bfloat16"},

@@ -158,6 +158,16 @@ class Selection:
     padding: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
     dilation: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
     layout: Annotated[str | None, _field("conv2d.", "nhwc|nchw")] = None
+    heads: Annotated[str | None, _field("attention: of the queries.")] = None
+    kv_heads: Annotated[str | None, _field("attention: of the keys and values. Default: --heads.")] = None
+    queries: Annotated[str | None, _field("attention: in a sequence.")] = None
+    keys: Annotated[str | None, _field("attention: in a sequence.")] = None
+    head_dim: Annotated[str | None, _field("attention: features of a head.")] = None
+    causal: Annotated[bool | None, typer.Option("--causal", help="attention: a query sees no later key.")] = (
+        None
+    )
+    mask: Annotated[str | None, _field("attention: takes a mask of this kind.", "bool|additive")] = None
+    softmax_scale: Annotated[str | None, _field("attention. Default: 1/sqrt(head_dim).", "X")] = None
     widths: Annotated[str | None, _field("chain: each layer's outputs.", "N,N,...")] = None
     activation: Annotated[str | None, _field("chain: between layers.", "NAME")] = None
     groups: Annotated[

@@ -8,7 +8,8 @@ PAIRS = ("kernel", "stride", "padding", "dilation")
 _RANGES = {"m", "batch"}
 _NUMBERS = {
     "m", "n", "k", "batch", "group_size", "height", "width", "in_channels", "out_channels", "groups", "count",
-    "block_scale", "experts", "top_k", "hidden", "intermediate",
+    "block_scale", "experts", "top_k", "hidden", "intermediate", "heads", "kv_heads", "queries", "keys",
+    "head_dim",
 }  # fmt: skip
 
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Collection, Sequence
 
 from warptune_schemas.experts import Moe
-from warptune_schemas.workload import Conv2d, Matmul, MatmulChain
+from warptune_schemas.workload import Attention, Conv2d, Matmul, MatmulChain
 
 FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields, *Moe.model_fields}
+_OF_ATTENTION = Attention.model_fields.keys() - FIELDS
+FIELDS |= _OF_ATTENTION
 ABOUT = {"name", "group", "count"}
 IGNORED = "notes"
 
@@ -31,6 +33,8 @@ _USUAL = _by_heading({
     "padding": "pad", "padding_h": "padh paddingh", "padding_w": "padw paddingw",
     "experts": "numexperts numlocalexperts", "top_k": "numexpertspertok", "hidden": "hiddensize",
     "intermediate": "intermediatesize moeintermediatesize",
+    "heads": "numheads nheads numattentionheads", "kv_heads": "numkvheads numkeyvalueheads",
+    "queries": "seqlenq qlen", "keys": "seqlenk kvlen", "head_dim": "headsize", "causal": "iscausal",
 })  # fmt: skip
 _SECOND_CHOICES = _by_heading({
     "m": "tokens numtokens rows", "n": "outfeatures", "k": "infeatures", "name": "names",
@@ -65,6 +69,7 @@ def columns_of(headings: Sequence[str], notices: list[str]) -> list[str | None]:
     keys = keys_of(headings)
     known = _meanings(set(keys))
     absent = (FIELDS | ABOUT) - {known.get(key) for key in keys} - (_OF_MOE if "n" in keys else set())
+    absent -= {column for column in _OF_ATTENTION if column not in known.values()}
     columns: list[str | None] = []
     ignored = []
     for key, heading in zip(keys, headings, strict=True):
@@ -98,6 +103,9 @@ def _meanings(keys: set[str]) -> dict[str, str]:
     if not {known.get(key) for key in keys} >= _OF_MOE:
         # Beside a matmul's own sizes, these describe the model that it is from.
         known |= {key: "" for key, column in known.items() if column in _OF_MOE and "n" in keys}
+    if "keys" not in map(known.get, keys):
+        # These too describe a model, unless the table has attention's own sizes.
+        known |= {key: "" for key, column in known.items() if column in _OF_ATTENTION and "n" in keys}
     if not {"height", "h"} & keys:
         known["kernel"] = ""  # The one that won.
     return known

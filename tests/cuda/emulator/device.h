@@ -33,6 +33,8 @@ void __syncwarp(unsigned = 0);
 #define __shared__ static
 #define erff __builtin_erff
 #define erf __builtin_erf
+#define exp __builtin_exp
+#define fabsf __builtin_fabsf
 #define tanh __builtin_tanh
 #define sqrt __builtin_sqrt
 #define rsqrtf(x) (1 / __builtin_sqrtf(x))

@@ -66,7 +66,7 @@ inline Action Wgmma(int width, Format format) {
       });
     }
     uint64_t p = o[count], q = o[count + extra + 1];
-    bool add = o[count + extra + 2], flips = format.bits == 16 && !extra, flip_p = flips && o[count + 5], flip_q = flips && o[count + 6];
+    bool add = o[count + extra + 2], flips = format.bits == 16 && !extra, flip_p = flips && o[count + 5], flip_q = format.bits == 16 && o[o.size() - 1];
     unsigned thread = machine.thread->index % 128, rank = machine.thread->rank;
     machine.thread->multiplies.open.push_back([=] {
       unsigned row = thread / 32 * 16 + thread % 32 / 4;
@@ -219,10 +219,19 @@ Action Pairwise(Format f, Compute compute) {
 }
 
 inline void StoreAsync(const Operands& o) {
-  unsigned address = o[0], barrier = o[5];
-  std::vector<uint32_t> words{uint32_t(o[1]), uint32_t(o[2]), uint32_t(o[3]), uint32_t(o[4])};
-  memset(Shared(address, 16, 16), 0xff, 16);
-  machine.in_flight.push_back([=] { memcpy(Shared(address, 16, 16), words.data(), 16), Signal(barrier, 0, -16); });
+  unsigned address = o[0], barrier = o[o.size() - 1], size = 4 * (o.size() - 2);
+  std::vector<uint32_t> words;
+  for (size_t i = 1; i + 1 < o.size(); ++i) words.push_back(o[i]);
+  memset(Shared(address, size, size), 0xff, size);
+  machine.in_flight.push_back([=] { memcpy(Shared(address, size, size), words.data(), size), Signal(barrier, 0, -long(size)); });
+}
+
+inline void Ballot(const Operands& o) {
+  Exchange(o, 1, 1, [&](auto slots) {
+    uint32_t bits = 0;
+    for (int lane = 0; lane < 32; ++lane) bits |= uint32_t(slots[lane][0] != 0) << lane;
+    o.Set(0, bits);
+  });
 }
 
 inline Action Compile(const std::string& name) {
@@ -279,6 +288,10 @@ inline Action Compile(const std::string& name) {
   if (is("barrier.cluster.wait")) {
     return [](O) { WaitUntil([phase = ++machine.thread->cluster_phase] { return machine.cluster.opened >= phase; }); };
   }
+  if (is("bar.sync")) return [](O o) { Pass(ThisBlock().named[o[0]], o[1]); };
+  if (is("bar.arrive")) return [](O o) { Arrive(ThisBlock().named[o[0]], o[1]); };
+  if (is("vote.sync.ballot")) return Ballot;
+  if (is("red.shared.or")) return [](O o) { *reinterpret_cast<uint32_t*>(Shared(o[0], 4, 4)) |= o[1]; };
   if (is("elect")) return [](O o) { static_cast<uint32_t*>(const_cast<void*>(o.arguments[1].at))[0] = Lane() == 0; };
   if (is("mapa")) return [](O o) { o.Set(0, o[2] << 24 | (o[1] & 0xffffff)); };
   if (is("shfl")) {

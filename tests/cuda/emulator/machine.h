@@ -47,6 +47,7 @@ struct Block {
   std::vector<Warp> warps;
   Gate gate;
   int running;
+  Gate named[16];
 };
 struct Thread {
   ucontext_t context;

@@ -1,10 +1,14 @@
 /* Where a call's tensors lie in memory. Both launchers hold a copy of this file. */
 #include <dlpack/dlpack.h>
 
+/* How freely a tensor may lie: densely; as columns of a wider one; with any strides but along its rows; or with any
+   strides at all, and with axes of one item that stand for longer ones. */
+enum Spacing { kDense, kSlice, kAnyOrder, kBroadcast };
+
 typedef struct {
   char* data;
   long long row_bytes, rows, batches;
-  long long strides[3]; /* In bytes: of an item, a row and a batch. */
+  long long strides[4]; /* In bytes, from the innermost axis. Of a slice: an item, a row and a batch. */
 } Footprint;
 
 /* A matrix whose rows are all of a tensor's leading axes. `room` holds its shape and strides.
@@ -23,8 +27,41 @@ static DLTensor Folded(const DLTensor* tensor, int64_t room[4]) {
   return matrix;
 }
 
-/* Returns what is wrong with the tensor, or null. A `strided` one has two or three axes. */
-static const char* Locate(const DLTensor* tensor, int strided, Footprint* found) {
+/* A tensor of four axes with free strides counts as one row, from its first byte to its last. */
+static const char* LocateFreely(const DLTensor* tensor, int spacing, Footprint* found) {
+  long long item = tensor->dtype.bits / 8, dense = item;
+  if (!tensor->data) return "has no memory of its own; pass a plain tensor";
+  found->data = (char*)tensor->data + tensor->byte_offset;
+  found->rows = found->batches = 1, found->row_bytes = item;
+  for (int place = 0; place < 4; dense *= tensor->shape[3 - place++]) {
+    long long extent = tensor->shape[3 - place];
+    long long stride = extent == 1 ? 0 : tensor->strides ? tensor->strides[3 - place] * item : dense;
+    if (stride < 0) return "must have no negative stride";
+    if (spacing == kAnyOrder && !place && stride != item) return "must be contiguous along its last axis";
+    if (spacing == kAnyOrder && place && stride % 16) return "must have strides that are multiples of 16 bytes";
+    found->strides[place] = stride, found->row_bytes += (extent - 1) * stride;
+  }
+  return 0;
+}
+
+/* Of such a tensor that is written: each axis must step over all those with smaller strides. */
+static const char* Repeats(const DLTensor* tensor, const Footprint* found) {
+  for (int place = 1; place < 4; ++place) {
+    long long reach = 0;
+    for (int other = 0; other < 4; ++other) {
+      if (other != place && found->strides[other] <= found->strides[place]) {
+        reach += (tensor->shape[3 - other] - 1) * found->strides[other];
+      }
+    }
+    if (tensor->shape[3 - place] > 1 && found->strides[place] <= reach) return "must have strides that keep its elements apart";
+  }
+  return 0;
+}
+
+/* Returns what is wrong with the tensor, or null. A slice has two or three axes. */
+static const char* Locate(const DLTensor* tensor, int spacing, Footprint* found) {
+  if (spacing > kSlice) return LocateFreely(tensor, spacing, found);
+  int strided = spacing == kSlice;
   long long item = tensor->dtype.bits * tensor->dtype.lanes / 8, dense = item, least = item;
   int sliced = 0;
   for (int axis = tensor->ndim - 1; axis >= 0; --axis) {

@@ -62,7 +62,7 @@ class Stride:
 
     tensor: int
     axis: int
-    """Counted from the innermost: 1 for rows, and 2 for batches."""
+    """Counted from the innermost: 1 for rows, and 2 for batches. With four axes, 3 is the outermost."""
 
 
 @dataclass(frozen=True)

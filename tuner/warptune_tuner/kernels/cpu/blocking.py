@@ -49,7 +49,7 @@ class Blocking:
     def scratch_words(self) -> dict[str, int]:
         """A thread's copy of the strides, then its panels."""
         sizes = {
-            "strides": 4 * (len(self.workload.inputs) + 1) * bool(self.workload.strided),
+            "strides": 8 * (len(self.workload.inputs) + 1) * bool(self.workload.strided),
             "a": self.tile_m * self.a_stride,
             "b": self.tile_k * self.tile_n,
             "sums": self.tile_m * self.tile_n,

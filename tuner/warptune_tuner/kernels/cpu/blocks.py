@@ -62,10 +62,8 @@ class Blocks:
                 self.scratch[name] = self.body.view(pointer, name, dtype, words)
             offset += words
         given = {
-            Stride(tensor, axis): self.body.let(
-                self.scratch["strides"][index(2 * tensor + axis - 1)], "stride"
-            )
-            for tensor, axis in itertools.product(range(len(buffers) * bool(workload.strided)), (1, 2))
+            Stride(tensor, axis): self.body.let(self.scratch["strides"][index(4 * tensor + axis)], "stride")
+            for tensor, axis in itertools.product(range(len(buffers) * bool(workload.strided)), range(4))
         }
         self.call = Call(buffers, size, given.__getitem__)
         self.tile = self.body.registers("tile", f"{self.panel_dtype}x{plan.lanes}", plan.rows * plan.vectors)

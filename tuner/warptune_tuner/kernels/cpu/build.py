@@ -18,12 +18,12 @@ from warptune_tuner.kernels.cpu import host
 from warptune_tuner.kernels.cpu import program as program  # loaded before builders fork
 from warptune_tuner.kernels.cpu.blocking import LINE_WORDS
 from warptune_tuner.kernels.cpu.template import CpuPlan
-from warptune_tuner.kernels.launching import footprint_source, freedoms
+from warptune_tuner.kernels.launching import footprint_source, freedoms, widest
 from warptune_tuner.kernels.template import Built
 
 _DLPACK_CODES = {
     "float32": "kDLFloat", "float16": "kDLFloat", "bfloat16": "kDLBfloat",
-    "int32": "kDLInt", "int8": "kDLInt", "uint8": "kDLUInt",
+    "int32": "kDLInt", "int8": "kDLInt", "uint8": "kDLUInt", "bool": "kDLBool",
     "float8_e4m3fn": "kDLFloat8_e4m3fn", "float8_e5m2": "kDLFloat8_e5m2",
 }  # fmt: skip
 _ISA_FEATURES = {
@@ -62,6 +62,7 @@ def _without_addresses(source: str) -> str:
 
 
 def _argument(workload: Workload, argument: Argument, strided: bool) -> str:
+    argument = widest(workload, argument)
     flags = ", ".join(str(int(flag)) for flag in freedoms(workload, argument, strided))
     dtype = f"{_DLPACK_CODES[argument.dtype]}, {dtypes.BITS[argument.dtype]}"
     shape = f"{len(argument.shape)}, {{{', '.join(map(str, argument.shape))}}}"

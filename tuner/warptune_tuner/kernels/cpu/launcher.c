@@ -13,7 +13,7 @@
 typedef struct {
   const char *name, *dtype, *shape_text;
   uint8_t code, bits;
-  int strided, folds, ndim;
+  int spacing, folds, ndim;
   int64_t shape[4]; /* A negative extent is that many times m. */
 } Argument;
 
@@ -58,13 +58,14 @@ static int host_tensor(const TVMFFIAny *value, const char *name, const DLTensor 
 
 static int check(const DLTensor *tensor, const Argument *wanted, int64_t *m) {
   /* NumPy cannot export bfloat16 or fp8, so their bits may come as unsigned integers. */
-  int as_bits = wanted->code > kDLFloat && tensor->dtype.code == kDLUInt;
+  int as_bits = wanted->code > kDLFloat && wanted->code != kDLBool && tensor->dtype.code == kDLUInt;
   if ((tensor->dtype.code != wanted->code && !as_bits) || tensor->dtype.bits != wanted->bits ||
       tensor->dtype.lanes != 1)
     REFUSE("%s must have dtype %s", wanted->name, wanted->dtype);
   if (tensor->ndim != wanted->ndim) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
   for (int axis = 0; axis < wanted->ndim; axis++) {
     int64_t extent = tensor->shape[axis];
+    if (wanted->spacing == kBroadcast && extent == 1) continue;
     if (wanted->shape[axis] > 0) {
       if (extent != wanted->shape[axis]) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
     } else if (*m == DYNAMIC) {
@@ -87,10 +88,10 @@ static void *run_share(void *opaque) {
 /* Threads last for one call, so the library has no state and is safe to fork, unload or call twice at once. */
 static void launch(const Bucket *bucket, const Footprint *places, char *scratch, int64_t m) {
   void *tensors[TENSORS];
-  int64_t strides[TENSORS][2];
+  int64_t strides[TENSORS][4];
   for (int i = 0; i < TENSORS; i++) {
     tensors[i] = places[i].data;
-    for (int axis = 1; axis < 3; axis++) strides[i][axis - 1] = places[i].strides[axis] * 8 / arguments[i].bits;
+    for (int axis = 0; axis < 4; axis++) strides[i][axis] = places[i].strides[axis] * 8 / arguments[i].bits;
   }
   Share shares[MAX_THREADS];
   pthread_t threads[MAX_THREADS];
@@ -111,14 +112,15 @@ static int run(const TVMFFIAny *values, int32_t count, int fold) {
   if (count != TENSORS + 1) REFUSE("run takes %d arguments (%s), not %d", TENSORS + 1, SIGNATURE, count);
   const DLTensor *tensor;
   const char *fault;
-  Footprint places[TENSORS + 1], *out = &places[TENSORS - 1], *workspace = &places[TENSORS];
+  Footprint places[TENSORS + 1] = {0}, *out = &places[TENSORS - 1], *workspace = &places[TENSORS];
   int64_t m = DYNAMIC, room[4];
   for (int i = 0; i < TENSORS; i++) {
     if (host_tensor(&values[i], arguments[i].name, &tensor)) return -1;
     DLTensor given = fold && arguments[i].folds ? Folded(tensor, room) : *tensor;
     if (check(&given, &arguments[i], &m)) return -1;
-    if ((fault = Locate(&given, arguments[i].strided, &places[i]))) REFUSE("%s %s", arguments[i].name, fault);
+    if ((fault = Locate(&given, arguments[i].spacing, &places[i]))) REFUSE("%s %s", arguments[i].name, fault);
   }
+  if (arguments[TENSORS - 1].spacing == kAnyOrder && (fault = Repeats(tensor, out))) REFUSE("out %s", fault);
   if (m == DYNAMIC) m = MAX_M;
   /* A thread would overwrite what another has yet to read. Only a residual may be the output itself. */
   for (int i = 0; i < TENSORS - 1; i++)

@@ -7,7 +7,7 @@ from warptune_tuner.kernels.cpu.ir import Body, Expr
 
 
 def memory_dtype(dtype: str) -> str:
-    return "uint16" if dtype == "bfloat16" else "uint8" if dtypes.is_fp8(dtype) else dtype
+    return "uint16" if dtype == "bfloat16" else "uint8" if dtypes.is_fp8(dtype) or dtype == "bool" else dtype
 
 
 def _float(value: float) -> Expr:

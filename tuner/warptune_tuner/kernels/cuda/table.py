@@ -7,11 +7,11 @@ from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.dtypes import BITS
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.program import Launch, Parameter, Program, TensorMap
-from warptune_tuner.kernels.launching import freedoms
+from warptune_tuner.kernels.launching import freedoms, widest
 from warptune_tuner.kernels.views import Address, Linear, Stride
 
 DLPACK_CODES = {
-    "int8": 0, "int32": 0, "uint8": 1, "float16": 2, "float32": 2, "bfloat16": 4,
+    "int8": 0, "int32": 0, "uint8": 1, "float16": 2, "float32": 2, "bfloat16": 4, "bool": 6,
     "float8_e4m3fn": 10, "float8_e5m2": 12,
 }  # fmt: skip
 _MACROS = """\
@@ -58,6 +58,7 @@ def _array(kind: str, name: str, items: Iterable[object]) -> str:
 
 
 def _tensor(workload: Workload, argument: Argument, strided: bool) -> tuple[object, ...]:
+    argument = widest(workload, argument)
     shape = [Linear(0, extent * DYNAMIC) if extent < 0 else Linear(extent) for extent in argument.shape]
     dtype = f'"{argument.dtype}"', DLPACK_CODES[argument.dtype], BITS[argument.dtype]
     return f'"{argument.name}"', *dtype, len(shape), *freedoms(workload, argument, strided), shape

@@ -37,6 +37,8 @@ class DeviceReference(Generic[W]):
     """Takes a workload of one size, its inputs' addresses, and whether they are small integers."""
     norm_tolerance: Callable[[W], float] | None = None
     """Returns a limit on the error's norm over the output's, for an op whose elements have wide bounds."""
+    finish_inputs: Callable[[Gpu, W, Sequence[int], bool], None] | None = None
+    """Gives inputs that have been drawn any pattern that they need. It takes what `expectation` takes."""
 
 
 def device_reference_of(workload: Workload) -> DeviceReference[Any]:

@@ -12,6 +12,7 @@ from warptune_schemas.errors import HostFaultError
 from warptune_tuner.kernels.cuda import toolchain
 
 THREADS = 256
+SUPPORT = Path(__file__).with_name("support.cu")
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 
 
@@ -61,7 +62,7 @@ class Gpu:
             call("cuCtxSetCurrent", query("cuDevicePrimaryCtxRetain", query("cuDeviceGet", ordinal)))
             self.device = driver.describe(ordinal)
             self.stream = query("cuStreamCreate", _NON_BLOCKING)
-            self._support = self.load((Path(__file__).parent / "support.cu").read_text())
+            self._support = self.load(SUPPORT.read_text())
             self.report = Memory(64)
         except (OSError, driver.CudaError) as error:
             raise HostFaultError(f"GPU {ordinal} is unusable: {error}") from None

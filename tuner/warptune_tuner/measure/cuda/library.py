@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from types import TracebackType
@@ -89,7 +90,8 @@ class Library:
             tensor.shape, tensor.strides = (ctypes.c_int64 * 4)(*shape), None
             if pitches and index in pitches:
                 row = pitches[index] * 8 // tensor.bits
-                self._strides[index] = (ctypes.c_int64 * 3)(*(shape[-2] * row, row, 1)[-len(shape) :])
+                leading = (row * math.prod(shape[axis:-1]) for axis in range(1, len(shape)))
+                self._strides[index] = (ctypes.c_int64 * 4)(*leading, 1)
                 tensor.strides = ctypes.addressof(self._strides[index])
 
     def run(self, addresses: Sequence[int], serial: bool = False) -> None:

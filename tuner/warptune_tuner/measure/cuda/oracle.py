@@ -44,7 +44,8 @@ class Oracle:
     def _verdicts(self, out: int, size: int, sums_squares: bool) -> Iterator[_Verdict]:
         gpu, workload, tasks = self._gpu, self._workload.at(size), self._expectation.tasks
         last, bands, at_once = tasks[-1], self._expectation.bands, self._expectation.bands_at_once
-        last.out, last.out_rows = out, size if workload.routed else workload.extents[1]
+        # Only a periodic oracle judges more or fewer rows than it has worked out.
+        last.out, last.out_rows = out, last.m if size == self.size else workload.extents[1]
         # Only a matmul's batches lie further apart with more rows.
         last.out_group_stride = last.out_strides[0] if last.columns_per_group else last.out_rows * last.n
         for first in range(0, bands, at_once):

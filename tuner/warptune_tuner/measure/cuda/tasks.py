@@ -25,22 +25,22 @@ def type_code(dtype: str) -> int:
     return TYPES.index("float32" if dtype == "tfloat32" else dtype)
 
 
-def _integers(names: str, count: int = 0) -> list[tuple[str, Any]]:
+def integer_fields(names: str, count: int = 0) -> list[tuple[str, Any]]:
     return [(name, ctypes.c_int64 * count if count else ctypes.c_int64) for name in names.split()]
 
 
 class Task(ctypes.Structure):
     _fields_ = (
-        *_integers("a b out"),
-        *_integers("operands", 32),
-        *_integers("a_rows a_scales b_scales row_scales expected"),
-        *_integers("a_type b_type out_type bias_type is_xor is_hidden a_banded"),
-        *_integers("sums m n channels first_band bands"),
-        *_integers("size outputs taps stride padding dilation", 2),
-        *_integers("a_strides", 5),
-        *_integers("b_strides out_strides wide_strides", 4),
-        *_integers("out_rows out_group_stride columns_per_group step_count"),
-        *_integers("steps", 16),
+        *integer_fields("a b out"),
+        *integer_fields("operands", 32),
+        *integer_fields("a_rows a_scales b_scales row_scales expected"),
+        *integer_fields("a_type b_type out_type bias_type is_xor is_hidden a_banded"),
+        *integer_fields("sums m n channels first_band bands"),
+        *integer_fields("size outputs taps stride padding dilation", 2),
+        *integer_fields("a_strides", 5),
+        *integer_fields("b_strides out_strides wide_strides", 4),
+        *integer_fields("out_rows out_group_stride columns_per_group step_count"),
+        *integer_fields("steps", 16),
         ("sum_error", ctypes.c_double),
         ("activation_error", ctypes.c_double),
     )

@@ -52,7 +52,8 @@ def draw_inputs(
     only_dynamic: bool = False,
     routing: Routing = "uniform",
 ) -> None:
-    draws = device_reference_of(workload).draws(workload, small_integers)
+    reference = device_reference_of(workload)
+    draws = reference.draws(workload, small_integers)
     routes = draw_routing(workload, m, routing, small_integers)
     for at, (argument, address) in enumerate(zip(workload.inputs, addresses, strict=False)):
         if argument.name in routes:
@@ -68,6 +69,8 @@ def draw_inputs(
         items = math.prod(argument.shape_at(m))
         how = type_code(draw.dtype), draw.row_values, draw.mean, draw.spread, draw.density, at + 1
         gpu.launch("draw", gpu.blocks_for(items), address, items, *how, repeats(argument, m, period, shift))
+    if reference.finish_inputs:
+        reference.finish_inputs(gpu, workload.at(m), addresses, small_integers)
 
 
 class PeriodicOracle(Oracle):

@@ -19,7 +19,7 @@ def on_turing() -> bool:
 
 def ptx(instruction: str, *operands: Expr, only_if: Expr = True) -> None:
     # TIRx spells a two-word mnemonic with an underscore.
-    if instruction.startswith(("shfl.sync", "redux.sync", "cvt.pack", "st.async")):
+    if instruction.startswith(("shfl.sync", "vote.sync", "redux.sync", "cvt.pack", "st.async")):
         instruction = instruction.replace(".", "_", 1)
     if only_if is True:
         T.evaluate(T.ptx[instruction](*operands))
@@ -104,6 +104,11 @@ def shuffle(word: Expr, lane: Expr, mode: str = "idx") -> Expr:
     return result(f"shfl.sync.{mode}.b32", u32(word), u32(lane), u32(31), u32(0xFFFFFFFF))
 
 
+def ballot(condition: Expr) -> Expr:
+    """A bit for each lane in which it holds."""
+    return result("vote.sync.ballot.b32", condition, u32(0xFFFFFFFF))
+
+
 def swizzle(offset: Expr, line_bytes: int) -> Expr:
     """The hardware's layout for lines of `line_bytes`: eight lines' 16-byte pieces meet in no bank."""
     return offset ^ ((offset >> 3) & (line_bytes - 16))
@@ -153,7 +158,7 @@ def barrier_arrive_peer(barrier: Expr, rank: Expr, only_if: Expr) -> None:
         ptx("mbarrier.arrive.shared::cluster.b64", in_peer(barrier, rank))
 
 
-def barrier_expect(barrier: Expr, size: int, only_if: Expr = True) -> None:
+def barrier_expect(barrier: Expr, size: Expr, only_if: Expr = True) -> None:
     """Arrive, and hold the phase open until `size` more bytes have landed."""
     ptx("mbarrier.arrive.expect_tx.shared.b64", u32(barrier), u32(size), only_if=only_if)
 

@@ -203,9 +203,11 @@ int Place(Call& call, int index, const DLTensor& given, const char* name) {
     return Fail("ValueError", "%s: is on device cuda:%d, but %s is on cuda:%d", name, given.device.device_id,
                 kProgram.tensors[0].name, call.device);
   }
-  bool strided = index < kProgram.tensor_count && kProgram.tensors[index].strided;
-  if (const char* fault = Locate(&given, strided, &call.tensors[index])) return Fail("ValueError", "%s: %s", name, fault);
-  if (reinterpret_cast<uintptr_t>(call.tensors[index].data) % 16) {
+  int spacing = index < kProgram.tensor_count ? kProgram.tensors[index].spacing : kDense;
+  const char* fault = Locate(&given, spacing, &call.tensors[index]);
+  if (!fault && index == kProgram.tensor_count - 1 && spacing == kAnyOrder) fault = Repeats(&given, &call.tensors[index]);
+  if (fault) return Fail("ValueError", "%s: %s", name, fault);
+  if (spacing != kBroadcast && reinterpret_cast<uintptr_t>(call.tensors[index].data) % 16) {
     return Fail("ValueError", "%s: must have 16-byte alignment", name);
   }
   return 0;
@@ -221,6 +223,7 @@ int Accept(Call& call, int index, const DLTensor& given) {
   }
   for (int axis = 0; axis < wanted.rank; ++axis) {
     long long extent = given.shape[axis], max_m = kProgram.buckets[kProgram.bucket_count - 1].max_m;
+    if (wanted.spacing == kBroadcast && extent == 1) continue;
     if (wanted.shape[axis].per_m && !call.m) {
       if (extent < kProgram.min_m || extent > max_m) {
         return Fail("ValueError", "%s: shape has m = %lld, outside this kernel's range of %lld to %lld",
@@ -276,7 +279,7 @@ int Encode(EncodedMap* encoded, const TensorMap& map, void* data, const Call& ca
   for (int axis = 1; axis < map.rank; ++axis) {
     extents[axis] = call.At(map.extents[axis]);
     strides[axis - 1] = call.At(map.strides[axis - 1]);
-    if (!strides[axis - 1]) strides[axis - 1] = (span + 15) / 16 * 16;
+    if (!strides[axis - 1] && (extents[axis] == 1 || !map.strides[axis - 1].axis)) strides[axis - 1] = (span + 15) / 16 * 16;
     span += (extents[axis] - 1) * strides[axis - 1];
   }
   unsigned box[5];
@@ -363,7 +366,7 @@ WARPTUNE_EXPORT int __tvm_ffi_run_folded(void*, const TVMFFIAny* arguments, int3
 // Whether the output, and with it a and the residuals, may be column slices.
 WARPTUNE_EXPORT int __tvm_ffi_takes_row_strides(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
   result->type_index = kTVMFFIBool;
-  result->v_int64 = warptune::kProgram.tensors[warptune::kProgram.tensor_count - 1].strided;
+  result->v_int64 = warptune::kProgram.tensors[warptune::kProgram.tensor_count - 1].spacing != kDense;
   return 0;
 }
 

@@ -14,7 +14,8 @@ struct Tensor {
   const char* name;
   const char* dtype_name;
   int dtype_code, dtype_bits, rank;
-  bool strided, folds;
+  int spacing;  // A Spacing of footprint.h.
+  bool folds;
   Linear shape[4];
 };
 

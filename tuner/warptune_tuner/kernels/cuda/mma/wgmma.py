@@ -16,7 +16,7 @@ from warptune_tuner.kernels.cuda.load.weight_stage import BLOCK_BYTES, looks_ahe
 from warptune_tuner.kernels.cuda.load.weights import BulkWeightLoader
 from warptune_tuner.kernels.cuda.mma.multiplies import DequantisingMultiply, Multiply, PromotingMultiply
 
-_SHAPES = {
+SHAPES = {
     "float16": "k16.f32.f16.f16",
     "bfloat16": "k16.f32.bf16.bf16",
     "tfloat32": "k8.f32.tf32.tf32",
@@ -69,7 +69,7 @@ class SharedMultiplier:
         (self._a, self._b), self._first_row = loaders, first_row
         self._context = self._a.context
         self._dtype, tile_n = self._context.tiling.problem.dtype, self._context.tiling.tile_n
-        self._shape = f"m64n{tile_n}{_SHAPES[self._dtype]}"
+        self._shape = f"m64n{tile_n}{SHAPES[self._dtype]}"
         self.accumulator = [self._sums(tile_n // 2) for _ in range(blocks)]
 
     def _sums(self, count: int) -> list[Expr]:

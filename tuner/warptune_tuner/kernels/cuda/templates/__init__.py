@@ -3,6 +3,7 @@
 from warptune_tuner.kernels.cuda.templates.mma import MmaTemplate
 from warptune_tuner.kernels.cuda.templates.wgmma import WgmmaTemplate
 from warptune_tuner.kernels.template import Template
+from warptune_tuner.ops.attention.template import MmaAttention, WgmmaAttention
 from warptune_tuner.ops.conv2d.stencil import StencilTemplate
 from warptune_tuner.ops.matmul_chain.template import ChainTemplate
 from warptune_tuner.ops.moe.template import MoeTemplate
@@ -15,4 +16,6 @@ TEMPLATES: tuple[Template, ...] = (
     StencilTemplate(),
     MoeTemplate(WgmmaTemplate()),
     MoeTemplate(MmaTemplate(staged=True)),
+    WgmmaAttention(),
+    MmaAttention(),
 )

@@ -1,0 +1,126 @@
+"""Scaled dot-product attention."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from warptune_schemas.arguments import Argument
+from warptune_schemas.fields import AnyCase, Size
+from warptune_schemas.operation import Operation
+
+MAX_HEAD_DIM = 256
+
+
+class Attention(Operation):
+    """`softmax(q k^T / sqrt(head_dim)) v`, for each head of each sequence."""
+
+    op: Annotated[Literal["attention"], AnyCase] = "attention"
+    batch: Size = 1
+    heads: Size
+    kv_heads: Size | None = None
+    queries: Size
+    keys: Size
+    head_dim: Size
+    causal: bool = False
+    mask: Annotated[Literal["bool", "additive"] | None, AnyCase] = None
+    softmax_scale: Annotated[float, Field(ge=2**-40, le=2**40)] | None = None
+
+    dynamic_field: ClassVar[str] = "batch"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.dtype not in ("float16", "bfloat16"):
+            raise ValueError(f"dtype of attention must be float16 or bfloat16, not {self.dtype}")
+        if self.result_dtype != self.dtype:
+            raise ValueError(f"out_dtype of attention must be its dtype, {self.dtype}, not {self.out_dtype}")
+        if self.head_dim % 8 or self.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, not {self.head_dim}")
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if self.kv_heads == self.heads:
+            object.__setattr__(self, "kv_heads", None)
+        # Models spell the default in ways that differ in the last bit.
+        if abs(self.scale * self.head_dim**0.5 - 1) < 2**-40:
+            object.__setattr__(self, "softmax_scale", None)
+        return self
+
+    @property
+    def key_heads(self) -> int:
+        """`kv_heads`, or its default."""
+        return self.kv_heads or self.heads
+
+    @property
+    def group(self) -> int:
+        """How many heads share one head of keys and values."""
+        return self.heads // self.key_heads
+
+    @property
+    def scale(self) -> float:
+        """`softmax_scale`, or its default."""
+        return self.softmax_scale or self.head_dim**-0.5
+
+    @property
+    def largest(self) -> tuple[int, int, int]:
+        """The most sequences, queries and keys that a call may have."""
+        return self.batch, self.queries, self.keys
+
+    @property
+    def smallest(self) -> tuple[int, int, int]:
+        """The fewest sequences, queries and keys that a call may have."""
+        return self.batch, self.queries, self.keys
+
+    @property
+    def visible_keys(self) -> int:
+        """Of the largest call. A causal query sees no key beyond its own position."""
+        _, queries, keys = self.largest
+        return min(queries, keys) if self.causal else keys
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        batch, queries, keys = self.largest
+        return batch * self.heads, queries, keys, self.head_dim
+
+    @property
+    def flops(self) -> int:
+        (batch, queries, _), keys = self.largest, self.visible_keys
+        pairs = queries * keys - self.causal * keys * (keys - 1) // 2
+        return 4 * batch * self.heads * pairs * self.head_dim
+
+    @property
+    def moved_bytes(self) -> int:
+        batch, _, keys = self.largest
+        return self.tensor_bytes - 4 * batch * (keys - self.visible_keys) * self.key_heads * self.head_dim
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        batch, queries, keys = self.batch, self.queries, self.keys
+        tensors = [self._operand("q", batch, queries, self.heads, self.head_dim)]
+        tensors += [self._operand(name, batch, keys, self.key_heads, self.head_dim) for name in "kv"]
+        if self.mask:
+            dtype = "bool" if self.mask == "bool" else self.dtype
+            tensors.append(Argument(name="mask", dtype=dtype, shape=(batch, 1, queries, keys)))
+        return tuple(tensors)
+
+    def _result_shape(self, columns: int) -> tuple[int, ...]:
+        return self.inputs[0].shape
+
+    @property
+    def strided(self) -> tuple[str, ...]:
+        return (*(argument.name for argument in self.inputs), "out")
+
+    @property
+    def broadcast(self) -> dict[str, tuple[int, ...]]:
+        if not self.mask:
+            return {}
+        batch, _, queries, keys = self.inputs[3].shape
+        return {"mask": (batch, self.heads, queries, keys)}
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
+        return self._label(
+            f"{self.batch}x{self.queries}x{self.keys}",
+            f"heads {heads}x{self.head_dim}",
+            "causal" * self.causal,
+            f"{self.mask} mask" if self.mask else "",
+            f"scale {self.softmax_scale:g}" if self.softmax_scale else "",
+        )

@@ -1,0 +1,1 @@
+"""`attention`: two products with a softmax between them, one tile of keys at a time."""

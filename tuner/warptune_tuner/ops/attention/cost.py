@@ -1,0 +1,104 @@
+"""A plan's estimate and its features, from the cycles that one step of keys takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from warptune_tuner.kernels.cuda.arch import rates, usable_sms
+from warptune_tuner.kernels.cuda.cost import LATENCY_US, LAUNCH_US, TRIGGERS
+from warptune_tuner.kernels.cuda.program import Program
+from warptune_tuner.kernels.views import ceil_div
+from warptune_tuner.ops.attention.layout import Layout, MmaLayout, WgmmaLayout
+
+_SM_BYTES_PER_CYCLE = 56
+_SOFTMAX_CYCLES_PER_KEY = 4.4
+"""For 16 rows on a quarter of an SM, which takes four exponentials in a cycle."""
+_STEP_CYCLES, _TILE_CYCLES = 250, 700
+"""The waits that one warp meets in every step, and at the start and the end of a row tile."""
+
+
+def _soft_maximum(*limits: float) -> float:
+    """Limits overlap imperfectly, so this ranks better than the largest alone."""
+    return float(sum(limit**4 for limit in limits) ** 0.25)
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    layout: WgmmaLayout | MmaLayout
+    registers: int
+    multiply_cycles: float
+    """That a quarter of an SM takes for both products of 16 rows in one step."""
+    overlap: float
+    """The share of its multiplies during which a warp takes a softmax of its own."""
+
+    @cached_property
+    def _terms(self) -> dict[str, float]:
+        layout: Layout = self.layout
+        tiling, geometry, peak = layout.tiling, layout.geometry, rates(layout.device)
+        workload, sms = tiling.workload, usable_sms(layout.device, geometry.cluster)
+        work = tiling.row_tiles * tiling.splits
+        together = min(geometry.blocks_per_sm, ceil_div(work, sms))
+        steps, waves = float(tiling.most_steps), float(ceil_div(work, sms))
+        if workload.causal and waves > 1:
+            share = 1 - workload.visible_keys / workload.largest[1] / 2
+            steps, waves = (
+                min(steps, steps * share + 0.5),
+                work / sms + (0.2 if tiling.longest_first else 0.6),
+            )
+        depth = ceil_div(tiling.rows, 64)
+        softmax = _SOFTMAX_CYCLES_PER_KEY * tiling.tile_n + 60 + workload.head_dim / 2 * (not layout.lazy)
+        alone = softmax + self.multiply_cycles * (1 - self.overlap) + _STEP_CYCLES
+        alone *= getattr(layout, "blocks", 1)
+        late = LATENCY_US * peak.clock_mhz / (layout.stages - 1 or 0.5)
+        restart = _TILE_CYCLES + LATENCY_US * peak.clock_mhz * (layout.query_stages == 1)
+        rounds, step_us = max(1, waves / together), steps / peak.clock_mhz
+        partial_bytes = 2 * (tiling.workspace_bytes - tiling.partials.offset)
+        return {
+            "tensor_us": waves * step_us * depth * (self.multiply_cycles + 50),
+            "softmax_us": waves * step_us * depth * softmax,
+            "latency_us": rounds * step_us * max(alone, late * (steps > layout.stages))
+            + (rounds - 1) * restart / peak.clock_mhz,
+            "sm_load_us": waves * step_us * 2 * tiling.key_bytes / _SM_BYTES_PER_CYCLE,
+            "dram_us": workload.moved_bytes / peak.dram_bytes_per_us,
+            "epilogue_us": (min(alone, 1500) + _TILE_CYCLES) / peak.clock_mhz,
+            "reduction_us": 0.3 * tiling.in_cluster + tiling.cluster_bytes / 13 / peak.clock_mhz,
+            "extra_us": LAUNCH_US * (tiling.merges_later + bool(workload.mask))
+            + partial_bytes / peak.dram_bytes_per_us,
+            "waves": work / sms,
+            "wave_fill": work / (ceil_div(work, sms) * layout.device.cores),
+            "together": together,
+            "steps": steps,
+        }
+
+    @cached_property
+    def estimate_us(self) -> float:
+        terms = self._terms
+        limits = (terms[f"{name}_us"] for name in ("tensor", "softmax", "latency", "sm_load", "dram"))
+        serial = sum(terms[f"{name}_us"] for name in ("epilogue", "reduction", "extra"))
+        return LAUNCH_US + _soft_maximum(*limits) + serial
+
+    def features(self) -> Mapping[str, float]:
+        layout, tiling, total = self.layout, self.layout.tiling, self.estimate_us
+        covered = tiling.query_tiles * tiling.tile_m * tiling.key_tiles * tiling.tile_n
+        shares = {
+            name.replace("_us", "_share"): value / total if name.endswith("_us") else value
+            for name, value in self._terms.items()
+        }
+        return shares | {
+            "tile_fill": tiling.workload.largest[1] * tiling.pack * tiling.workload.visible_keys / covered,
+            "cluster": layout.geometry.cluster,
+            "threads": layout.geometry.threads,
+            "registers": self.registers,
+            "shared_bytes": layout.geometry.shared_bytes,
+            "stages_to_steps": layout.stages / self._terms["steps"],
+            "bytes_in_flight": 2 * layout.stages * tiling.key_bytes * self._terms["together"],
+            "trigger": TRIGGERS.index(layout.trigger),
+        }
+
+    def program(self) -> Program:
+        from warptune_tuner.ops.attention.mma_kernel import mma_program
+        from warptune_tuner.ops.attention.wgmma_kernel import wgmma_program
+
+        return (
+            wgmma_program(self.layout) if isinstance(self.layout, WgmmaLayout) else mma_program(self.layout)
+        )

@@ -1,0 +1,193 @@
+"""How attention is cut into tiles, and where they lie in shared memory and the workspace."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from warptune_schemas.device import Device
+from warptune_schemas.workload import Attention
+from warptune_tuner.kernels.cuda.program import Geometry
+from warptune_tuner.kernels.views import Address, Linear, ceil_div, round_up
+
+Q, K, V, MASK = range(4)
+"""The inputs' places in a call."""
+LINE_BYTES = 128
+PANEL_COLUMNS = 64
+"""In shared memory, a tile is a row of swizzled panels, each with this many of a head's columns."""
+
+
+def call_sizes(attention: Attention) -> tuple[Linear, Linear, Linear]:
+    """The call's batch, queries and keys."""
+    q, k, *_ = attention.inputs
+    return Linear(q.shape[0]), Linear(q.shape[1]), Linear(k.shape[1])
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile's rows are `tile_queries` queries of `pack` heads, with the heads running fastest."""
+
+    workload: Attention
+    tile_m: int
+    tile_n: int
+    """Keys in one step."""
+    pack: int
+    """How many heads of a group share a tile, and so read their keys once."""
+    splits: int
+    """Among how many blocks a tile's keys are shared out."""
+    in_cluster: bool
+    """Whether the splits meet in shared memory. Otherwise a second kernel merges them."""
+    longest_first: bool
+    """Whether all heads' longest tiles come first. Otherwise each head's tiles run together."""
+
+    @cached_property
+    def tile_queries(self) -> int:
+        return min(self.tile_m // self.pack, self.workload.largest[1])
+
+    @property
+    def rows(self) -> int:
+        """Those of the `tile_m` that are in use."""
+        return self.tile_queries * self.pack
+
+    @property
+    def head_tiles(self) -> int:
+        return self.workload.heads // self.pack
+
+    @property
+    def query_tiles(self) -> int:
+        return ceil_div(self.workload.largest[1], self.tile_queries)
+
+    @property
+    def row_tiles(self) -> int:
+        return self.workload.largest[0] * self.head_tiles * self.query_tiles
+
+    @property
+    def key_tiles(self) -> int:
+        return ceil_div(self.workload.visible_keys, self.tile_n)
+
+    @property
+    def most_steps(self) -> int:
+        return ceil_div(self.key_tiles, self.splits)
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether some block may find that it has no keys to visit."""
+        workload = self.workload
+        fewest = 1 if workload.causal else ceil_div(workload.smallest[2], self.tile_n)
+        return bool(workload.mask) or fewest < self.splits
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.workload.head_dim, PANEL_COLUMNS)
+
+    @property
+    def k_steps(self) -> int:
+        """Multiplies along a head, whose last may be half zeros."""
+        return ceil_div(self.workload.head_dim, 16)
+
+    @property
+    def query_bytes(self) -> int:
+        return self.panels * self.tile_m * LINE_BYTES
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one tile of keys, or of values."""
+        return self.panels * self.tile_n * LINE_BYTES
+
+    @property
+    def partial_bytes(self) -> int:
+        """What a split leaves for one row: its sums, then its maximum and the total of its weights."""
+        return 4 * self.workload.head_dim + 16
+
+    @property
+    def cluster_bytes(self) -> int:
+        """Each block of a cluster receives every split's results for its share of the rows."""
+        return self.in_cluster * round_up(self.rows, self.splits) * self.partial_bytes
+
+    @property
+    def key_words(self) -> int:
+        """Words that hold a bit for each key of a tile."""
+        return ceil_div(self.tile_n, 32)
+
+    @property
+    def summary_bytes(self) -> int:
+        """Of one row tile's summary of the mask."""
+        return round_up(4 + 4 * self.key_tiles * (1 + self.key_words), 32) if self.workload.mask else 0
+
+    @property
+    def summary_shared_bytes(self) -> int:
+        return 8 * self.key_tiles * self.key_words if self.workload.mask else 0
+
+    @property
+    def merges_later(self) -> bool:
+        return self.splits > 1 and not self.in_cluster
+
+    @property
+    def out(self) -> int:
+        """The output's place in a call."""
+        return len(self.workload.inputs)
+
+    @property
+    def summaries(self) -> Address:
+        return Address(self.out + 1)
+
+    @property
+    def partials(self) -> Address:
+        return Address(self.out + 1, self.row_tiles * self.summary_bytes)
+
+    @property
+    def workspace_bytes(self) -> int:
+        partials = self.merges_later * self.row_tiles * self.rows * self.splits * self.partial_bytes
+        return self.partials.offset + partials
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What both templates' kernels are written from. Shared memory holds queries, keys, then values."""
+
+    device: Device
+    tiling: Tiling
+    geometry: Geometry
+    trigger: str
+    stages: int
+    query_stages: int
+    queries_in_registers: bool
+    lazy: bool
+    """Whether sums are rescaled only when a maximum has risen far."""
+
+    @property
+    def keys_at(self) -> int:
+        return self.query_stages * self.tiling.query_bytes
+
+    @property
+    def values_at(self) -> int:
+        return self.keys_at + self.stages * self.tiling.key_bytes
+
+    @property
+    def partials_at(self) -> int:
+        return self.values_at + self.stages * self.tiling.key_bytes
+
+
+@dataclass(frozen=True)
+class WgmmaLayout(Layout):
+    """The barriers follow the partial results."""
+
+    overlaps: bool
+    """Whether a warpgroup takes one tile's softmax while it multiplies the tile before by its values."""
+    pingpong: bool
+    """Whether warpgroups start their multiplies in turn, so that one's softmax meets another's multiply."""
+    prefetch_steps: int
+    register_split: tuple[int, int] | None
+    """The producer's registers and the consumers', if they differ."""
+
+    @property
+    def consumers(self) -> int:
+        return self.tiling.tile_m // 64
+
+    @property
+    def barriers_at(self) -> int:
+        return self.partials_at + self.tiling.cluster_bytes
+
+
+@dataclass(frozen=True)
+class MmaLayout(Layout):
+    blocks: int
+    """Of 16 rows, in each warp."""
