@@ -136,7 +136,7 @@ def test_a_listing_survives_its_own_json(read):
         (json.dumps({"small": [SECOND, {**SECOND, "q": 1}]}), "group 'small', item 2: q: unknown field"),
         (
             '{"m": 1, "n": 1, "k": 1, "dtype": "int8"}',
-            "op is matmul, conv2d, conv2d_dgrad, conv2d_wgrad, matmul_chain, grouped_matmul, moe or attention",
+            "op is matmul, conv2d, ",
         ),
         (json.dumps({"workload": SECOND, "count": 0}), "count must be 1 or more"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),

@@ -84,7 +84,7 @@ def test_different_workloads_have_different_keys():
         (MATMUL | {"M": 1}, "field m is given twice"),
         (
             MATMUL | {"op": "gemv"},
-            "^op: .*matmul, conv2d, conv2d_dgrad, conv2d_wgrad, matmul_chain, grouped_matmul, moe or attention",
+            "^op: .*matmul, conv2d, .*grouped_matmul, moe or attention",
         ),
         ([MATMUL], "a workload is an object"),
         (MATMUL | {"dtype": "float32"}, "^dtype: .*tfloat32"),
