@@ -1,5 +1,6 @@
 """The source of kernels that tunes what a model asks for, and decides at which sizes each kernel runs."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ from warptune_runtime.torch.dispatch.source import (
 )
 from warptune_runtime.torch.dispatch.table import QUANTISED
 from warptune_runtime.torch.options import Options
+from warptune_schemas.conv2d_gradients import Conv2dWgrad
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import Moe
 from warptune_schemas.job import MAX_SIZES, JobOptions
@@ -124,6 +126,9 @@ class TunerSource(KernelSource):
         if request.is_exact and not sizes:
             self.refusals[key.workload] = key.too_large
         reach = _reach(key.workload, limit) if job.arch == "cpu" else limit
+        if isinstance(key.workload, Conv2dWgrad):
+            # Its sums run over the whole batch, so it cannot be launched in slices.
+            limit = reach = max([reach, *sizes])
         # A size that takes several launches needs a range, as its last launch is shorter.
         exact = [size for size in sizes if size <= reach] if request.is_exact else []
         extents: list[tuple[object, list[int], int]] = [(size, [size], size) for size in exact]
@@ -223,10 +228,13 @@ def _entry(task: _Task) -> Entry:
 
 def _reach(workload: Workload, limit: int) -> int:
     """The end of a range on a CPU, where a layer as wide as a vocabulary takes its rows in slices."""
-    if not isinstance(workload, Matmul | Moe):
+    if isinstance(workload, Conv2dWgrad):
+        elements = max(math.prod(each.shape) for each in workload.inputs)
+    elif isinstance(workload, Matmul | Moe):
+        elements = workload.extents[1] * max(workload.extents[2:])
+    else:
         return limit
-    _, rows, n, k = workload.extents
-    return min(limit, 1 << max(3, (_MAX_CPU_ELEMENTS // (rows * max(n, k))).bit_length() - 1))
+    return min(limit, 1 << max(3, (_MAX_CPU_ELEMENTS // elements).bit_length() - 1))
 
 
 def _joined(spans: Sequence[range]) -> tuple[tuple[int, int], ...]:

@@ -119,6 +119,39 @@ def test_a_step_without_gradients_is_not_fused_into_a_layer_with_them():
     assert model.down.weight.grad is not None and model.up.weight.grad is None and x.grad is None
 
 
+def test_rows_may_vary_and_pytorch_takes_too_many():
+    model = Layers(mlp).bfloat16()
+    assert_trains(function := compiled(model, dynamic=True), model, rows(2, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_trains(function, model, rows(3, 7))
+        with pytest.warns(MissWarning, match="more rows than max_rows"):
+            assert_trains(function, model, rows(3, 11), left=6)
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.norm = nn.Conv2d(3, 4, (3, 2), 2, 1, bias=False), nn.BatchNorm2d(4)
+        self.depthwise = nn.Conv2d(4, 4, 3, padding="same", dilation=2, groups=4)
+        self.up, self.line = nn.ConvTranspose2d(4, 2, 3, 2, 1, 1), nn.Conv1d(2, 3, 5, 3)
+
+    def forward(self, x):
+        x = functional.silu(self.norm(self.down(x)))
+        return self.line(self.up(self.depthwise(x) + x).flatten(2))
+
+
+def test_convolutions_train_at_any_batch_and_keep_each_gradients_strides():
+    model, x = Convolutions().bfloat16(), torch.randn(5, 3, 7, 6).bfloat16().requires_grad_()
+    model.depthwise.to(memory_format=torch.channels_last)
+    function, first = compiled(model), x[:2].detach().requires_grad_()
+    torch._dynamo.mark_dynamic(first, 0)
+    assert_trains(function, model, first)
+    strides = [each.stride() for each in gradients(function, model, first)[1:]]
+    assert strides == [each.stride() for each in (first, *model.parameters())]
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.warns(MissWarning, match="max_batch"):
+        assert_trains(function, model, x, left=12)
+
+
 def test_a_stock_encoder_layer_trains():
     model = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=True).bfloat16()
     assert_trains(compiled(model), model, rows(2, 3))

@@ -43,6 +43,7 @@ class Route(Callee):
         """How many of the model's layers one call stands for."""
         ranged = key.workload.with_span(1, 1)
         self.first, self.output = ranged.inputs[0], ranged.output
+        self._sums_over_size = min(self.output.shape) > 0
         self._launchers = [Launcher(choice.kernel, overlaps) for choice in choices]
         self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
         self.needs_workspace = any(each.needs_workspace for each in self._launchers)
@@ -92,8 +93,9 @@ class Route(Callee):
 
     def launch(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None:
         """Fill `out` from the key's flattened inputs, on a kernel or on PyTorch."""
-        size = out.shape[0]
+        size = (inputs[0] if self._sums_over_size else out).shape[0]
         if not size:
+            out.zero_()
             return
         launcher = self._by_size.get(size) or self.pick(size)
         if isinstance(launcher, Miss):

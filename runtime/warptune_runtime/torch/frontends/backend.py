@@ -183,6 +183,9 @@ def _replace_layers(graph: fx.Graph, resolver: Resolver, layers: Layers, compile
         for match in layers.matches
     }
     served = [match for match in layers.matches if any(kernels[id(match)])]
+    if any(len(kernels[id(match)]) > 1 and not isinstance(match.call, Linear) for match in served):
+        # One convolution that stayed as it was would force those before it back to the default layout.
+        served = [match for match in layers.matches if any(names := kernels[id(match)]) or len(names) > 1]
 
     def emit(match: Match, call: fx.Node) -> fx.Node:
         names = kernels[id(match)]

@@ -116,7 +116,7 @@ class Conv(NamedTuple):
             raise NoPlanError(MISMATCHED)
         (height, width), kernel = pair(image, axes, 1), pair(filter_, axes, 1)
         stride, dilation = pair(self.stride, axes, 1), pair(self.dilation, axes, 1)
-        padding = self._padding(kernel, stride, dilation)
+        padding = self.padding_for(kernel, stride, dilation)
         fields = {
             "op": "conv2d", "batch": 1, "height": height, "width": width, "in_channels": channels,
             "out_channels": outputs, "kernel": kernel, "stride": stride, "padding": padding,
@@ -140,7 +140,7 @@ class Conv(NamedTuple):
         plans.insert(0 if is_planar and not self.prefers_channels_last else len(plans), plan(layout="nchw"))
         return plans
 
-    def _padding(
+    def padding_for(
         self, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
     ) -> tuple[int, ...]:
         if not isinstance(self.padding, str):

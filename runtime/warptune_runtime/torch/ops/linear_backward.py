@@ -10,7 +10,6 @@ from torch import Tensor
 
 from warptune_runtime.torch.ops.base import (
     LayerKey,
-    NoPlanError,
     Plan,
     Product,
     Runner,
@@ -20,6 +19,7 @@ from warptune_runtime.torch.ops.base import (
     workload_dtype,
     workload_of,
 )
+from warptune_runtime.torch.ops.conv_backward import ConvGradientKey
 from warptune_runtime.torch.ops.linear import Linear, is_transposed
 from warptune_runtime.torch.options import Options
 from warptune_schemas.workload import Matmul
@@ -48,16 +48,21 @@ class LinearWgrad(NamedTuple):
         return self.x, self.other
 
     def plans(self) -> Sequence[Plan]:
-        rows, (m, n) = (
-            static_of(math.prod(self.x.shape[:-1])),
-            fixed([self.x.shape[-1], self.other.shape[-1]]),
-        )
-        if rows is None:
-            raise NoPlanError("its weight's gradient sums over rows whose number varies")
-        workload = workload_of(
-            op="matmul", m=1, n=n, k=rows, a_layout="km", b_layout="kn", dtype=workload_dtype(self.x),
-            out_dtype=dtype_name(self.dtype),
-        )  # fmt: skip
+        rows, (m, n) = math.prod(self.x.shape[:-1]), fixed([self.x.shape[-1], self.other.shape[-1]])
+        types = {"dtype": workload_dtype(self.x), "out_dtype": dtype_name(self.dtype)}
+        if (k := static_of(rows)) is None:
+            workload = workload_of(
+                op="conv2d_wgrad",
+                batch=1,
+                height=1,
+                width=1,
+                in_channels=n,
+                out_channels=m,
+                kernel=1,
+                **types,
+            )
+            return [LinearWgradPlan(AnyRowsWgradKey(workload), rows, (m, n))]
+        workload = workload_of(op="matmul", m=1, n=n, k=k, a_layout="km", b_layout="kn", **types)
         return [LinearWgradPlan(LinearWgradKey(workload), m, (m, n))]
 
     def matrices(self) -> list[Tensor]:
@@ -81,9 +86,35 @@ class LinearWgradKey(LayerKey):
         return max([default or 1, *sizes])
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-        dtype = getattr(torch, self.workload.result_dtype)
-        result = LinearWgrad(inputs[0], inputs[1], dtype, False).on_pytorch()
-        return result if out is None else out.copy_(result)
+        return _on_pytorch(self, inputs, out)
+
+
+@dataclass(frozen=True)
+class AnyRowsWgradKey(ConvGradientKey):
+    """A matmul's k cannot vary, so a varying number of rows is a batch of images of one pixel."""
+
+    too_large = LayerKey.too_large
+
+    def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
+        return LayerKey.max_size(self, options, sizes, default)
+
+    def allows_tf32(self, device: torch.device) -> bool:
+        return LayerKey.allows_tf32(self, device)
+
+    def trusts_vendor_time(self, is_faster: bool) -> bool:
+        """The vendor's time is cuDNN's, and PyTorch would call cuBLAS."""
+        return False
+
+    def flatten(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [each.reshape(-1, 1, 1, each.shape[-1]) for each in inputs]
+
+    def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+        return _on_pytorch(self, inputs, out)
+
+
+def _on_pytorch(key: LayerKey, inputs: Sequence[Tensor], out: Tensor | None) -> Tensor:
+    result = LinearWgrad(inputs[0], inputs[1], getattr(torch, key.workload.result_dtype), False).on_pytorch()
+    return result if out is None else out.copy_(result.view(out.shape))
 
 
 @dataclass

@@ -99,6 +99,8 @@ def set_layouts(graph: fx.Graph, matches: Sequence[Match], is_eager: bool) -> No
             continue
         follows = match.call.x in held
         stays = is_eager and last in hidden and (follows or _feeds_convolution(last, convolutions))
+        # Inductor stores what a backward pass needs with the strides that it was traced with.
+        stays |= last in hidden and value_of(last).requires_grad
         prefers = not is_eager or stays or follows
         match.call = match.call._replace(is_planar=is_in_rows and not stays, prefers_channels_last=prefers)
         match.order = None if is_in_rows or stays or order == (0, *range(2, len(order)), 1) else order
