@@ -39,6 +39,7 @@ class Kernel:
         self._launch = self._launch_on_cpu if self.record.arch == "cpu" else self._launch_on_gpu
         self._dtypes = [numpy_dtype(argument.dtype) for argument in self.arguments]
         self._m_axis = self.arguments[0].shape.index(DYNAMIC) if DYNAMIC in self.arguments[0].shape else None
+        self._further_places = self.workload.further_places
         self._run: Run = self._open_and_run
 
     def __call__(self, *inputs: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -131,6 +132,9 @@ class Kernel:
 
     def _launch_on_cpu(self, inputs: Sequence[Any], out: Any, workspace: Any) -> None:
         target = out
+        for at in self._further_places:
+            if isinstance(inputs[at], np.ndarray) and not inputs[at].flags.behaved:
+                raise ArgumentError(f"{self.arguments[at].name} must be writable, and aligned to its items")
         if isinstance(out, np.ndarray):
             flags = out.flags
             if not flags.writeable:

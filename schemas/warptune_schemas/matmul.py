@@ -10,7 +10,16 @@ from warptune_schemas.arguments import Argument
 from warptune_schemas.fields import AnyCase, Size, at_most
 from warptune_schemas.operation import Extent
 from warptune_schemas.quantisable import Quantisable
-from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Epilogue, Reach, Step
+from warptune_schemas.steps import (
+    GATES,
+    ROW_STEPS,
+    STEP_ARGUMENTS,
+    STEP_OUTPUTS,
+    SUM_RUN,
+    Epilogue,
+    Reach,
+    Step,
+)
 from warptune_schemas.weights import UNIT_ROWS, WeightLayout
 
 MAX_PARTS = 4
@@ -34,6 +43,7 @@ class Matmul(Quantisable):
     """If set, `b` and any bias before a gate come as separate tensors, for this many columns each."""
 
     dynamic_field: ClassVar[str] = "m"
+    takes_row_steps: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -68,6 +78,21 @@ class Matmul(Quantisable):
             )
         return self
 
+    @model_validator(mode="after")
+    def _consistent_row_steps(self) -> Self:
+        for step in (step for step in self.steps if step in ROW_STEPS):
+            writes = step in STEP_OUTPUTS
+            field, length = ("n", self.n) if writes else ("k", self.k)
+            if length % SUM_RUN:
+                raise ValueError(f"with {step}, {field} must be a multiple of {SUM_RUN}, not {length}")
+            if self.batch > 1 or self.batch_invariant:
+                raise ValueError(f"with {step}, batch must be 1 and batch_invariant false")
+            if writes and (self.gated or self.result_dtype not in ("float16", "bfloat16")):
+                raise ValueError(f"{step} needs an output in float16 or bfloat16, and no gate")
+            if step == "rms_weight" and self.result_dtype != "bfloat16":
+                raise ValueError("rms_weight needs bfloat16, as unnormalised rows would overflow float16")
+        return self
+
     @property
     def is_batch_invariant(self) -> bool:
         return self.batch_invariant
@@ -90,6 +115,7 @@ class Matmul(Quantisable):
         if not self.parts:
             return super().input_places
         splits = (False, True, *[False] * self.fixed_scale, *self._in_parts)
+        splits += (False,) * len(self.further_outputs)
         counts = (len(self.parts) if split else 1 for split in splits)
         return tuple(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0))))
 
@@ -137,7 +163,7 @@ class Matmul(Quantisable):
                 *(each.model_copy(update={"name": f"b{at}"}) for at, each in enumerate(weights)),
                 *factors[2:],
             )
-        return (*factors, *(argument for argument, _ in self.step_arguments))
+        return (*factors, *(argument for argument, _ in self.step_arguments), *self.further_outputs)
 
     @property
     def strided(self) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.fields import InSpelling, OutSpelling, Size
-from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach, Step
+from warptune_schemas.steps import GATES, ROW_STEPS, STEP_ARGUMENTS, STEP_OUTPUTS, SUM_RUN, Reach, Step
 from warptune_schemas.weights import WeightLayout
 
 
@@ -77,6 +77,7 @@ class Operation(BaseModel):
     """The field that a range would make dynamic. Its value is a call's size."""
     routed: ClassVar[bool] = False
     """Whether an input chooses each row's weights."""
+    takes_row_steps: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -86,7 +87,7 @@ class Operation(BaseModel):
     @property
     @abstractmethod
     def inputs(self) -> tuple[Argument, ...]:
-        """The input tensors, in calling order."""
+        """The tensors before `out`, in calling order. Any `further_outputs` are the last of them."""
 
     @abstractmethod
     def _result_shape(self, columns: int) -> tuple[int, ...]: ...
@@ -95,6 +96,25 @@ class Operation(BaseModel):
     def output(self) -> Argument:
         shape = self._result_shape(self._columns // (1 + self.gated))
         return Argument(name="out", dtype=self.result_dtype, shape=shape)
+
+    @property
+    def further_outputs(self) -> tuple[Argument, ...]:
+        """The tensors that the last step fills."""
+        shape = self.output.shape
+        return tuple(
+            Argument(
+                name=each.name,
+                dtype=self.result_dtype if each.dtype == "result" else each.dtype,
+                shape=(*shape[:-1], shape[-1] // SUM_RUN) if each.by_run else shape,
+            )
+            for step in self.steps
+            for each in STEP_OUTPUTS.get(step, ())
+        )
+
+    @property
+    def further_places(self) -> range:
+        """Where the further outputs stand among `inputs`."""
+        return range(len(self.inputs) - len(self.further_outputs), len(self.inputs))
 
     @property
     def strided(self) -> tuple[str, ...]:
@@ -244,7 +264,8 @@ class Operation(BaseModel):
                 }
                 seen[each.name] += 1
                 name = each.name + f"_{seen[each.name]}" * (seen[each.name] > 1)
-                argument = Argument(name=name, dtype=types[each.dtype], shape=shapes[each.reach])
+                runs = (self.extents[3] // SUM_RUN,) * each.by_run
+                argument = Argument(name=name, dtype=types[each.dtype], shape=(*shapes[each.reach], *runs))
                 arguments.append((argument, each.reach))
             columns //= 1 + (step in GATES)
         return tuple(arguments)
@@ -270,6 +291,12 @@ class Operation(BaseModel):
             raise ValueError(f"out_dtype int32 needs integer inputs, not {self.dtype}")
         if self.out_dtype == dtypes.default_result(self.dtype) and not must_name:
             object.__setattr__(self, "out_dtype", None)
+        return self
+
+    @model_validator(mode="after")
+    def _possible_steps(self) -> Self:
+        if not self.takes_row_steps and (steps := ROW_STEPS.intersection(self.steps)):
+            raise ValueError(f"{min(steps)} is a step of matmul, and not of {self.op}")
         return self
 
     @model_serializer(mode="wrap")

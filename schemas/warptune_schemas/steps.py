@@ -10,6 +10,7 @@ from warptune_schemas.fields import AnyCase, at_most
 Step = Literal[
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual", "batch_norm",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
+    "rms_norm", "layer_norm", "rms_weight", "rms_scale",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
 Reach = Literal["column", "row", "tensor", "element"]
@@ -17,6 +18,9 @@ Reach = Literal["column", "row", "tensor", "element"]
 
 GATES = frozenset({"swiglu", "geglu", "clamped_swiglu"})
 """The first half of the columns gates the second, which leaves half as many."""
+SUM_RUN = 16
+"""The columns that one partial sum covers. Every tile holds whole runs, so they suit every schedule."""
+MAX_ROW_TILES = 8
 MAX_STEPS = 16
 MAX_OPERANDS = 32
 
@@ -27,9 +31,13 @@ class StepArgument:
     reach: Reach
     dtype: Literal["float32", "parameter", "result"] = "float32"
     """A `parameter` has the inputs' dtype if that has 16 bits, and else float32."""
+    by_run: bool = False
+    """Whether a row has a value for each run of `SUM_RUN` columns, instead of one."""
 
 
 _RESIDUAL = StepArgument("residual", "element", "result")
+_EPSILON = StepArgument("epsilon", "tensor")
+_NORM_WEIGHT = StepArgument("norm_weight", "column", "result")
 STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "scale": (StepArgument("scale", "column"),),
     "row_scale": (StepArgument("row_scale", "row"),),
@@ -42,14 +50,41 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
             StepArgument(name, "column", "parameter")
             for name in ("mean", "variance", "norm_weight", "norm_bias")
         ),
-        StepArgument("epsilon", "tensor"),
+        _EPSILON,
+    ),
+    "rms_norm": (_NORM_WEIGHT, _EPSILON),
+    "layer_norm": (_NORM_WEIGHT, StepArgument("norm_bias", "column", "result"), _EPSILON),
+    "rms_weight": (_NORM_WEIGHT,),
+    "rms_scale": (StepArgument("mean_squares", "row", by_run=True), _EPSILON),
+}
+
+_NORMED = StepArgument("out_normed", "element", "result")
+STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
+    "rms_norm": (_NORMED,),
+    "layer_norm": (_NORMED,),
+    "rms_weight": (
+        StepArgument("out_weighted", "element", "result"),
+        StepArgument("out_mean_squares", "row", by_run=True),
     ),
 }
+"""The output steps. Each leaves `out` as it is, and writes these further outputs from its rounded values.
+
+The launchers know a further output by the `out_` in its name.
+"""
+ROW_STEPS = frozenset({*STEP_OUTPUTS, "rms_scale"})
+"""The steps that reduce along rows."""
+
+
+def row_tile_widths(n: int) -> tuple[int, ...]:
+    """The ways in which a GPU can hold a row of `n` columns, as `rms_norm` and `layer_norm` need it to."""
+    return tuple(width for width in range(8, 257, 8) if n % width == 0 and n <= MAX_ROW_TILES * width)
 
 
 def _possible(steps: tuple[Step, ...]) -> tuple[Step, ...]:
     if sum(step in GATES for step in steps) > 1:
         raise ValueError("an epilogue has at most one of swiglu, geglu and clamped_swiglu")
+    if late := [step for step in steps[:-1] if step in STEP_OUTPUTS]:
+        raise ValueError(f"{late[0]} must be the last step")
     if (count := sum(len(STEP_ARGUMENTS.get(step, ())) for step in steps)) > MAX_OPERANDS:
         raise ValueError(f"the steps may take at most {MAX_OPERANDS} arguments, not {count}")
     return steps

@@ -493,6 +493,24 @@ DIRECTED = {
     "attention-turing": case(
         attention(2, 2, 9, 200, 24, kv_heads=1, mask="bool"), "attention_mma", "sm_75",
         pack=2, tile_n=48, splits=2, queries="registers"),
+    "layer-norm": case(
+        matmul(70, 144, 136, steps="bias residual layer_norm"), "wgmma",
+        tile_q=24, store="tma", stage_residual=True),
+    "layer-norm-multicast": case(
+        matmul({"min": 1, "max": 260}, 128, 72, "bfloat16", steps="residual layer_norm"), "wgmma",
+        tile_p=256, tile_q=16, consumers=2, multicast=True, store="staged"),
+    "rms-norm-one-block": case(
+        matmul(9, 80, 64, steps="rms_norm"), "wgmma", tile_q=80, stages=1, store="direct16"),
+    "rms-halves-split": case(
+        quantised(1, 80, 1024, "bfloat16", "int4", 128, "rms_scale residual rms_weight"), "wgmma",
+        tile_q=8, split_k=2, store="staged"),
+    "rms-halves-persistent": case(
+        matmul(150, 112, 80, "bfloat16", steps="rms_scale rms_weight"), "wgmma", store="tma"),
+    "rms-halves-mma": case(
+        matmul({"min": 1, "max": 45}, 48, 528, "bfloat16", steps="rms_scale bias rms_weight"), "mma",
+        swap=True, tile_q=48, split_k=2),
+    "rms-scale-gated": case(
+        matmul(3, 96, 2304, "bfloat16", steps="rms_scale bias swiglu", parts=(48, 48)), "mma_direct"),
     "dynamic-invariant": bucketed(
         matmul({"min": 1, "max": 140}, 48, 200, "bfloat16", steps="scale bias", batch_invariant=True),
         (8, "wgmma", {"swap": True, "tile_q": 8}),

@@ -7,6 +7,7 @@ import numpy as np
 
 from warptune_runtime.driver import call
 from warptune_runtime.dtypes import numpy_dtype
+from warptune_runtime.reference.further import compare_further_arrays
 from warptune_runtime.reference.inputs import make_case
 from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 from warptune_runtime.reference.routing import routings
@@ -42,12 +43,16 @@ def upload(array):
 
 
 def run(gpu, workload, built, m, inputs):
+    """Returns `out`. Any further outputs take their places in `inputs`."""
     size = workload.output.bytes_at(m)
     poisoned = [np.full(count, 0xFF, np.uint8) for count in (size, built.workspace_bytes)]
     memory = [upload(array) for array in (*inputs, *poisoned)]
     call("cuStreamSynchronize", 0)
     with Library(gpu, built, workload, m) as library:
         library.run([each.address for each in memory])
+    for at in workload.further_places:
+        content = gpu.read(memory[at].address, inputs[at].nbytes)
+        inputs[at] = np.frombuffer(content, inputs[at].dtype).reshape(inputs[at].shape)
     out = np.frombuffer(gpu.read(memory[-2].address, size), numpy_dtype(workload.output.dtype))
     return out.reshape(workload.output.shape_at(m))
 
@@ -59,6 +64,7 @@ def run_and_compare(gpu, workload, built, m, seed=0):
         inputs, plain = make_case(workload, m, np.random.default_rng(seed), small, routing)
         out = run(gpu, workload, built, m, inputs)
         worst = max(worst, compare(out, *expected(workload, plain, TENSOR_CORES)))
+        worst = max(worst, compare_further_arrays(workload, m, [*inputs, out]))
     return worst
 
 

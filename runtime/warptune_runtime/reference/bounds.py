@@ -10,13 +10,13 @@ import numpy as np
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.reference.draws import Array
 from warptune_schemas import dtypes
-from warptune_schemas.steps import GATES
+from warptune_schemas.steps import GATES, STEP_OUTPUTS
 from warptune_schemas.workload import Workload
 
 FLOAT32_ROUNDING = 2.0**-24
 _STEEPEST_ACTIVATION = 1.13
 _GATE_LIMIT, _GATE_SLOPE = 7.0, 1.702
-_RSQRT_ERROR = 2.0**-21
+RSQRT_ERROR = 2.0**-21
 _GATE_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_tanh"}
 
 
@@ -39,6 +39,11 @@ class Arithmetic:
         return self.addition * (8 + 2 * math.sqrt(k)) + extra
 
 
+def mean_error(count: int) -> float:
+    """The error of a float32 mean of so many terms, relative to the mean of their sizes."""
+    return FLOAT32_ROUNDING * (8 + 2 * math.sqrt(count))
+
+
 def sum_errors(a: Array, b: Array, sizes: Array, relative: float) -> Array:
     """Sums of small whole numbers are exact in any order and in every accumulator."""
     exact = sizes.max() <= 2048 and all(np.array_equal(side, np.rint(side)) for side in (a, b))
@@ -56,7 +61,7 @@ def through_epilogue(
 ) -> tuple[Array, Array]:
     """Apply the steps. The two shapes line up a column's and a row's operand with `values`."""
     remaining = (operand.astype(np.float64) for operand in operands)
-    for step in workload.steps:
+    for step in (step for step in workload.steps if step not in STEP_OUTPUTS):
         errors = in_float32(values, errors)
         if step in ("scale", "row_scale", "tensor_scale"):
             scale = next(remaining).reshape(row_shape if step == "row_scale" else column_shape)
@@ -69,8 +74,14 @@ def through_epilogue(
         elif step == "batch_norm":
             mean, variance, weight, bias, epsilon = (next(remaining).reshape(column_shape) for _ in range(5))
             factor, centred = weight / np.sqrt(variance + epsilon), values - mean
-            errors = in_float32(centred, errors) * np.abs(factor) + np.abs(centred * factor) * _RSQRT_ERROR
+            errors = in_float32(centred, errors) * np.abs(factor) + np.abs(centred * factor) * RSQRT_ERROR
             values = centred * factor + bias
+        elif step == "rms_scale":
+            terms, epsilon = next(remaining), next(remaining)
+            variance = terms.mean(-1, keepdims=True) + epsilon
+            slack = (np.abs(terms).mean(-1, keepdims=True) + epsilon) * mean_error(terms.shape[-1]) / variance
+            values, errors = values / np.sqrt(variance), errors / np.sqrt(variance)
+            errors = errors + np.abs(values) * (slack + RSQRT_ERROR)
         elif step in GATES:
             (gate, gated), (of_gate, of_gated) = (
                 np.split(x, 2, -len(column_shape)) for x in (values, errors)

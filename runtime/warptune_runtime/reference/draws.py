@@ -77,6 +77,12 @@ class Draw:
         for operand in operands:
             if operand.name in given:
                 values = given[operand.name]
+            elif operand in workload.further_outputs:
+                values = np.full(operand.shape_at(self.m), np.nan)
+            elif operand.name.startswith("mean_squares"):
+                # Rows and terms differ widely, so that one in the wrong place shows.
+                shape = operand.shape_at(self.m)
+                values = self.rng.uniform(0, 1, shape) ** 4 * self.rng.uniform(2, 20, (shape[0], 1))
             elif operand.name == "input_scale":
                 # Some values saturate.
                 values = self.scale(operand, 1.5 * reach / LARGEST_CODE[workload.dtype])

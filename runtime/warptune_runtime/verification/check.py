@@ -9,6 +9,7 @@ import numpy as np
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.library import load_library
 from warptune_runtime.reference.draws import Array
+from warptune_runtime.reference.further import compare_further
 from warptune_runtime.reference.miniature import miniature_of, repeated
 from warptune_runtime.reference.ops import Call, Miniature
 from warptune_runtime.reference.results import FLOAT32, TENSOR_CORES, compare
@@ -63,6 +64,7 @@ class _Tensors:
         *self._inputs, self._out, self._workspace = (
             stack.enter_context(memory.allocated(size + _GUARD_BYTES)) for size in sizes
         )
+        self._workload = bundle.manifest.record.workload
         self._held: dict[int, tuple[Array, Sequence[int]]] = {}
         """What each input was last filled with, as weights stay the same from size to size."""
 
@@ -74,9 +76,13 @@ class _Tensors:
                 self._fill(address, period, shape)
                 memory.fill(address + math.prod(shape) * period.itemsize, _GUARD_BYTES, _POISON)
                 self._held[address] = period, shape
-        out_bytes = self._arguments[-1].bytes_at(size)
-        memory.fill(self._out, out_bytes + _GUARD_BYTES, _POISON)
-        memory.fill(self._workspace, self._workspace_bytes + _GUARD_BYTES, _POISON)
+        written = {
+            self._arguments[at].name: (address, self._arguments[at].bytes_at(size))
+            for at, address in enumerate((*self._inputs, self._out))
+            if at >= self._workload.further_places.start
+        } | {"workspace": (self._workspace, self._workspace_bytes)}
+        for address, length in written.values():
+            memory.fill(address, length + _GUARD_BYTES, _POISON)
         tensors = [
             tensor_at(memory, address, argument.dtype, shape)
             for address, argument, shape in zip(
@@ -84,11 +90,8 @@ class _Tensors:
             )
         ]
         self._run(*tensors, tensor_at(memory, self._workspace, "uint8", [max(1, self._workspace_bytes)]))
-        for name, end in (
-            ("out", self._out + out_bytes),
-            ("workspace", self._workspace + self._workspace_bytes),
-        ):
-            if (memory.read(end, _GUARD_BYTES) != _POISON).any():
+        for name, (address, length) in written.items():
+            if (memory.read(address + length, _GUARD_BYTES) != _POISON).any():
                 raise WrongResultError(f"the kernel wrote after {name}")
 
     def _fill(self, address: int, period: Array, shape: Sequence[int]) -> None:
@@ -118,6 +121,10 @@ class _Tensors:
         if not (known := np.isfinite(values) & np.isfinite(bounds)).all():
             values, bounds, got = (np.where(known, each, 0) for each in (values, bounds, got))
         compare(got, values, bounds, indices)
+        compare_further(self._workload, size, self._read, sampled)
+
+    def _read(self, at: int, offset: int, size: int) -> bytes:
+        return self._memory.read((*self._inputs, self._out)[at] + offset, size).tobytes()
 
 
 def _windows(total: int, row: int, sampled: int) -> Iterator[tuple[int, int, int, int]]:

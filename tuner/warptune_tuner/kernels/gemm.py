@@ -10,6 +10,7 @@ from warptune_schemas.steps import Reach
 from warptune_schemas.weights import BLOCK_K, UNIT_ROWS
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.phases import Phases
+from warptune_tuner.kernels.steps import OutputStep
 from warptune_tuner.kernels.views import Address, Linear, Matrix, Operand, Output, Quantised
 
 
@@ -28,10 +29,23 @@ class StepOperand:
     """If set, the columns' values lie in consecutive tensors of the call, this many in each."""
     column_items: int = 1
     """How far a column's value lies from the one before."""
+    terms: int = 0
+    """If set, each row has this many float32 values, and the step takes their mean."""
 
     @property
     def item_bytes(self) -> int:
         return dtypes.item_bytes(self.dtype)
+
+
+@dataclass(frozen=True)
+class Further:
+    """The output step: what it reads, and the further outputs that it writes."""
+
+    step: OutputStep
+    operands: tuple[StepOperand, ...]
+    elements: Output
+    run_means: Address | None
+    """float32, as [row, run of columns]."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,7 @@ class Gemm:
     output: Output
     step_operands: tuple[StepOperand, ...] = ()
     """In the order of use. Before a gate, each step has them for the gating sum and then for the other."""
+    further: Further | None = None
     bit_op: str | None = None
     gates_neighbours: bool = False
     """Whether each even column gates the next. Otherwise, with a gate, `b.gate_rows` pairs the columns."""
@@ -155,7 +170,12 @@ class Gemm:
 
     @property
     def steps(self) -> tuple[str, ...]:
-        return self.workload.steps
+        """Those that make `out`."""
+        return self.workload.steps[:-1] if self.further else self.workload.steps
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return bool(self.further and self.further.step.moments)
 
     @cached_property
     def sums_per_output(self) -> int:

@@ -10,7 +10,8 @@ from warptune_schemas.quantisable import SCALE_BLOCK, Quantisable, scale_blocks
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.gemm import BlockScales, Gemm, RowQuantisation, StepOperand
+from warptune_tuner.kernels.gemm import BlockScales, Further, Gemm, RowQuantisation, StepOperand
+from warptune_tuner.kernels.steps import STEPS, OutputStep
 from warptune_tuner.kernels.views import (
     GATE_RUN,
     Address,
@@ -107,7 +108,8 @@ def _step_operands(
 ) -> Iterator[StepOperand]:
     """`apart` has the reaches whose operands differ from batch to batch."""
     listed, halves, places = workload.joined().step_arguments, 1 + workload.gated, workload.input_places
-    arguments = zip(places[len(places) - len(listed) :], listed, strict=True)
+    end = len(places) - len(workload.further_outputs)
+    arguments = zip(places[end - len(listed) : end], listed, strict=True)
     columns = workload.extents[2] // halves
     for step in workload.steps:
         own = [next(arguments) for _ in STEP_ARGUMENTS.get(step, ())]
@@ -127,7 +129,8 @@ def _step_operands(
                 batch_items = (
                     halves * columns if workload.routed and reach == "column" else apart.get(reach, 0)
                 )
-                yield StepOperand(address, argument.dtype, reach, batch_items, view)
+                terms = argument.shape[1] if reach == "row" and len(argument.shape) > 1 else 0
+                yield StepOperand(address, argument.dtype, reach, batch_items, view, terms=terms)
         halves = 1 if step in GATES else halves
 
 
@@ -138,7 +141,14 @@ def gemm_with_steps(
     if workload.gated:
         b = replace(b, rows=Linear(2 * round_up(columns, GATE_RUN)), gate_rows=columns)
     output = layout(len(workload.inputs), columns)
-    return Gemm(workload, batch, a, b, output, tuple(_step_operands(workload, layout, apart)))
+    operands = tuple(_step_operands(workload, layout, apart))
+    if not (places := workload.further_places):
+        return Gemm(workload, batch, a, b, output, operands)
+    step, first = STEPS[workload.steps[-1]], len(operands) - len(STEP_ARGUMENTS[workload.steps[-1]])
+    assert isinstance(step, OutputStep)
+    elements = replace(layout(places[0], columns), strided=False)
+    further = Further(step, operands[first:], elements, Address(places[1]) if step.run_term else None)
+    return Gemm(workload, batch, a, b, output, operands[:first], further)
 
 
 def with_block_or_row_scales(gemm: Gemm, workload: Quantisable) -> Gemm:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 
@@ -34,6 +34,25 @@ class Step:
     """Rough instructions per element, for estimates."""
 
 
+class Moments(NamedTuple):
+    """Of one row of the output."""
+
+    mean: Expr
+    """0 unless the step asks for centred moments."""
+    variance: Expr
+    """The mean square of the distances from `mean`."""
+
+
+@dataclass(frozen=True)
+class OutputStep(Step):
+    """A last step. `apply` takes an element of `out` as it is stored, and gives one of a further output."""
+
+    moments: Literal["raw", "centred"] | None = None
+    """If set, `apply` takes the `Moments` of the element's whole row before its operands."""
+    run_term: Callable[[Expr], Expr] | None = None
+    """If set, a second further output has the mean of this over each run of `SUM_RUN` columns."""
+
+
 # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision in the negative tail.
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -54,6 +73,14 @@ def _batch_norm(
     return (x - mean) * (f.rsqrt(variance + epsilon) * weight) + bias
 
 
+def _rms_norm(f: Functions, x: Expr, row: Moments, weight: Expr, epsilon: Expr) -> Expr:
+    return x * f.rsqrt(row.variance + epsilon) * weight
+
+
+def _layer_norm(f: Functions, x: Expr, row: Moments, weight: Expr, bias: Expr, epsilon: Expr) -> Expr:
+    return _rms_norm(f, x - row.mean, row, weight, epsilon) + bias
+
+
 STEPS: dict[str, Step] = {
     "scale": Step(lambda f, x, scale: x * scale, 1),
     "row_scale": Step(lambda f, x, scale: x * scale, 1),
@@ -71,6 +98,11 @@ STEPS: dict[str, Step] = {
     "swiglu": Step(lambda f, gate, x: gate * f.sigmoid(gate) * x, 5),
     "geglu": Step(lambda f, gate, x: _gelu_tanh(f, gate) * x, 6),
     "clamped_swiglu": Step(_clamped_swiglu, 8),
+    "rms_norm": OutputStep(_rms_norm, 6, moments="raw"),
+    "layer_norm": OutputStep(_layer_norm, 9, moments="centred"),
+    # An RMSNorm's factor for a row commutes with the next product, so these two are its halves.
+    "rms_weight": OutputStep(lambda f, x, weight: x * weight, 5, run_term=lambda x: x * x),
+    "rms_scale": Step(lambda f, x, mean_square, epsilon: x * f.rsqrt(mean_square + epsilon), 1),
 }
 
 

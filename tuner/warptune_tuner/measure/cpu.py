@@ -15,6 +15,7 @@ import tvm_ffi
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.processor import cpu_device
 from warptune_runtime.reference.draws import Array
+from warptune_runtime.reference.further import compare_further_arrays
 from warptune_runtime.reference.inputs import make_case, make_inputs
 from warptune_runtime.reference.results import compare, expected
 from warptune_runtime.reference.routing import Routing, routings
@@ -79,17 +80,25 @@ class _Call:
         workspace = np.full(built.workspace_bytes, _NAN_BYTE - skew, np.uint8)
         self._names = [*(argument.name for argument in workload.inputs), "out", "workspace"]
         self._buffers = [_Guarded(each, skew * each.itemsize) for each in (*case.inputs, poison, workspace)]
-        self._case, self.out = case, self._buffers[-2]
+        self._workload, self._case, self.out = workload, case, self._buffers[-2]
         self.run = functools.partial(_load(built), *(buffer.tensor for buffer in self._buffers))
+
+    def output_bits(self) -> bytes:
+        return b"".join(
+            each.bytes.tobytes() for each in self._buffers[self._workload.further_places.start : -1]
+        )
 
     def check(self) -> float:
         for name, buffer in zip(self._names, self._buffers, strict=True):
             if not buffer.intact():
                 raise WrongResultError(f"the kernel wrote outside {name}")
-        for name, buffer, original in zip(self._names, self._buffers, self._case.inputs, strict=False):
+        inputs = self._case.inputs[: self._workload.further_places.start]
+        for name, buffer, original in zip(self._names, self._buffers, inputs, strict=False):
             if not np.array_equal(buffer.bytes, original.reshape(-1).view(np.uint8)):
                 raise WrongResultError(f"the kernel changed its input {name}")
-        return compare(self.out.array, self._case.values, self._case.bounds)
+        worst = compare(self.out.array, self._case.values, self._case.bounds)
+        arrays = [each.array for each in self._buffers[:-1]]
+        return max(worst, compare_further_arrays(self._workload, len(self.out.array), arrays))
 
 
 @functools.cache
@@ -116,7 +125,7 @@ def _output_bits(
     _load(built)(*map(_tensor, views), _tensor(np.empty(built.workspace_bytes, np.uint8)))
     if not wide.intact() or (wide.array[..., row_bytes:] != _NAN_BYTE).any():
         raise WrongResultError("the kernel wrote outside out")
-    return bytes(views[-1].tobytes())
+    return b"".join(view.tobytes() for view in views[workload.further_places.start :])
 
 
 def _check_invariance(workload: Workload, built: Built, sizes: Sequence[int]) -> None:
@@ -209,14 +218,11 @@ class CpuBench:
             again = _Call(workload, built, case, skew=1)
             for _ in range(2):
                 again.run()
-                if not np.array_equal(first.out.bytes, again.out.bytes):
+                if first.output_bits() != again.output_bits():
                     raise WrongResultError(f"two runs at m = {m} gave different bits")
             again.check()
             strided = _load(built, "takes_row_strides")()
-            if (
-                strided
-                and _output_bits(workload, built, case.inputs, m, sliced=True) != first.out.bytes.tobytes()
-            ):
+            if strided and _output_bits(workload, built, case.inputs, m, sliced=True) != first.output_bits():
                 raise WrongResultError(f"column slices at m = {m} gave different bits")
         if "batch_invariant" in passed:
             _check_invariance(workload, built, sizes)

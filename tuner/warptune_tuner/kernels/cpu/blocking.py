@@ -67,8 +67,9 @@ class Blocking:
 
     @property
     def blocks_n(self) -> int:
-        """A thread that feeds one product to the next needs whole rows, so it shares no columns out."""
-        return ceil_div(lower(self.workload).n, self.tile_n) if is_one_product(self.workload) else 1
+        """A thread that feeds a further product or output needs whole rows, so it shares no columns out."""
+        gemm = lower(self.workload)
+        return ceil_div(gemm.n, self.tile_n) if is_one_product(self.workload) and not gemm.further else 1
 
     @property
     def blocks(self) -> int:

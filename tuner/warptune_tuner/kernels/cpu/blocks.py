@@ -74,6 +74,10 @@ class Blocks:
         """An element after the epilogue's steps."""
 
         def read(operand: StepOperand) -> Expr:
+            if terms := operand.terms:
+                return self.body.mean(
+                    terms, lambda at: call.buffers[operand.address.tensor][row * terms + at]
+                )
             if operand.view:
                 at = call.position(operand.view, batch, row, column)
             else:

@@ -1,6 +1,6 @@
 """A thin way to write TIR statements from plain Python."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,3 +66,10 @@ class Body:
         buffer = self.registers(name, str(first.ty), 1)
         self.store(buffer, 0, first)
         return buffer
+
+    def mean(self, count: int, term: Callable[[Expr], Expr]) -> Expr:
+        """Of float32 terms, which are added in order and in float64."""
+        total = self.variable("total", tirx.const(0, "float64"))
+        with self.loop("term", count) as at:
+            self.store(total, 0, total[0] + term(at).astype("float64"))
+        return self.let((total[0] / tirx.const(count, "float64")).astype("float32"), "mean")

@@ -123,9 +123,12 @@ static int run(const TVMFFIAny *values, int32_t count, int fold) {
   if (arguments[TENSORS - 1].spacing == kAnyOrder && (fault = Repeats(tensor, out))) REFUSE("out %s", fault);
   if (m == DYNAMIC) m = MAX_M;
   /* A thread would overwrite what another has yet to read. Only a residual may be the output itself. */
-  for (int i = 0; i < TENSORS - 1; i++)
-    if (Overlap(out, &places[i]) && !(Same(out, &places[i]) && !strncmp(arguments[i].name, "residual", 8)))
-      REFUSE("out must not overlap %s", arguments[i].name);
+  for (int at = TENSORS - 1; !strncmp(arguments[at].name, "out", 3); at--) {
+    const Footprint *written = &places[at];
+    for (int i = 0; i < at; i++)
+      if (Overlap(written, &places[i]) && !(Same(written, &places[i]) && !strncmp(arguments[i].name, "residual", 8)))
+        REFUSE("%s must not overlap %s", arguments[at].name, arguments[i].name);
+  }
 
   if (host_tensor(&values[TENSORS], "workspace", &tensor)) return -1;
   if ((fault = Locate(tensor, 0, workspace))) REFUSE("workspace %s", fault);

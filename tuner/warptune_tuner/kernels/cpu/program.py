@@ -9,6 +9,7 @@ from tvm import tirx
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cpu.blocking import Blocking
 from warptune_tuner.kernels.cpu.blocks import Blocks, ceil_div, pointer_to, span
+from warptune_tuner.kernels.cpu.further import write_further_outputs
 from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import memory_dtype
 from warptune_tuner.kernels.cpu.operands import Span, div, mod
@@ -31,6 +32,8 @@ def program(plan: Blocking, name: str) -> Any:
         op_part(plan.workload.op, "cpu")(kernel, plan.workload, params[-1])
     elif kernel.gemm.groups:
         _visit_groups(kernel, params[-1])
+    elif kernel.gemm.further:
+        _visit_rows(kernel, params[-1])
     else:
         _visit_blocks(kernel, params[-1])
     return tirx.PrimFunc(params, kernel.body.close()).with_attr("global_symbol", name)
@@ -51,6 +54,14 @@ def _visit_blocks(kernel: Blocks, thread: Expr) -> None:
     with row_blocks(kernel, thread, kernel.m) as (rows, strip):
         batch = kernel.body.let(tirx.truncdiv(strip, kernel.plan.blocks_n), "batch")
         kernel.whole_block(batch, rows, tirx.truncmod(strip, kernel.plan.blocks_n))
+
+
+def _visit_rows(kernel: Blocks, thread: Expr) -> None:
+    with row_blocks(kernel, thread, kernel.m) as (rows, _):
+        with kernel.body.loop("strip", ceil_div(kernel.gemm.n, kernel.plan.tile_n)) as strip:
+            kernel.whole_block(index(0), rows, strip)
+        with kernel.body.loop("row", rows.count) as row:
+            write_further_outputs(kernel, kernel.body.let(rows.start + row))
 
 
 def _visit_groups(kernel: Blocks, thread: Expr) -> None:

@@ -97,7 +97,7 @@ class Problem(Gemm):
 
     @property
     def steps(self) -> tuple[str, ...]:
-        return ("row_scale",) * bool(self.quantise_rows) + self.workload.steps
+        return ("row_scale",) * bool(self.quantise_rows) + super().steps
 
     @cached_property
     def tensor_bytes(self) -> int:

@@ -14,13 +14,15 @@ from warptune_tuner.measure.bench import Contest, Timing
 from warptune_tuner.measure.cuda import vendor
 from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
 from warptune_tuner.measure.cuda.library import Library
-from warptune_tuner.measure.cuda.oracle import Oracle
+from warptune_tuner.measure.cuda.oracle import Oracle, check_further
 from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, PeriodicOracle, Rotation
 from warptune_tuner.measure.cuda.timer import BRIEF, BRISK, Replay, Sweep, Timer, contest_pace
 from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
 
 _KEPT_WORKLOADS = 6
+_FURTHER_ELEMENTS = 2**18
+"""Of a trial's further outputs, the host checks about this many. It checks all of the winner's."""
 _LONG_FLOOR_US = 25
 """Dependent launch hardly shows in a longer call, so a bucket is not timed without it too."""
 
@@ -90,6 +92,7 @@ class CudaBench:
         graph()
         for out in {sweep.sets[0][-1], sweep.sets[-1][-1]}:
             oracle.check(out, rotation.m)
+        check_further(self._gpu, workload, rotation.m, sweep.sets[-1], _FURTHER_ELEMENTS)
         return graph, sweep
 
     def _plausible(self, workload: Workload, latency_us: float) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warptune_runtime.reference.further import compare_further
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Workload
 from warptune_tuner.measure.cuda.expectation import BAND_ROWS, device_reference_of
@@ -25,6 +26,15 @@ class _Verdict(NamedTuple):
     squared_errors: float
     squared_values: float
     worst: float
+
+
+def check_further(
+    gpu: Gpu, workload: Workload, m: int, addresses: Sequence[int], most_elements: int | None = None
+) -> float:
+    """Check a call's further outputs on the host, against the `out` beside them."""
+    return compare_further(
+        workload, m, lambda at, offset, size: gpu.read(addresses[at] + offset, size), most_elements
+    )
 
 
 class Oracle:

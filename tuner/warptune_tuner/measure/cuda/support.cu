@@ -6,7 +6,8 @@ typedef unsigned long long Word;
 // The order is that of TYPES and STEPS in oracle.py.
 enum Type { kF32, kF16, kBF16, kE4M3, kE5M2, kI32, kI8, kU8, kI4, kU4, kI1, kExpected };
 enum Step { kScale, kRowScale, kTensorScale, kBias, kResidual, kScaledResidual,
-            kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kBatchNorm, kSwiglu, kGeglu, kClampedSwiglu, kRelu2 };
+            kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kBatchNorm, kSwiglu, kGeglu, kClampedSwiglu, kRelu2,
+            kRmsScale };
 
 // What an element should be, and how far off it may be. An int32 output keeps its integer in `value`.
 struct Expected {
@@ -213,6 +214,17 @@ __device__ __noinline__ int Apply(const Task& t, Int step, Bounded& value, const
       x -= Read(*operand, channel, t.bias_type);
       error = InFloat32(x, error) * fabs(factor) + fabs(x * factor) * Power(-21);
       return x = x * factor + Read(operand[3], channel, t.bias_type), 5;
+    }
+    case kRmsScale: {
+      Int terms = t.channels / 16;
+      double variance = Read(operand[1], 0, kF32), size = variance;
+#pragma unroll 1
+      for (Int i = row * terms; i < (row + 1) * terms; ++i) {
+        double term = static_cast<const float*>(*operand)[i];
+        variance += term / terms, size += fabs(term) / terms;
+      }
+      double slack = size / variance * (8 + 2 * sqrt(double(terms))) * Power(-24) + Power(-21);
+      return x /= sqrt(variance), error = error / sqrt(variance) + fabs(x) * slack, 2;
     }
     case kRelu:
       return error = x + error <= 0 ? 0 : error, x = fmax(x, 0.0), 0;

@@ -7,6 +7,7 @@ from typing import Any
 from warptune_runtime.reference.results import TENSOR_CORES
 from warptune_schemas import dtypes
 from warptune_schemas.quantisable import scale_blocks
+from warptune_schemas.steps import STEP_OUTPUTS
 from warptune_schemas.workload import Workload
 from warptune_tuner.measure.cuda.gpu import THREADS, Gpu, Memory
 
@@ -17,7 +18,7 @@ TYPES = (
 STEPS = (
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "batch_norm", "swiglu", "geglu",
-    "clamped_swiglu", "relu2",
+    "clamped_swiglu", "relu2", "rms_scale",
 )  # fmt: skip
 
 
@@ -48,7 +49,8 @@ class Task(ctypes.Structure):
 
 def with_operands(task: Task, workload: Workload, inputs: Sequence[int], exact: bool) -> Task:
     """Complete a task that has only its geometry, with the addresses, the types and the steps."""
-    if unknown := set(workload.steps) - set(STEPS):
+    steps = [step for step in workload.steps if step not in STEP_OUTPUTS]
+    if unknown := set(steps) - set(STEPS):
         raise ValueError(f"the reference has no epilogue step {min(unknown)!r}")
     task.sums = 1 + workload.gated
     named = dict(zip((argument.name for argument in workload.inputs), inputs, strict=False))
@@ -58,7 +60,7 @@ def with_operands(task: Task, workload: Workload, inputs: Sequence[int], exact: 
     task.a_type = task.b_type = type_code(workload.dtype)
     task.out_type = type_code(workload.result_dtype)
     task.bias_type = type_code(workload.dtype if dtypes.BITS[workload.dtype] == 16 else "float32")
-    task.step_count, task.steps = len(workload.steps), tuple(map(STEPS.index, workload.steps))
+    task.step_count, task.steps = len(steps), tuple(map(STEPS.index, steps))
     if not exact and not dtypes.is_integer(workload.dtype):
         task.sum_error = TENSOR_CORES.sum_error(workload.dtype, workload.extents[3])
     task.activation_error = TENSOR_CORES.activation

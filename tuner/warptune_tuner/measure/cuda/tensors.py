@@ -66,6 +66,9 @@ def draw_inputs(
             draw_prepared(gpu, layout, address, small_integers, math.prod(argument.shape[:-3]), part)
             continue
         draw = Draw(argument.dtype, 0.5, 0.1) if argument.name.startswith(POSITIVE) else draws[at]
+        if argument.name.startswith("mean_squares"):
+            # The terms vary so widely that the rows' means differ too, but those stay positive.
+            draw = Draw("float32", 1.0, math.sqrt(argument.shape[-1]) / 8)
         items = math.prod(argument.shape_at(m))
         how = type_code(draw.dtype), draw.row_values, draw.mean, draw.spread, draw.density, at + 1
         gpu.launch("draw", gpu.blocks_for(items), address, items, *how, repeats(argument, m, period, shift))
@@ -121,6 +124,9 @@ class Rotation:
 
     def poison(self, sets: int) -> None:
         self._gpu.fill_rows(self.sets[0][-1], self._pitch, self._out_bytes, sets, POISON)
+        for at in self._workload.further_places:
+            size = self._workload.inputs[at].bytes_at(self.m)
+            self._gpu.fill_rows(self.sets[0][at], self._pitch, size, sets, POISON)
 
 
 class Guarded:

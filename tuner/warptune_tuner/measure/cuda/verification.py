@@ -15,7 +15,7 @@ from warptune_tuner.kernels.views import round_up
 from warptune_tuner.measure.bench import passed_checks
 from warptune_tuner.measure.cuda.gpu import Gpu, Memory
 from warptune_tuner.measure.cuda.library import Library
-from warptune_tuner.measure.cuda.oracle import Oracle
+from warptune_tuner.measure.cuda.oracle import Oracle, check_further
 from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, Guarded, PeriodicOracle, draw_inputs, repeats
 
 
@@ -42,6 +42,7 @@ class _Verification:
         self._gpu, self._workload, self._library = gpu, workload, library
         self._tensors = Guarded(gpu, workload, workload.max_size, workspace_bytes)
         self._out = len(workload.inputs)
+        self._outputs = range(workload.further_places.start, self._out + 1)
         self._inputs = self._tensors.addresses[: self._out]
         self._slices: dict[int, Memory] = {}
 
@@ -50,11 +51,11 @@ class _Verification:
         self._library.describe(m)
 
     def _run(self, poison: int) -> list[bytes]:
-        tensors = self._tensors
-        for address, size in zip(tensors.addresses[self._out :], tensors.sizes[self._out :], strict=True):
+        tensors, first = self._tensors, self._outputs.start
+        for address, size in zip(tensors.addresses[first:], tensors.sizes[first:], strict=True):
             self._gpu.fill(address, size, poison)
         self._library.run(tensors.addresses)
-        return tensors.digests([self._out])
+        return tensors.digests(self._outputs)
 
     def against_reference(self, sizes: Sequence[int], exact: bool) -> float:
         gpu, workload, tensors, worst = self._gpu, self._workload, self._tensors, 0.0
@@ -64,10 +65,9 @@ class _Verification:
             PeriodicOracle(gpu, workload, exact) if workload.span and workload.repeats_with_size else None
         )
         drawn_again = draw_routing(workload, 1, "uniform")
-        varying = [
-            at for at, each in enumerate(workload.inputs) if min(each.shape) < 0 or each.name in drawn_again
-        ]
-        constant = [at for at in range(self._out) if at not in varying]
+        inputs = workload.inputs[: self._outputs.start]
+        varying = [at for at, each in enumerate(inputs) if min(each.shape) < 0 or each.name in drawn_again]
+        constant = [at for at in range(len(inputs)) if at not in varying]
         weights = tensors.digests(constant)
         for m, routing in itertools.product(sizes, _routings(workload, exact)):
             self._resize(m)
@@ -75,6 +75,7 @@ class _Verification:
             oracle = periodic or Oracle(gpu, workload, m, self._inputs, exact)
             before, first = tensors.digests(varying), self._run(POISON)
             worst = max(worst, oracle.check(tensors.addresses[self._out], m))
+            worst = max(worst, check_further(gpu, workload, m, tensors.addresses))
             # Other poison also exposes an element that was never written but happened to be right.
             if any(self._run(poison) != first for poison in (0x00, 0x5A)):
                 raise WrongResultError("repeated runs gave different bits")
@@ -120,7 +121,7 @@ class _Verification:
         gpu.fill_rows(out, pitch, size, rows, POISON)
         if any(gpu.ask("count_other", blocks, out, rows * pitch, POISON)):
             raise WrongResultError("the kernel wrote between the rows of out")
-        return self._tensors.digests([self._out])
+        return self._tensors.digests(self._outputs)
 
     def invariance(self, sizes: Sequence[int]) -> None:
         """Rows of the largest call must keep their bits in other places, among other rows, at every size."""

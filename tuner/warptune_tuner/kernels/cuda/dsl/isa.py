@@ -135,6 +135,11 @@ def in_peer(address: Expr, rank: Expr) -> Expr:
     return result("mapa.shared::cluster.u32", u32(address), u32(rank))
 
 
+def push_to_peer(address: Expr, words: Sequence[Expr], barrier: Expr) -> None:
+    """Write four words to a block of the cluster, and count their bytes on its barrier."""
+    ptx("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32", address, *words, barrier)
+
+
 def publish_to_async() -> None:
     """TMA and wgmma see ordinary writes to shared memory only across this fence."""
     ptx("fence.proxy.async.shared::cta")

@@ -4,7 +4,7 @@ Both `wgmma` and `mma.sync` leave a warp with 16x8 fragments. Lane 4g + t holds 
 m = g + 8 * half and n = 2t + e, in the order 2 * half + e. So every step runs in registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -14,8 +14,10 @@ from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.axes import Cursor, Place, TileAxes
+from warptune_tuner.kernels.cuda.epilogue.further import FurtherOutputs
 from warptune_tuner.kernels.cuda.epilogue.layout import Store, residual_registers
 from warptune_tuner.kernels.cuda.epilogue.neighbours import neighbouring_sums
+from warptune_tuner.kernels.cuda.epilogue.rows import ClusterMoments, RowMeans
 from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, StagedStore, WarpTile, make_store
 from warptune_tuner.kernels.cuda.load.parts import part_base
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
@@ -67,8 +69,9 @@ class Epilogue:
     """One warp's part. `staging` is its own shared memory, and sums are shifted right by `shift`."""
 
     def __init__(
-        self, kernel: Kernel, tiling: Tiling, store: Store, span: WarpTile, staging: Expr, shift: int = 0
-    ):
+        self, kernel: Kernel, tiling: Tiling, store: Store, span: WarpTile, staging: Expr, shift: int = 0,
+        moments: ClusterMoments | None = None,
+    ) -> None:  # fmt: skip
         fit = residual_registers(tiling, span.blocks, span.fragments) > 0
         self._holds_residuals = fit and not store.stages_residual
         span = span.of_output(tiling)
@@ -83,6 +86,12 @@ class Epilogue:
         self._operands = _operands(tiling)
         self._along_n: Reach = "row" if tiling.swap else "column"
         self._quad, self._group = ir.digits(kernel.lane, 4)
+        self._means = {
+            each: RowMeans(kernel, tiling, span, each) for each in dict.fromkeys(self._operands) if each.terms
+        }
+        further = tiling.problem.further
+        self._further = further and FurtherOutputs(kernel, tiling, store, span, staging, moments)
+        self._further_operands = further.operands if further else ()
 
     def aim(self, tile: WorkTile) -> None:
         """Work out the tile's addresses, which need not wait for the previous kernel."""
@@ -94,6 +103,8 @@ class Epilogue:
             for each in self._operands
             if each.view and (each.view.strided or replace(each.view, address=output.address) != output)
         }
+        if self._further:
+            self._further.aim(tile)
 
     def _aim(self, tile: WorkTile, view: Output) -> _Aim:
         axes = TileAxes.of(self._kernel, self._tiling, tile, view)
@@ -101,8 +112,12 @@ class Epilogue:
 
     def preload(self) -> None:
         """Start loading the steps' operands, so that they arrive during the multiply."""
-        self._held = [self._preload(operand) for operand in self._operands]
+        self._held = [[] if operand.terms else self._preload(operand) for operand in self._operands]
+        self._further_held = [self._preload(operand) for operand in self._further_operands]
         self._residuals = [self._load_residuals(*chunk) for chunk in self._chunks if self._holds_residuals]
+        # Last, as adding them up waits for their loads.
+        means = {operand: each.load(self._out.axes) for operand, each in self._means.items()}
+        self._held = [means.get(*pair) for pair in zip(self._operands, self._held, strict=True)]
 
     def _preload(self, operand: StepOperand) -> list[Expr]:
         axes, span, pointer = self._out.axes, self._span, self._kernel.pointer(operand.address)
@@ -167,6 +182,16 @@ class Epilogue:
         self._aims = {each: replace(aim, n=aim.axes.n(n)) for each, aim in self._aims.items()}
 
     def finish(self, accumulator: Accumulator) -> None:
+        if not self._further:
+            for chunk in self._finished_chunks(accumulator):
+                self._store.write(self._out.axes, chunk)
+            return
+        self._further.take(chunks := list(self._finished_chunks(accumulator)))
+        for chunk in chunks:
+            self._store.write(self._out.axes, chunk)
+        self._further.write(chunks, self._further_held)
+
+    def _finished_chunks(self, accumulator: Accumulator) -> Iterator[Chunk]:
         if self._aims and self._tiling.flipped and not self._holds_residuals and not self._staged:
             self._aim_again()
         spread: dict[int, list[list[Expr]]] = {}
@@ -194,7 +219,7 @@ class Epilogue:
                     )
                     for half in range(self._span.halves)
                 ])  # fmt: skip
-            self._store.write(self._out.axes, Chunk(number, block, fragments.start, pairs))
+            yield Chunk(number, block, fragments.start, pairs)
 
     def _sums(self, block: Sequence[Expr], fragment: int, half: int) -> list[list[Expr]]:
         """For each of two neighbours in the output, its sum, or the two that a gate pairs."""

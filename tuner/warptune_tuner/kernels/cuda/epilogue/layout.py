@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from warptune_schemas.steps import SUM_RUN
 from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.template import Rejected
@@ -47,6 +48,13 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
     item, widest = output.item_bytes, tiling.store_bytes
     if not tiling.swap and fragments % tiling.problem.sums_per_output:
         return Rejected("a warp must hold both sums of each gated element")
+    if (
+        (further := tiling.problem.further)
+        and further.run_means
+        and not tiling.swap
+        and 8 * fragments % SUM_RUN
+    ):
+        return Rejected(f"a warp must hold whole runs of {SUM_RUN} columns")
     fragments, rows = tiling.output_fragments(fragments), tiling.output_block_rows
     if choice == "direct":
         return Store("direct", item if tiling.flipped else min(widest, 2 * item), 8)
@@ -64,6 +72,11 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
         if line_bytes >= 8 * item and fragments * 8 * item % line_bytes == 0:
             return Store(choice, widest, line_bytes // (8 * item), rows, line_bytes, 1)
     return Rejected("the tile is too narrow to stage")
+
+
+def moment_bytes(tiling: Tiling, blocks: int) -> int:
+    """What a warp receives from its cluster: two float32 values for each of its rows, from each block."""
+    return 16 * blocks * 8 * tiling.cluster_n * tiling.problem.needs_whole_rows
 
 
 def can_stage_residual(problem: Problem) -> bool:
@@ -90,6 +103,7 @@ def epilogue_registers(tiling: Tiling, blocks: int, fragments: int) -> int:
     """What a thread holds for the epilogue while it multiplies."""
     problem = tiling.problem
     reaches = [each.reach for each in problem.step_operands] + ["row", "column"] * bool(problem.bit_counts)
+    reaches += [each.reach for each in problem.further.operands] if problem.further else []
     along_n = "row" if tiling.swap else "column"
     of_m, of_n = blocks * tiling.output_block_rows // 8, -(-tiling.output_fragments(fragments) // 4)
     return residual_registers(tiling, blocks, fragments) + sum(

@@ -47,7 +47,7 @@ class ClusterReduction:
         barrier = isa.in_peer(self._barrier, peer)
 
         def push(address: Expr, words: list[Expr], _: int) -> None:
-            isa.ptx("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32", address, *words, barrier)
+            isa.push_to_peer(address, words, barrier)
 
         save(accumulator, isa.in_peer(self._address(accumulator, sender), peer), push)
 

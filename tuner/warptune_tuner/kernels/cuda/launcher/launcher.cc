@@ -251,13 +251,21 @@ int RefuseOverlap(const Call& call, int written) {
   return 0;
 }
 
+// Further outputs stand just before the output.
+int RefuseOutputOverlap(const Call& call) {
+  for (int i = kProgram.tensor_count - 1; !strncmp(NameOf(i), "out", 3); --i) {
+    if (RefuseOverlap(call, i)) return -1;
+  }
+  return 0;
+}
+
 int Read(Call& call, const TVMFFIAny* arguments, int count, bool fold) {
   int last = kProgram.tensor_count;
   if (count != last + 1) {
     return Fail("TypeError", "expected %d inputs, out and workspace, but got %d arguments", last - 1, count);
   }
   for (int i = 0; i <= last; ++i) {
-    if (i == last && !kProgram.workspace_bytes) return RefuseOverlap(call, last - 1);
+    if (i == last && !kProgram.workspace_bytes) return RefuseOutputOverlap(call);
     const DLTensor* given = AsTensor(arguments[i]);
     if (!given) return Fail("TypeError", "%s: must be a tensor", NameOf(i));
     int64_t room[4];
@@ -269,7 +277,7 @@ int Read(Call& call, const TVMFFIAny* arguments, int count, bool fold) {
     return Fail("ValueError", "workspace: needs %lld bytes, has %lld", kProgram.workspace_bytes, bytes);
   }
   bytes = kProgram.workspace_bytes;
-  return RefuseOverlap(call, last - 1) || RefuseOverlap(call, last);
+  return RefuseOutputOverlap(call) || RefuseOverlap(call, last);
 }
 
 int Encode(EncodedMap* encoded, const TensorMap& map, void* data, const Call& call) {

@@ -310,6 +310,7 @@ def plan_operand(
     """`side` is 0 for A and 1 for B. A `packed` operand keeps its 4-bit values in shared memory."""
     operand = tiling.operands[side]
     rows, sharers = ((tiling.tile_m, tiling.cluster_n), (tiling.tile_n, tiling.cluster_m))[side]
+    sharers = sharers if tiling.multicasts else 1
     k_block = rows * k_blocks.line_bytes
     size = k_block * k_blocks.count
     panels = ceil_div(rows, PANEL_ROWS) * PANEL_ROWS * k_blocks.line_bytes

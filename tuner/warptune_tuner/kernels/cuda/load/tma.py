@@ -30,6 +30,7 @@ class TmaLoader(Loader):
             (scheduler.rank_n, plane + scheduler.rank_m, across),
             (scheduler.rank_m, plane + scheduler.rank_n * across, 1),
         )[side]
+        self._part = self._part if context.tiling.multicasts else 0
         self._receivers = u32(sum(1 << gap * peer for peer in range(layout.sharers))) << u32(first)
 
     def tensor_map(self) -> TensorMap:

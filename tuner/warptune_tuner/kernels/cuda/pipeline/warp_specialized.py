@@ -8,6 +8,7 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.epilogue.fragments import Accumulator, Epilogue, interleaved
 from warptune_tuner.kernels.cuda.epilogue.reduction import ClusterReduction
+from warptune_tuner.kernels.cuda.epilogue.rows import ClusterMoments
 from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
 from warptune_tuner.kernels.cuda.load.layout import HalvesLayout
 from warptune_tuner.kernels.cuda.load.loaders import LOADERS
@@ -72,7 +73,7 @@ class _Pipeline:
         self.by_cp_async = any(loader.by_cp_async for loader in self.loaders) or bool(plan.scales)
         self.by_tma = [loader for loader in self.loaders if not loader.by_threads]
         self.in_halves = any(isinstance(layout, HalvesLayout) for layout in plan.layouts)
-        self.peers = tiling.cluster_m * tiling.cluster_n
+        self.peers = tiling.cluster_m * tiling.cluster_n if tiling.multicasts else 1
         self.releases = (
             self.peers > 1 or self.scheduler.persistent or tiling.steps > self.stages * tiling.split_k
         )
@@ -95,11 +96,12 @@ class _Pipeline:
         kernel, roles, splits = self.kernel, self.roles, self.tiling.split_k
         readers = (4 if roles.pingpong else roles.math_warps) * self.peers
         writers = roles.producer_warps * (32 if self.by_cp_async else self.by_threads) + bool(self.by_tma)
+        receives = splits > 1 or self.tiling.problem.needs_whole_rows
         barriers = [
             (self.full, self.stages, writers),
             (self.empty, self.stages * self.releases, readers),
             (self.turns, roles.consumers * roles.pingpong, 4),
-            (self.reduced, ceil_div(roles.math_warps, splits) * (splits > 1), 1),
+            (self.reduced, ceil_div(roles.math_warps, splits) * receives, 1),
         ]
         for warp, (first, count, arrivals) in enumerate(barriers):
             if count:
@@ -214,7 +216,7 @@ class _Pipeline:
             span = WarpTile(first_row + 32 * quarter, 0, roles.blocks, tiling.tile_n // 8)
         staging = kernel.shared + self.plan.shared.staging_at + kernel.warp * store.warp_bytes
         shift = convert.nibble_shift(tiling.problem.dtype, tiling.problem.k)
-        epilogue = Epilogue(kernel, tiling, store, span, staging, shift)
+        epilogue = Epilogue(kernel, tiling, store, span, staging, shift, self._moments())
         position = PipelineState(self.stages)
         turn, turns = (group, roles.consumers) if roles.pingpong else (0, 1)
         turn_phase = ir.variable(ir.select(ir.equal(turn, 0), 1, 0))
@@ -231,6 +233,12 @@ class _Pipeline:
             position.skip((turns - 1) * tiling.steps)
             self._finish(epilogue, interleaved(accumulator, tiling.swap) if self.in_halves else accumulator)
         epilogue.end()
+
+    def _moments(self) -> ClusterMoments | None:
+        if not self.tiling.problem.needs_whole_rows:
+            return None
+        buffer, rank = self.kernel.shared + self.plan.shared.reduction_at, self.scheduler.rank_n
+        return ClusterMoments(self.kernel, self.tiling, self.roles.blocks, rank, buffer, self.reduced)
 
     def _multiply(
         self, position: PipelineState, tile: WorkTile, first_row: Expr, next_turn: Expr

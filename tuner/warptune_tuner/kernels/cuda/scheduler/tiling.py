@@ -30,6 +30,8 @@ class Tiling:
     """Tiles along M that are visited before moving along N, so that a wave's operands fit L2."""
     patch_width: int = 0
     """If set, a tile's rows are a rectangle of pixels this wide, and not a run of them."""
+    multicasts: bool = True
+    """Whether a cluster's blocks share their loads. One that only holds whole rows need not."""
 
     @property
     def operands(self) -> tuple[Operand, Operand]:

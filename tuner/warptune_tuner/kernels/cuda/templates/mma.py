@@ -98,6 +98,8 @@ class MmaTemplate:
         if not suits_general_templates(workload):
             return Rejected(f"{workload.op} has templates of its own")
         problem, staged = problem_of(workload), self._staged
+        if problem.needs_whole_rows:
+            return Rejected(f"{workload.steps[-1]} needs a cluster of blocks, which only wgmma has")
         if problem.fixed_order and (device.capability == 90 or not staged):
             return Rejected("a fixed order of summation takes one template: wgmma on sm_90, and else mma")
         if (workload.weights or problem.scales or problem.groups) and not staged:

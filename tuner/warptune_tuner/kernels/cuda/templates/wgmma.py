@@ -21,6 +21,7 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
     Store,
     can_stage_residual,
     epilogue_registers,
+    moment_bytes,
     plan_store,
     residual_registers,
     with_residual,
@@ -57,6 +58,7 @@ from warptune_tuner.kernels.cuda.program import Geometry, Program
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.cuda.templates.weight_seeds import wgmma_weight_seeds
 from warptune_tuner.kernels.cuda.templates.wgmma_seeds import wgmma_refits, wgmma_seeds
+from warptune_tuner.kernels.cuda.templates.whole_rows import whole_row_knobs, whole_row_seeds
 from warptune_tuner.kernels.lowering import suits_general_templates
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import Image, ceil_div, round_up
@@ -127,9 +129,10 @@ def _tiling(
     if taps_first and (per_tap == 1 or taps == 1):
         return Rejected("both orders of k are the same")
     shape = knobs["swap"], knobs["tile_p"], knobs["tile_q"], ceil_div(taps * per_tap, count)
-    tiling = Tiling(
-        problem, *shape, knobs["split_k"], knobs["cluster_p"], knobs["cluster_q"], knobs["group"], width
-    )
+    # The tiles that make up a row form one cluster.
+    across = problem.n // knobs["tile_q"] if problem.needs_whole_rows else knobs["cluster_q"]
+    cluster = knobs["split_k"], knobs["cluster_p"], across
+    tiling = Tiling(problem, *shape, *cluster, knobs["group"], width, knobs.get("multicast", True))
     if tiling.cluster_size > _MAX_CLUSTER:
         return Rejected(f"a cluster has at most {_MAX_CLUSTER} blocks")
     objection = tiling.objection(device)
@@ -181,9 +184,9 @@ def _resident_clusters(
     """How many clusters the grid holds. Each takes further tiles in turn."""
     per_sm, stages = knobs["blocks_per_sm"], knobs["stages"]
     at_once = usable_sms(device, tiling.cluster_size) // tiling.cluster_size
-    # A split tile's reduction buffer is used once, so its blocks do not persist.
-    most = tiling.most_cluster_tiles
-    resident: int = most if tiling.split_k > 1 else min(most, at_once * per_sm)
+    # A cluster's reduction buffer is used once, so its blocks do not persist.
+    most, reduces = tiling.most_cluster_tiles, tiling.split_k > 1 or tiling.problem.needs_whole_rows
+    resident: int = most if reduces else min(most, at_once * per_sm)
     rounds = ceil_div(tiling.cluster_tiles, resident)
     total_steps = rounds * ceil_div(tiling.steps, tiling.split_k)
     if tiling.cluster_tiles <= at_once * (per_sm - 1) or (roles.pingpong and rounds == 1):
@@ -208,7 +211,9 @@ def _shared_layout(
         return store
     staging_at = round_up(knobs["stages"] * stage_bytes, 1024)
     slots = ceil_div(warps, tiling.split_k) * (tiling.split_k - 1)
-    reduction_bytes = slots * roles.blocks * 16 * tiling.tile_n * 4
+    reduction_bytes = slots * roles.blocks * 16 * tiling.tile_n * 4 + warps * moment_bytes(
+        tiling, roles.blocks
+    )
     table_bytes = 8 * tiling.table_entries
     fixed = staging_at + reduction_bytes + BARRIER_BYTES + table_bytes
     least, limit = fixed + warps * store.warp_bytes, shared_limit(device, knobs["blocks_per_sm"])
@@ -270,12 +275,15 @@ class WgmmaTemplate:
             knobs["order"] = ("channels", "taps")
             knobs["fold"] = (False, True) if problem.folded() else (False,)
             knobs["fold"] += ("shared",) * bool(window_line_bytes(problem))
-        return unsupported_types(workload, device) or knobs
+        listed = whole_row_knobs(problem, knobs) if problem.needs_whole_rows else knobs
+        return unsupported_types(workload, device) or listed
 
     def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
         knobs = self.knobs(workload, device)
         if isinstance(knobs, Rejected):
             return iter(())
+        if problem_of(workload).needs_whole_rows:
+            return whole_row_seeds(workload, device, knobs)
         return (wgmma_weight_seeds if workload.weights else wgmma_seeds)(workload, device, knobs)
 
     def plan(self, workload: Workload, schedule: Schedule, device: Device) -> WgmmaPlan | Rejected:

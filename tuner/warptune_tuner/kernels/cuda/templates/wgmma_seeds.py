@@ -194,6 +194,8 @@ def wgmma_refits(workload: Workload, schedule: Schedule, device: Device) -> Iter
     """With the narrowest N that needs no more waves, for each number of waves that a similar N gives."""
     problem, knobs = problem_of(workload), dict[str, Any](schedule)
     m, n = (problem.n, problem.usual_m) if knobs["swap"] else (problem.usual_m, problem.n)
+    if problem.needs_whole_rows:
+        return
     own, across = knobs["tile_q"], knobs["cluster_q"]
     cluster = knobs["cluster_p"] * across * knobs["split_k"]
     abreast = problem.usual_batch * ceil_div(m, knobs["tile_p"] * knobs["cluster_p"])

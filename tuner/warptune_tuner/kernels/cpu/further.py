@@ -1,0 +1,35 @@
+"""Running an output step on the CPU."""
+
+from tvm import tirx
+
+from warptune_schemas.steps import SUM_RUN
+from warptune_tuner.kernels.cpu.blocks import Blocks
+from warptune_tuner.kernels.cpu.ir import Expr, index
+from warptune_tuner.kernels.cpu.numbers import Functions, decode, encode
+from warptune_tuner.kernels.steps import Moments
+
+
+def write_further_outputs(kernel: Blocks, row: Expr) -> None:
+    """From a row of `out` that this thread has finished."""
+    body, call, out, further = kernel.body, kernel.call, kernel.gemm.output, kernel.gemm.further
+    assert further
+    step, n = further.step, out.columns
+
+    def value(column: Expr) -> Expr:
+        return body.let(decode(kernel.out[call.position(out, index(0), row, column)], out.dtype))
+
+    of_row = []
+    if step.moments:
+        mean = body.mean(n, value) if step.moments == "centred" else tirx.const(0, "float32")
+        of_row = [Moments(mean, body.mean(n, lambda column: (x := value(column) - mean) * x))]
+    with body.loop("column", n) as column:
+        operands = [
+            decode(call.buffers[each.address.tensor][column if each.reach == "column" else 0], each.dtype)
+            for each in further.operands
+        ]
+        result = encode(body, step.apply(Functions(), value(column), *of_row, *operands), out.dtype)
+        body.store(call.buffers[further.elements.address.tensor], row * n + column, result)
+    if further.run_means and (term := step.run_term):
+        with body.loop("run", n // SUM_RUN) as run:
+            mean = body.mean(SUM_RUN, lambda at: term(value(run * SUM_RUN + at)))
+            body.store(call.buffers[further.run_means.tensor], row * (n // SUM_RUN) + run, mean)
