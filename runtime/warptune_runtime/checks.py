@@ -3,8 +3,9 @@
 A library checks its arguments itself, so a call comes here only to size its output or after a refusal.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from warptune_runtime.errors import ArgumentError
 from warptune_runtime.library import ffi
-from warptune_schemas.arguments import DYNAMIC, Argument
+from warptune_schemas.arguments import DYNAMIC, Argument, size_places
 from warptune_schemas.manifest import Manifest
+from warptune_schemas.workload import Workload
 
 GPU_ALIGNMENT = 16
 
@@ -65,8 +67,11 @@ def check_arguments(manifest: Manifest, inputs: Sequence[Any], out: Any, workspa
     if workspace is not None:
         seen["workspace"] = _see("workspace", workspace)
     _check_placement(manifest, seen)
-    m = DYNAMIC
-    for argument, _ in pairs:
+    m, arguments = DYNAMIC, manifest.arguments
+    if (workload := manifest.record.workload).has_formulas:
+        call = _workload_of_call(workload, [seen[each.name].shape for each in arguments[:-1]])
+        arguments = (*call.inputs, call.output)
+    for argument in arguments[: len(pairs)]:
         m = _check_type(manifest, argument, seen[argument.name], m)
     if workspace is not None:
         found = seen["workspace"]
@@ -75,6 +80,32 @@ def check_arguments(manifest: Manifest, inputs: Sequence[Any], out: Any, workspa
                 f"workspace must be uint8 with at least {manifest.workspace_bytes} elements, "
                 f"not {found.dtype} with {math.prod(found.shape)}"
             )
+
+
+def _workload_of_call(workload: Workload, shapes: Sequence[Sequence[int]]) -> Workload:
+    """Read the sizes of a workload that has several from its inputs' shapes."""
+    inputs, ranges, sizes = workload.inputs, workload.ranges, {}
+    for name, (at, axis) in size_places(inputs, ranges).items():
+        argument, shape = inputs[at], list(shapes[at])
+        if len(shape) != len(argument.shape):
+            raise ArgumentError(f"{argument.name} must have shape {argument.shape_text()}, not {shape}")
+        sizes[name], low, high = shape[axis], ranges[name].min, ranges[name].max
+        if not low <= sizes[name] <= high:
+            raise ArgumentError(f"{argument.name} has shape {shape}, and {name} must be from {low} to {high}")
+    if (size := math.prod(sizes[name] for name in workload.size_fields)) > workload.max_size:
+        raise ArgumentError(f"{workload.size_name} must be at most {workload.max_size}, not {size}")
+    return workload.with_sizes(sizes)
+
+
+def output_shapes(workload: Workload) -> Callable[[Sequence[Any]], tuple[int, ...]]:
+    """Returns a function from the inputs of a workload with several sizes to its output's shape."""
+    count = 1 + max(at for at, _ in size_places(workload.inputs, workload.ranges).values())
+
+    @functools.lru_cache(maxsize=256)
+    def shape_of(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+        return _workload_of_call(workload, shapes).output.shape
+
+    return lambda inputs: shape_of(*[tuple(each.shape) for each in inputs[:count]])
 
 
 def _check_placement(manifest: Manifest, seen: dict[str, _Seen]) -> None:

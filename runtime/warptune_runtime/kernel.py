@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune_runtime.checks import check_arguments, check_count
+from warptune_runtime.checks import check_arguments, check_count, output_shapes
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.errors import ArgumentError, CheckError
 from warptune_runtime.library import Run, ffi, library_function, open_library
@@ -41,6 +41,8 @@ class Kernel:
         self._m_axis = self.arguments[0].shape.index(DYNAMIC) if DYNAMIC in self.arguments[0].shape else None
         self._further_places = self.workload.further_places
         self._run: Run = self._open_and_run
+        self.output_shape = output_shapes(self.workload) if self.workload.has_formulas else None
+        """With several sizes, a function from the inputs to the output's shape."""
 
     def __call__(self, *inputs: Any, out: Any = None, workspace: Any = None) -> Any:
         given = out
@@ -48,7 +50,7 @@ class Kernel:
             if len(inputs) != len(self._dtypes) - 1:
                 check_count(self.manifest, inputs)
             if out is None:
-                out = self._new_output(inputs[0])
+                out = self._new_output(inputs)
             self._launch(inputs, out, workspace)
         except (ArgumentError, CheckError):
             raise
@@ -112,8 +114,10 @@ class Kernel:
     def _open_and_run(self, *tensors: Any) -> None:
         self.open()._run(*tensors)
 
-    def _new_output(self, first: Any) -> Any:
-        output = self.arguments[-1]
+    def _new_output(self, inputs: Sequence[Any]) -> Any:
+        first, output = inputs[0], self.arguments[-1]
+        if self.output_shape:
+            return allocate("out", self.output_shape(inputs), output.dtype, first)
         if self._m_axis is None:
             return allocate("out", output.shape, output.dtype, first)
         m = first.shape[self._m_axis]

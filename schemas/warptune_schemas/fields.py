@@ -46,6 +46,14 @@ def _pair(value: Any) -> Any:
     return value
 
 
+def _triple(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return (value, value, value)
+    if len(value) != 3:
+        raise ValueError(f"must be a number or [d, h, w], not a list of {len(value)}")
+    return value
+
+
 def _out_dtype(value: Any) -> Any:
     if not isinstance(value, str) and type(value).__name__.lower().endswith("dtype"):
         value = str(value)
@@ -84,3 +92,7 @@ SizePair = Annotated[
 MarginPair = Annotated[
     tuple[Margin, Margin], BeforeValidator(_pair, json_schema_input_type=Margin | tuple[Margin, Margin])
 ]
+_Sizes = tuple[Size, Size, Size]
+_Margins = tuple[Margin, Margin, Margin]
+SizeTriple = Annotated[_Sizes, BeforeValidator(_triple, json_schema_input_type=Size | _Sizes)]
+MarginTriple = Annotated[_Margins, BeforeValidator(_triple, json_schema_input_type=Margin | _Margins)]

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -22,6 +22,7 @@ from warptune_schemas import dtypes
 from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.fields import InSpelling, OutSpelling, Size
+from warptune_schemas.formula import Length
 from warptune_schemas.steps import GATES, ROW_STEPS, STEP_ARGUMENTS, STEP_OUTPUTS, SUM_RUN, Reach, Step
 from warptune_schemas.weights import WeightLayout
 
@@ -165,6 +166,54 @@ class Operation(BaseModel):
         size: int | Range = getattr(self, self.dynamic_field)
         return size.max if isinstance(size, Range) else size
 
+    @classmethod
+    def fields_with_ranges(cls) -> tuple[str, ...]:
+        """The fields that may be written as ranges."""
+        return (cls.dynamic_field,)
+
+    @property
+    def ranges(self) -> dict[str, Range]:
+        """The sizes that a call gives, by their fields."""
+        return {self.dynamic_field: span} if (span := self.span) else {}
+
+    @property
+    def size_fields(self) -> tuple[str, ...]:
+        """The ranges whose product is a call's size."""
+        return tuple(self.ranges)
+
+    @property
+    def size_name(self) -> str:
+        return " * ".join(self.size_fields) or self.dynamic_field
+
+    @property
+    def has_formulas(self) -> bool:
+        """Whether its shapes are formulas of its `ranges`, and not multiples of one size."""
+        return False
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> Self:
+        """The workload of one call, given a value for each of its `ranges`."""
+        return self.model_copy(update=sizes)
+
+    def sizes_at(self, size: int) -> dict[str, int]:
+        """The value of each of its `ranges` in a call of this size."""
+        return dict.fromkeys(self.ranges, size)
+
+    def samples(self, buckets: Sequence[tuple[int, int]]) -> list[Self]:
+        """The calls on which to check the buckets with these ends: a ragged one and the largest of each."""
+        return [self.at(size) for bucket in buckets for size in sorted({*bucket})]
+
+    def size_of(self, other: "Operation") -> int:
+        """The size that the other's largest call has for this workload's kernel."""
+        return other.max_size
+
+    def holds(self, other: "Operation") -> bool:
+        """Whether this has a range, and its kernel takes every call of the other's."""
+        if (span := self.span) is None or other.has_formulas:
+            return False
+        least = other.span.min if other.span else other.max_size
+        within = span.min <= least <= other.max_size <= span.max
+        return within and other.with_span(span.min, span.max).key == self.key
+
     def with_span(self, low: int, high: int) -> Self:
         return self.model_copy(update={self.dynamic_field: Range(min=low, max=high)})
 
@@ -189,7 +238,7 @@ class Operation(BaseModel):
     @property
     def rows_per_size(self) -> int:
         """How many rows of the product each unit of a call's size makes."""
-        return self.extents[1] // self.max_size
+        return max(1, self.extents[1] // self.max_size)
 
     @property
     def repeats_with_size(self) -> bool:
@@ -214,6 +263,8 @@ class Operation(BaseModel):
     @property
     def tensor_bytes(self) -> int:
         """The size of all inputs and the output."""
+        if self.has_formulas:
+            return self.at(self.max_size).tensor_bytes
         return sum(argument.bytes_at(self.max_size) for argument in (*self.inputs, self.output))
 
     @property
@@ -241,6 +292,11 @@ class Operation(BaseModel):
         return DYNAMIC if self.span else self.max_size
 
     @property
+    def _rows(self) -> Length:
+        """Of the product, as a shape has them."""
+        return self.rows_per_size * self._size
+
+    @property
     def _columns(self) -> int:
         """Of the whole product, before any gate."""
         return self.extents[2]
@@ -258,7 +314,7 @@ class Operation(BaseModel):
             for each in STEP_ARGUMENTS.get(step, ()):
                 shapes = {
                     "column": self._column_shape(columns),
-                    "row": (self.rows_per_size * self._size,),
+                    "row": (self._rows,),
                     "tensor": (1,),
                     "element": self._result_shape(columns),
                 }

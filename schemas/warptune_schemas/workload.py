@@ -14,6 +14,7 @@ from pydantic import (
 from warptune_schemas.attention import Attention as Attention
 from warptune_schemas.conv2d import Conv2d as Conv2d
 from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
+from warptune_schemas.conv3d import Conv3d as Conv3d
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.matmul import Matmul as Matmul
@@ -28,8 +29,9 @@ def _op(value: Any) -> str | None:
 
 
 OpName = Literal[
-    "matmul", "conv2d", "conv2d_dgrad", "conv2d_wgrad", "matmul_chain", "grouped_matmul", "moe", "attention"
-]
+    "matmul", "conv2d", "conv2d_dgrad", "conv2d_wgrad", "conv3d", "matmul_chain", "grouped_matmul", "moe",
+    "attention",
+]  # fmt: skip
 OPS: tuple[str, ...] = get_args(OpName)
 
 Workload = Annotated[
@@ -37,6 +39,7 @@ Workload = Annotated[
     | Annotated[Conv2d, Tag("conv2d")]
     | Annotated[Conv2dDgrad, Tag("conv2d_dgrad")]
     | Annotated[Conv2dWgrad, Tag("conv2d_wgrad")]
+    | Annotated[Conv3d, Tag("conv3d")]
     | Annotated[MatmulChain, Tag("matmul_chain")]
     | Annotated[GroupedMatmul, Tag("grouped_matmul")]
     | Annotated[Moe, Tag("moe")]
@@ -48,6 +51,8 @@ Workload = Annotated[
     ),
     BeforeValidator(lower_names),
 ]
+
+Conv = Conv2d | Conv3d
 
 _ADAPTER: TypeAdapter[Workload] = TypeAdapter(Workload)
 _UNION_TAGS = {*OPS, "number", "range"}

@@ -12,7 +12,7 @@ OPERATIONS: dict[str, type[Operation]] = {
 }
 LISTS = ("epilogue", "gate_up_epilogue", "down_epilogue", "widths", "parts")
 PAIRS = ("kernel", "stride", "padding", "dilation")
-_RANGES = {model.dynamic_field for model in OPERATIONS.values()}
+_RANGES = {name for model in OPERATIONS.values() for name in model.fields_with_ranges()}
 
 
 def field_value(name: str, text: str) -> Any:

@@ -8,7 +8,7 @@ from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, ra
 
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate
-from warptune_schemas.workload import Attention, Conv2d, Matmul, MatmulChain
+from warptune_schemas.workload import Attention, Conv2d, Conv3d, Matmul, MatmulChain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
@@ -114,10 +114,13 @@ def stem(workload, line_bytes, **knobs):
     return case(workload, "wgmma", fold="shared", patch_width=8, tile_k_bytes=line_bytes, **knobs)
 
 
-def conv(size, channels, kernel, dtype="float16", out=None, steps="", **fields):
-    fields |= dict(zip(("batch", "height", "width"), size, strict=True))
+def conv(size, /, channels, kernel, dtype="float16", out=None, steps="", **fields):
+    """`size` has the batch and two or three sides. A pair among them is a range."""
+    kind = Conv3d if len(size) == 4 else Conv2d
+    sizes = ({"min": each[0], "max": each[1]} if isinstance(each, tuple) else each for each in size)
+    fields |= dict(zip(kind.range_fields, sizes, strict=True))
     fields |= {"in_channels": channels[0], "out_channels": channels[1]}
-    return Conv2d(kernel=kernel, dtype=dtype, out_dtype=out, epilogue=steps.split(), **fields)
+    return kind(kernel=kernel, dtype=dtype, out_dtype=out, epilogue=steps.split(), **fields)
 
 
 def chain(m, k, widths, dtype, activation, out=None):
@@ -235,6 +238,29 @@ DIRECTED = {
     "direct-depthwise": case(conv((1, 6, 6), (5, 5), 3, "uint8", padding=1, groups=5), "mma_direct"),
     "direct-xor-complemented": case(matmul(9, 40, 100, "int1"), "mma_direct"),
     "direct-sm80-xor": case(matmul(20, 24, 700, "int1"), "mma_direct", "sm_80"),
+    "any-size-buckets": bucketed(
+        conv(((1, 2), (2, 13), (3, 15)), (64, 24), 3, steps="bias residual", padding=1, stride=(1, 2)),
+        (40, "mma", {"split_k": 2}), (150, "wgmma", {"split_k": 2}), (390, "wgmma", {"store": "tma"})),
+    "any-size-patch": case(
+        conv((2, (3, 21), (3, 19)), (32, 24), 3, steps="row_scale", size={"min": 9, "max": 250}), "wgmma",
+        patch_width=8, tile_k_bytes=64),
+    "any-size-nchw-groups": case(
+        conv(((1, 3), (1, 7), (1, 9)), (20, 16), 3, steps="residual", padding=1, groups=2, layout="nchw"),
+        "wgmma", tile_k_bytes=32),
+    "any-size-stem": stem(conv((1, (7, 45), (7, 41)), (3, 16), 7, stride=2, padding=3, layout="nchw"), 64),
+    "any-size-stencil": case(
+        conv((2, (1, 11), (1, 12)), (8, 8), 3, steps="bias residual", padding=1, groups=8), "stencil",
+        thread_channels=4, thread_height=2, thread_width=4, channel_threads=2),
+    "any-length-folded": case(conv((2, 1, (5, 200)), (2, 16), (1, 5)), "wgmma", fold=True, tile_k_bytes=64),
+    "conv3d-im2col": case(
+        conv((2, 5, 4, 7), (64, 24), (3, 2, 2), steps="bias silu", stride=(2, 1, 1), padding=(1, 0, 2),
+             dilation=(1, 2, 1)), "wgmma"),
+    "conv3d-patch": case(
+        conv((2, (1, 4), (2, 9), 10), (32, 24), (2, 3, 3), "bfloat16", steps="residual", padding=1), "wgmma",
+        patch_width=8, tile_k_bytes=64),
+    "conv3d-folded-planes": case(
+        conv((1, 4, 6, 9), (3, 16), 3, padding=1, layout="ncdhw"), "wgmma", fold=True, tile_k_bytes=64),
+    "conv3d-turing-groups": case(conv((2, 3, 4, 5), (16, 12), 3, padding=1, groups=2), "mma", "sm_75"),
     "stencil-depthwise": case(
         conv((2, 9, 10), (40, 40), 3, steps="bias residual relu", padding=1, groups=40), "stencil",
         thread_channels=4, thread_height=2, thread_width=4, channel_threads=4),

@@ -59,6 +59,9 @@ def run(gpu, workload, built, m, inputs):
 
 def run_and_compare(gpu, workload, built, m, seed=0):
     """Experts run on small integers too, where their bounds are far tighter, and attention on hard inputs."""
+    if workload.has_formulas:
+        calls = workload.samples([(m * 3 // 4 + 1, m)])
+        return max(run_and_compare(gpu, call, built, call.max_size, seed) for call in calls)
     worst = 0
     for routing, small in itertools.product(routings(workload), {False, workload.op in ("moe", "attention")}):
         inputs, plain = make_case(workload, m, np.random.default_rng(seed), small, routing)

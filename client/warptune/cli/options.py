@@ -119,7 +119,9 @@ class Selection:
     dtype: Annotated[str | None, _field("Of the inputs. With a model, replaces its own.", "TYPE")] = None
     out_dtype: Annotated[str | None, _field("Of the output.", "TYPE")] = None
     epilogue: Annotated[list[str] | None, _field("Steps in order, such as bias,relu.", "STEPS")] = None
-    batch: Annotated[str | None, _field("Matrices or images; for conv2d, or a range such as 1..64.")] = None
+    batch: Annotated[
+        str | None, _field("Matrices or images; for a convolution, or a range such as 1..64.")
+    ] = None
     m: Annotated[str | None, _field("Rows, or a moe's tokens; or a range such as 1..4096.")] = None
     n: Annotated[str | None, _field("matmul, grouped: columns.")] = None
     k: Annotated[str | None, _field("matmul, grouped, chain: length of each sum.")] = None
@@ -149,15 +151,19 @@ class Selection:
     ] = None
     gate_up_epilogue: Annotated[list[str] | None, _field("moe: after the first product.", "STEPS")] = None
     down_epilogue: Annotated[list[str] | None, _field("moe: after the second product.", "STEPS")] = None
-    height: Annotated[str | None, _field("conv2d: of the input.")] = None
-    width: Annotated[str | None, _field("conv2d: of the input.")] = None
-    in_channels: Annotated[str | None, _field("conv2d.")] = None
-    out_channels: Annotated[str | None, _field("conv2d.")] = None
-    kernel: Annotated[str | None, _field("conv2d: size of the filter.", "N|HxW")] = None
-    stride: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
-    padding: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
-    dilation: Annotated[str | None, _field("conv2d.", "N|HxW")] = None
-    layout: Annotated[str | None, _field("conv2d.", "nhwc|nchw")] = None
+    depth: Annotated[str | None, _field("conv3d: of the input, or a range.")] = None
+    height: Annotated[str | None, _field("Convolutions: of the input, or a range such as 32..256.")] = None
+    width: Annotated[str | None, _field("Convolutions: of the input, or a range.")] = None
+    size: Annotated[str | None, _field("With several ranges: the range of their product.", "MIN..MAX")] = None
+    in_channels: Annotated[str | None, _field("Convolutions.")] = None
+    out_channels: Annotated[str | None, _field("Convolutions.")] = None
+    kernel: Annotated[str | None, _field("Convolutions: size of the filter.", "N|HxW|DxHxW")] = None
+    stride: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
+    padding: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
+    dilation: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
+    layout: Annotated[
+        str | None, _field("Convolutions: nhwc or nchw; for conv3d, ndhwc or ncdhw.", "NAME")
+    ] = None
     heads: Annotated[str | None, _field("attention: of the queries.")] = None
     kv_heads: Annotated[str | None, _field("attention: of the keys and values. Default: --heads.")] = None
     queries: Annotated[str | None, _field("attention: in a sequence.")] = None
@@ -171,7 +177,7 @@ class Selection:
     widths: Annotated[str | None, _field("chain: each layer's outputs.", "N,N,...")] = None
     activation: Annotated[str | None, _field("chain: between layers.", "NAME")] = None
     groups: Annotated[
-        str | None, _field("grouped: matrices. conv2d: channel groups. With a file: only these.", "N|NAMES")
+        str | None, _field("grouped: matrices. conv: channel groups. With a file: only these.", "N|NAMES")
     ] = None
     dim: Annotated[list[str] | None, _field("ONNX: the size of a named axis; repeatable.", "NAME=N")] = None
     input: Annotated[

@@ -76,7 +76,7 @@ def verdict(record: KernelRecord) -> str:
 
 def print_record(record: KernelRecord, **extras: object) -> None:
     rows: list[tuple[str, object]] = [("device", f"{record.device} ({record.arch})")]
-    part, size = record.part_at(), record.workload.dynamic_field
+    part, size = record.part_at(), record.workload.size_name
     if part.latency_us and record.tflops:
         unit = "TOP/s" if dtypes.is_integer(record.workload.dtype) else "TFLOP/s"
         rate = f"{record.tflops:.3g}" if record.tflops < 100 else f"{record.tflops:.0f}"

@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 PAIRS = ("kernel", "stride", "padding", "dilation")
-_RANGES = {"m", "batch"}
+_RANGES = {"m", "batch", "depth", "height", "width", "size"}
 _NUMBERS = {
     "m", "n", "k", "batch", "group_size", "height", "width", "in_channels", "out_channels", "groups", "count",
     "block_scale", "experts", "top_k", "hidden", "intermediate", "heads", "kv_heads", "queries", "keys",
-    "head_dim",
+    "head_dim", "depth",
 }  # fmt: skip
 
 

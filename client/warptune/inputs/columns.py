@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from warptune_schemas.experts import Moe
-from warptune_schemas.workload import Attention, Conv2d, Matmul, MatmulChain
+from warptune_schemas.workload import Attention, Conv3d, Matmul, MatmulChain
 
-FIELDS = {*Matmul.model_fields, *Conv2d.model_fields, *MatmulChain.model_fields, *Moe.model_fields}
+FIELDS = {*Matmul.model_fields, *Conv3d.model_fields, *MatmulChain.model_fields, *Moe.model_fields}
 _OF_ATTENTION = Attention.model_fields.keys() - FIELDS
 FIELDS |= _OF_ATTENTION
 ABOUT = {"name", "group", "count"}
@@ -30,6 +30,7 @@ _USUAL = _by_heading({
     "height": "h", "width": "w", "in_channels": "cin", "out_channels": "cout",
     "kernel": "kernelsize", "kernel_h": "kernelh kh", "kernel_w": "kernelw kw",
     "stride_h": "strideh", "stride_w": "stridew", "dilation_h": "dilationh", "dilation_w": "dilationw",
+    "kernel_d": "kerneld kd", "stride_d": "strided", "dilation_d": "dilationd", "padding_d": "padd paddingd",
     "padding": "pad", "padding_h": "padh paddingh", "padding_w": "padw paddingw",
     "experts": "numexperts numlocalexperts", "top_k": "numexpertspertok", "hidden": "hiddensize",
     "intermediate": "intermediatesize moeintermediatesize",
@@ -70,6 +71,7 @@ def columns_of(headings: Sequence[str], notices: list[str]) -> list[str | None]:
     known = _meanings(set(keys))
     absent = (FIELDS | ABOUT) - {known.get(key) for key in keys} - (_OF_MOE if "n" in keys else set())
     absent -= {column for column in _OF_ATTENTION if column not in known.values()}
+    absent -= {"depth", "size"}  # Many other words are like them.
     columns: list[str | None] = []
     ignored = []
     for key, heading in zip(keys, headings, strict=True):
@@ -96,8 +98,12 @@ def _meanings(keys: set[str]) -> dict[str, str]:
         known["dtype"] = "out_dtype"
     if "a" in keys:
         known |= _OF_CUTLASS if _OF_CUTLASS.keys() <= keys and "dtype" not in keys else {"b": ""}
+    if not {"height", "h"} & keys:
+        known |= {"kernel": "", "depth": ""}  # The one that won, and its pipeline's.
+    if "op" not in keys or "height" not in keys:
+        known["size"] = ""  # Only a table in this project's own terms means a range's.
     if {"c", "h", "w", "k"} <= keys and "m" not in keys:
-        return known | _OF_CUDNN
+        return known | _OF_CUDNN | ({"d": "depth", "t": "kernel_d"} if "t" in keys else {})
     if "weight_dtype" not in map(known.get, keys):
         known["groupsize"] = ""  # Of a tile order, as in Triton.
     if not {known.get(key) for key in keys} >= _OF_MOE:
@@ -106,6 +112,4 @@ def _meanings(keys: set[str]) -> dict[str, str]:
     if "keys" not in map(known.get, keys):
         # These too describe a model, unless the table has attention's own sizes.
         known |= {key: "" for key, column in known.items() if column in _OF_ATTENTION and "n" in keys}
-    if not {"height", "h"} & keys:
-        known["kernel"] = ""  # The one that won.
     return known

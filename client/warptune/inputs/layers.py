@@ -63,24 +63,24 @@ def conv_fields(
     groups: int,
 ) -> Fields:
     """A convolution of channels-first shapes. A one-dimensional one has a height of 1."""
-    if len(x) not in (3, 4) or len(weight) != len(x):
+    if len(x) not in (3, 4, 5) or len(weight) != len(x):
         raise SkipError(f"a convolution over {len(x) - 2} axes has no workload")
 
-    def pair(values: Sequence[int], fill: int) -> list[int]:
-        return [fill, values[0]] if len(x) == 3 else [values[0], values[-1]]
+    axes = len(x) - 2
 
-    height, width = pair(x[2:], 1)
+    def per_axis(values: Sequence[int], fill: int) -> list[int]:
+        return [fill] * (axes == 1) + list(values) * (axes if len(values) == 1 else 1)
+
     return {
-        "op": "conv2d",
-        "layout": "nchw",
+        "op": "conv3d" if axes == 3 else "conv2d",
+        "layout": "ncdhw" if axes == 3 else "nchw",
         "batch": x[0],
-        "height": height,
-        "width": width,
+        **dict(zip(("width", "height", "depth"), reversed(per_axis(x[2:], 1)), strict=False)),
         "in_channels": x[1],
         "out_channels": weight[0],
-        "kernel": pair(weight[2:], 1),
-        "stride": pair(stride, 1),
-        "padding": pair(padding, 0),
-        "dilation": pair(dilation, 1),
+        "kernel": per_axis(weight[2:], 1),
+        "stride": per_axis(stride, 1),
+        "padding": per_axis(padding, 0),
+        "dilation": per_axis(dilation, 1),
         "groups": groups,
     }

@@ -149,7 +149,8 @@ def _grouped(fields: Fields, experts: Experts, is_quantised: bool, differences: 
 
 def _is_quantisable(fields: Fields) -> bool:
     return bool(
-        fields["op"] != "conv2d" and (fields.get("batch", 1), fields.get("a_layout", "mk")) == (1, "mk")
+        not fields["op"].startswith("conv")
+        and (fields.get("batch", 1), fields.get("a_layout", "mk")) == (1, "mk")
     )
 
 

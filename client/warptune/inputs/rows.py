@@ -10,8 +10,8 @@ from warptune_schemas.dtypes import BITS, canonical_dtype
 from warptune_schemas.weights import FORMATS
 
 _OP_BY_FIELD = {
-    "widths": "matmul_chain", "kernel": "conv2d", "height": "conv2d", "experts": "moe",
-    "groups": "grouped_matmul", "head_dim": "attention",
+    "widths": "matmul_chain", "depth": "conv3d", "kernel": "conv2d", "height": "conv2d",
+    "experts": "moe", "groups": "grouped_matmul", "head_dim": "attention",
 }  # fmt: skip
 """In a row with no op, the first of these fields that it has decides."""
 _SWAPPED = "the products are column-major, as BLAS states them, so m and n swap"
@@ -23,9 +23,11 @@ _SWITCHES = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkey
 def workload_fields(fields: dict[str, Any], notices: list[str]) -> tuple[dict[str, Any], list[str]]:
     """Return the fields of the nearest workload, and the ways in which the row differs from it."""
     for name in PAIRS:
-        if given := [side for side in (f"{name}_h", f"{name}_w") if side in fields]:
-            if len(given) == 1 or name in fields:
-                raise ValueError(f"{name}: give both {name}_h and {name}_w, or {name} alone")
+        sides = [f"{name}_{axis}" for axis in ("dhw" if "depth" in fields else "hw")]
+        if given := [side for side in sides if side in fields]:
+            if given != sides or name in fields:
+                each = "both" if len(sides) == 2 else f"{sides[0]},"
+                raise ValueError(f"{name}: give {each} {name}_h and {name}_w, or {name} alone")
             fields[name] = [fields.pop(side) for side in given]
     op = next((op for field, op in _OP_BY_FIELD.items() if field in fields), "matmul")
     if fields.setdefault("op", op).lower() in ("gemm", "linear", "mm", "bmm"):

@@ -17,6 +17,7 @@ from warptune_runtime.verification.memory import Memory, tensor_at
 from warptune_schemas.bundle import Bundle
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.record import KernelRecord
+from warptune_schemas.workload import Workload
 
 _POISON = 0xFF
 """NaN in every float format."""
@@ -37,29 +38,51 @@ def _sizes(record: KernelRecord) -> tuple[list[int], list[int]]:
 
 def check(bundle: Bundle, memory: Memory) -> None:
     """Raises `WrongResultError`. Small whole numbers give sharp bounds, and random ones use every bit."""
-    record = bundle.manifest.record
+    record, workload = bundle.manifest.record, bundle.manifest.record.workload
     smaller, larger = _sizes(record)
     sampled = max(_LEAST_SAMPLED, _SAMPLED_PER_BUNDLE // (len(smaller) + len(larger)))
+    if not workload.has_formulas:
+        _check_sizes(bundle, memory, workload, smaller, larger, sampled)
+        return
+    for bucket in zip(smaller, larger, strict=True):
+        calls = workload.samples([bucket])
+        for each in calls:
+            sizes = [each.max_size] * (each is calls[0]), [each.max_size] * (each is calls[-1])
+            _check_sizes(bundle, memory, each, *sizes, sampled)
+
+
+def _check_sizes(
+    bundle: Bundle, memory: Memory, workload: Workload, smaller: list[int], larger: list[int], sampled: int
+) -> None:
+    """`workload` is the bundle's own, or if that has several sizes, one of its calls."""
+    record, ranges = bundle.manifest.record, bundle.manifest.record.workload.ranges
     with ExitStack() as stack:
-        tensors = _Tensors(bundle, memory, max(larger), stack)
+        tensors = _Tensors(bundle, memory, workload, max(smaller + larger), stack)
         for small_integers, sizes in ((True, smaller), (False, larger)):
+            if not sizes:
+                continue
             arithmetic = TENSOR_CORES if record.hardware.is_gpu else FLOAT32
-            miniature = miniature_of(record.workload, small_integers, arithmetic)
+            miniature = miniature_of(workload, small_integers, arithmetic)
             for size in sizes:
                 try:
                     tensors.run(call := miniature.call_at(size), size)
                     tensors.compare(miniature, call, size, sampled)
                 except WrongResultError as error:
-                    place = f"at {record.workload.dynamic_field} = {size}, " * bool(record.buckets)
+                    named = workload.sizes_at(size) or {name: getattr(workload, name) for name in ranges}
+                    values = ", ".join(f"{name} = {value}" for name, value in named.items())
+                    place = f"at {values}, " * bool(record.buckets)
                     raise WrongResultError(f"{place}{error}") from None
 
 
 class _Tensors:
     """A bundle's arguments and workspace, with room for any size up to `most`."""
 
-    def __init__(self, bundle: Bundle, memory: Memory, most: int, stack: ExitStack) -> None:
+    def __init__(
+        self, bundle: Bundle, memory: Memory, workload: Workload, most: int, stack: ExitStack
+    ) -> None:
         self._memory, self._run = memory, load_library(bundle)["run"]
-        self._arguments, self._workspace_bytes = bundle.manifest.arguments, bundle.manifest.workspace_bytes
+        self._arguments = (*workload.inputs, workload.output)
+        self._workspace_bytes = bundle.manifest.workspace_bytes
         sizes = [*(argument.bytes_at(most) for argument in self._arguments), self._workspace_bytes]
         *self._inputs, self._out, self._workspace = (
             stack.enter_context(memory.allocated(size + _GUARD_BYTES)) for size in sizes

@@ -112,16 +112,6 @@ def history_entries(connection: sa.Connection, workload: Workload, device: Devic
     return [_entry(row) for row in sorted(rows, key=lambda row: -row.seq)]
 
 
-def _holds(wide: Workload, narrow: Workload) -> bool:
-    if (span := wide.span) is None:
-        return False
-    least = narrow.span.min if narrow.span else narrow.max_size
-    return (
-        span.min <= least <= narrow.max_size <= span.max
-        and narrow.with_span(span.min, span.max).key == wide.key
-    )
-
-
 def _conditions(wanted: KernelFilter) -> Iterator[sa.ColumnElement[bool]]:
     for name in ("op", "dtype", "m", "n", "k", "origin"):
         if (value := getattr(wanted, name)) is not None:
@@ -160,17 +150,20 @@ class Kernels:
 
     def covering(self, workload: Workload) -> dict[Device, Entry]:
         """By device, of the best kernels whose range holds the workload: a pinned one, else the fastest."""
-        _, m, n, k = workload.extents
+        _, _, n, k = workload.extents
         query = _ENTRIES.add_columns(devices.c.spec).join(devices, devices.c.id == kernels.c.device_id)
-        query = query.where(kernels.c.n == n, kernels.c.k == k, kernels.c.m >= m, bests.c.pinned.is_not(None))
+        query = query.where(kernels.c.n == n, kernels.c.k == k, bests.c.pinned.is_not(None))
         # Only a range's label has "..", which saves reading the records of all other sizes.
         query = query.where(kernels.c.label.contains("..")).order_by(kernels.c.seq)
         with self._database.read() as connection:
             found = [(read_device(row.spec), _entry(row)) for row in connection.execute(query)]
-        found = [(device, entry) for device, entry in found if _holds(entry.record.workload, workload)]
-        found.sort(
-            key=lambda each: (each[1].pinned, -(each[1].record.part_at(workload.max_size).latency_us or 0))
-        )
+        found = [(device, entry) for device, entry in found if entry.record.workload.holds(workload)]
+
+        def rank(entry: Entry) -> tuple[bool, float]:
+            size = entry.record.workload.size_of(workload)
+            return entry.pinned, -(entry.record.part_at(size).latency_us or 0)
+
+        found.sort(key=lambda each: rank(each[1]))
         return dict(found)
 
     def served(self, keys: Collection[str], device: Device) -> dict[str, KernelRecord]:

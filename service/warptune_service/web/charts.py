@@ -110,9 +110,7 @@ def range_chart(record: KernelRecord) -> RangeChart | None:
     libraries = {each.library for each in vendors.values()}
     times = [latency_us for _, latency_us in ours + vendor]
     return RangeChart(
-        x=Axis(
-            record.workload.dynamic_field, ours[0][0] / 1.1, ours[-1][0] * 1.1, LEFT, RIGHT, is_whole=True
-        ),
+        x=Axis(record.workload.size_name, ours[0][0] / 1.1, ours[-1][0] * 1.1, LEFT, RIGHT, is_whole=True),
         y=Axis("Latency (µs)", min(times) / 1.12, max(times) * 1.12, BOTTOM, TOP),
         ours=ours,
         vendor=vendor,

@@ -110,7 +110,7 @@ def model(request: Request, model_id: str, size: Annotated[int | None, Query(ge=
         unfinished=unfinished,
         waiting=Counter(job.waiting for job in unfinished if job.waiting),
         size=size or max((workload.max_size for workload in ranged), default=None),
-        size_name=" or ".join(sorted({workload.dynamic_field for workload in ranged})),
+        size_name=" or ".join(sorted({workload.size_name for workload in ranged})),
     )
 
 

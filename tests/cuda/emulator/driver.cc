@@ -152,7 +152,7 @@ int cuTensorMapEncodeIm2col(Map* map, int type, unsigned rank, void* data, const
                             int, int swizzle) {
   int status = Encode(map, type, rank, data, extents, strides, steps, swizzle, channels);
   map->im2col = true, map->box[0] = channels, map->box[1] = pixels;
-  std::copy(lower, lower + 2, map->lower), std::copy(upper, upper + 2, map->upper);
+  std::copy_n(lower, rank - 2, map->lower), std::copy_n(upper, rank - 2, map->upper);
   return status;
 }
 

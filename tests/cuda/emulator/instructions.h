@@ -171,8 +171,9 @@ inline Action Tma(bool loads, bool multicast) {
     Line start{};
     for (int axis = 0; axis < map.rank; ++axis) start.at[axis] = int32_t(o[next++]);
     unsigned other = o[next++];
-    long offsets[2] = {map.im2col ? long(o[next]) : 0, map.im2col ? long(o[next + 1]) : 0};
-    if (next + 2 * map.im2col + multicast != o.size()) Fault("the copy does not match its tensor map");
+    long offsets[3] = {}, windows = map.im2col ? map.rank - 2 : 0;
+    if (next + windows + multicast != o.size()) Fault("the copy does not match its tensor map");
+    for (int axis = 0; axis < windows; ++axis) offsets[axis] = o[next + axis];
     auto lines = Lines(map, start, offsets);
     if (!loads) {
       auto store = [](uint8_t* shared, uint8_t* global, unsigned size) { global && memcpy(global, shared, size); };

@@ -8,7 +8,7 @@ struct Map {
   uint64_t strides[5];
   uint32_t extents[5];
   uint16_t box[5], steps[5];
-  int16_t lower[2], upper[2];
+  int16_t lower[3], upper[3];
   uint8_t rank, swizzle_bytes, im2col, rounds;
 };
 static_assert(sizeof(Map) <= 128);
@@ -23,17 +23,18 @@ struct Line {
 inline std::vector<Line> Lines(const Map& map, Line start, const long* offsets) {
   std::vector<Line> lines;
   if (map.im2col) {
-    for (int axis : {1, 2}) {
+    int images = map.rank - 1;
+    for (int axis = 1; axis < images; ++axis) {
       long at = start.at[axis];
       if (at < map.lower[axis - 1] || at >= long(map.extents[axis]) + map.upper[axis - 1]) Fault("im2col starts outside its box");
     }
     for (Line at = start; lines.size() < map.box[1];) {
-      lines.push_back({at.at[0], at.at[1] + offsets[0], at.at[2] + offsets[1], at.at[3]});
+      lines.push_back({at.at[0], at.at[1] + offsets[0], at.at[2] + offsets[1], at.at[3] + offsets[2], at.at[4]});
       int axis = 1;
-      for (; axis < 3 && (at.at[axis] += map.steps[axis]) >= long(map.extents[axis]) + map.upper[axis - 1]; ++axis) {
+      for (; axis < images && (at.at[axis] += map.steps[axis]) >= long(map.extents[axis]) + map.upper[axis - 1]; ++axis) {
         at.at[axis] = map.lower[axis - 1];
       }
-      if (axis == 3) ++at.at[3];
+      if (axis == images) ++at.at[images];
     }
     return lines;
   }

@@ -1,6 +1,7 @@
 """Where a range of sizes is cut into the buckets that are searched apart."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -16,6 +17,8 @@ from warptune_tuner.kernels.lowering import is_one_product, lower
 
 _CPU_EDGES = (4, 32, 256)
 _FIRST_ROWS = 8
+_FIRST_PIXELS = 256
+"""Smaller images are rare, and share one bucket."""
 _WIDEST_TILE = 192 * 208
 _TILES = np.array([
     (rows, columns, split)
@@ -39,9 +42,14 @@ def grid(low: int, high: int, rows_per_size: int) -> Iterator[int]:
         yield size
 
 
+def _rows_per_size(gemm: Gemm) -> float:
+    """With several sizes, as in the largest call. A strided convolution has less than one."""
+    return gemm.a.rows.per_m or gemm.max_m / gemm.max_size
+
+
 def _least_us(gemm: Gemm, device: Device, size: int) -> float:
     """A rough time of the best tile, which rises in steps as waves fill."""
-    peak, (rows, columns, split), m = rates(device), _TILES, gemm.a.rows.at(size)
+    peak, (rows, columns, split), m = rates(device), _TILES, size * _rows_per_size(gemm)
     lines = gemm.k * dtypes.BITS[gemm.dtype] / 8 / 128
     waves = np.ceil(gemm.batch * np.ceil(m / rows) * np.ceil(gemm.n / columns) * split / device.cores)
     multiply = rows * columns * 64 / peak.macs_per_cycle
@@ -53,14 +61,16 @@ def _least_us(gemm: Gemm, device: Device, size: int) -> float:
 
 def _gpu_edges(gemm: Gemm, device: Device) -> Iterator[int]:
     """Each is the size that does the most rows in the least time, of those about as far on as is allowed."""
-    per_size = gemm.a.rows.per_m
-    edge = max(1, _FIRST_ROWS // per_size)
+    per_size, first_rows = _rows_per_size(gemm), _FIRST_PIXELS if gemm.workload.has_formulas else _FIRST_ROWS
+    edge = max(1, int(first_rows // per_size))
     while True:
         yield edge
         waves = gemm.batch * edge * per_size * gemm.n / (_WIDEST_TILE * device.cores)
         growth = next(factor for most, factor in _GROWTH if waves <= most)
         furthest = 2 * edge if edge * per_size < 64 or growth >= 2 else max(edge + 1, edge * 3 // 2)
-        times = {size: _least_us(gemm, device, size) for size in grid(edge + 1, furthest, per_size)}
+        times = {
+            size: _least_us(gemm, device, size) for size in grid(edge + 1, furthest, math.ceil(per_size))
+        }
         first_us = next(iter(times.values()))
         allowed = [size for size, us in times.items() if us <= first_us * growth]
         edge = max(allowed[len(allowed) // 2 :], key=lambda size: size / times[size])

@@ -9,6 +9,7 @@ from warptune_schemas.experts import groups_in_use
 from warptune_schemas.steps import Reach
 from warptune_schemas.weights import BLOCK_K, UNIT_ROWS
 from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.call_sizes import CallSizes, call_sizes
 from warptune_tuner.kernels.phases import Phases
 from warptune_tuner.kernels.steps import OutputStep
 from warptune_tuner.kernels.views import Address, Linear, Matrix, Operand, Output, Quantised
@@ -138,7 +139,7 @@ class Gemm:
 
     @property
     def dynamic(self) -> bool:
-        return self.a.rows.per_m != 0
+        return self.a.rows.varies
 
     @property
     def fixed_order(self) -> bool:
@@ -150,8 +151,13 @@ class Gemm:
         return self.workload.max_size
 
     @cached_property
+    def sizes(self) -> CallSizes:
+        return call_sizes(self.workload)
+
+    @cached_property
     def max_m(self) -> int:
-        return int(self.a.rows.at(self.max_size))
+        """With several sizes, of the call that is timed. Another may have a few more."""
+        return int(self.sizes.usual(self.a.rows.at(self.max_size)))
 
     @property
     def n(self) -> int:

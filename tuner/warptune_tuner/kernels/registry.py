@@ -60,12 +60,12 @@ def check_supported(workload: Workload, device: Device) -> None:
 
 
 def _check_memory(workload: Workload, device: Device) -> None:
-    needed, purpose = workload.tensor_bytes, "its tensors"
+    needed, purpose, call = workload.tensor_bytes, "its tensors", workload.at(workload.max_size)
     if needed <= device.memory_bytes and not device.is_gpu:
         # The reference keeps float64 copies of the operands, and several of the output.
         batch, m, _, _ = workload.extents
         operand_values = (
-            sum(each.bytes_at(workload.max_size) for each in workload.joined().dequantised().inputs[:2])
+            sum(each.bytes_at(call.max_size) for each in call.joined().dequantised().inputs[:2])
             * 8
             // dtypes.BITS[workload.dtype]
         )

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from warptune_schemas import dtypes
+from warptune_schemas.formula import Formula, Length, divisor
 from warptune_schemas.weights import WeightLayout
 
 GATE_RUN = 8
@@ -18,7 +19,8 @@ GATE_RUN = 8
 
 
 def ceil_div(value: int, unit: int) -> int:
-    return -(-value // unit)
+    """It takes a formula too."""
+    return (value + (unit - 1)) // unit
 
 
 def round_up(value: int, unit: int) -> int:
@@ -31,12 +33,15 @@ def part_starts(parts: tuple[int, ...]) -> list[int]:
 
 @dataclass(frozen=True)
 class Linear:
-    """`base + per_m * m`: a size that may depend on the call's own, which is m or a convolution's batch."""
+    """`base + per_m * m`: a size that may depend on the call's own, which is m or a convolution's batch.
 
-    base: int
+    In a workload with several sizes, `base` may be a formula of them, and `per_m` is 0.
+    """
+
+    base: Length
     per_m: int = 0
 
-    def __mul__(self, factor: int) -> "Linear":
+    def __mul__(self, factor: Length) -> "Linear":
         return Linear(self.base * factor, self.per_m * factor)
 
     def at(self, m: Any) -> Any:
@@ -45,7 +50,11 @@ class Linear:
     @property
     def divisor(self) -> int:
         """What divides the size at every m."""
-        return math.gcd(self.base, self.per_m)
+        return math.gcd(divisor(self.base), self.per_m)
+
+    @property
+    def varies(self) -> bool:
+        return self.per_m != 0 or isinstance(self.base, Formula)
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Address:
     """A place in one of the call's tensors: the inputs, then the output, then the workspace."""
 
     tensor: int
-    offset: int = 0
+    offset: Length = 0
 
 
 @dataclass(frozen=True)
@@ -160,9 +169,9 @@ class Quantised(Matrix):
 class Window:
     """How a filter slides along one axis of an image."""
 
-    size: int
-    step_bytes: int
-    outputs: int
+    size: Length
+    step_bytes: Length
+    outputs: Length
     taps: int = 1
     stride: int = 1
     padding: int = 0
@@ -174,22 +183,34 @@ class Window:
 
     @property
     def overhangs(self) -> bool:
-        return self.padding > 0 or (self.outputs - 1) * self.stride + self.span > self.size
+        if self.padding > 0:
+            return True
+        beyond = (self.outputs - 1) * self.stride + self.span - self.size
+        if isinstance(beyond, Formula):
+            return bool(self.outputs != (self.size - self.span) // self.stride + 1)
+        return bool(beyond > 0)
+
+    @property
+    def copied(self) -> "Window":
+        """The window that visits each pixel once."""
+        return Window(self.size, self.step_bytes, self.size)
 
 
 @dataclass(frozen=True)
 class Image(_Tensor):
     """A convolution's input, with a row for every output pixel and a batch for every group."""
 
-    images: int
+    images: Length
     y: Window
     x: Window
     depth: int
     batch_stride: Linear
-    image_stride: int
+    image_stride: Length
     k_stride: Linear
     dynamic: bool = False
     """Whether the call gives the number of images, up to `images`."""
+    z: Window | None = None
+    """Across the planes of a video or a volume."""
 
     transposable = False
     gate_rows = 0
@@ -201,8 +222,24 @@ class Image(_Tensor):
         return Linear(0, 1) if self.dynamic else Linear(self.images)
 
     @property
+    def windows(self) -> tuple[Window, ...]:
+        """Innermost first."""
+        return (self.x, self.y, self.z) if self.z else (self.x, self.y)
+
+    @property
+    def planes(self) -> Linear:
+        """Of the output, in all images."""
+        return self.count * (self.z.outputs if self.z else 1)
+
+    @cached_property
     def rows(self) -> Linear:
-        return self.count * (self.y.outputs * self.x.outputs)
+        rows: Linear = self.planes * (self.y.outputs * self.x.outputs)
+        return rows
+
+    @property
+    def varies(self) -> bool:
+        """Whether a call gives any of its sides."""
+        return any(isinstance(window.size, Formula) for window in self.windows)
 
     @property
     def k_step(self) -> Linear:
@@ -214,7 +251,7 @@ class Image(_Tensor):
 
     @property
     def taps(self) -> int:
-        return self.y.taps * self.x.taps
+        return math.prod(window.taps for window in self.windows)
 
     @cached_property
     def k_major(self) -> bool:
@@ -222,9 +259,8 @@ class Image(_Tensor):
 
     @cached_property
     def alignment(self) -> int:
-        return math.gcd(
-            16, self.batch_stride.divisor, self.image_stride, self.y.step_bytes, self.x.step_bytes
-        )
+        steps = self.image_stride, *(window.step_bytes for window in self.windows)
+        return math.gcd(16, self.batch_stride.divisor, *map(divisor, steps))
 
     @cached_property
     def vector_bytes(self) -> int:
@@ -241,9 +277,9 @@ class Output(_Tensor):
     columns: int
     batch_stride: Linear
     row_stride: int
-    column_stride: int
-    plane_rows: int = 0
-    plane_stride: int = 0
+    column_stride: Length
+    plane_rows: Length = 0
+    plane_stride: Length = 0
     """0 where a batch has only one plane."""
     strided: bool = False
     ragged: bool = False
@@ -261,7 +297,7 @@ class Output(_Tensor):
     def vector_bytes(self) -> int:
         """The widest store."""
         if self.plane_rows:
-            return math.gcd(16, self.plane_rows * self.item_bytes)
+            return math.gcd(16, divisor(self.plane_rows) * self.item_bytes)
         return math.gcd(16, self.batch_stride.divisor, self.row_stride, self.columns * self.item_bytes)
 
     @property

@@ -1,5 +1,6 @@
 """What the measuring child needs from a device."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,3 +61,35 @@ class Bench(Protocol):
 
     def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
         """Time with care, beside the vendor's libraries if asked and they are installed."""
+
+
+@dataclass(frozen=True)
+class FixedSizes:
+    """A bench that hands a workload with several sizes on as calls of fixed sizes."""
+
+    bench: Bench
+
+    def trial(self, workload: Workload, built: Built) -> Timing:
+        return self.bench.trial(_timed(workload), built)
+
+    def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
+        if not (workload.has_formulas and workload.span):
+            return self.bench.verify(workload, built, sizes)
+        calls = workload.samples(_buckets(sizes or (workload.span.min, workload.span.max)))
+        return max((self.bench.verify(each, built) for each in calls), key=lambda each: each.error_to_bound)
+
+    def vendor_us(self, workload: Workload) -> float | None:
+        return self.bench.vendor_us(_timed(workload))
+
+    def contest(self, workload: Workload, contenders: Sequence[Built], vendor: bool) -> Contest:
+        return self.bench.contest(_timed(workload), contenders, vendor)
+
+
+def _timed(workload: Workload) -> Workload:
+    return workload.at(workload.max_size) if workload.has_formulas else workload
+
+
+def _buckets(ends: Sequence[int]) -> list[tuple[int, int]]:
+    """Each bucket starts just after the one before it. One that holds a single size has it only once."""
+    firsts = [at for at, size in enumerate(ends) if not at or size == ends[at - 1] + 1]
+    return [(ends[first], ends[after - 1]) for first, after in itertools.pairwise([*firsts, len(ends)])]

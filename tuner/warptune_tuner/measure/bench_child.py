@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from warptune_tuner.measure import process
-from warptune_tuner.measure.bench import Bench
+from warptune_tuner.measure.bench import Bench, FixedSizes
 
 
 class _Server:
@@ -25,11 +25,11 @@ class _Server:
         if ordinal is None:
             from warptune_tuner.measure.cpu import CpuBench
 
-            self.bench = CpuBench()
+            self.bench = FixedSizes(CpuBench())
         else:
             from warptune_tuner.measure.cuda.bench import CudaBench
 
-            self.bench = CudaBench(ordinal)
+            self.bench = FixedSizes(CudaBench(ordinal))
 
 
 def main() -> None:

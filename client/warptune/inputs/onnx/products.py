@@ -199,7 +199,7 @@ def _conv(node: Node, settings: dict[str, Any], x: Sequence[int], weight: Sequen
     if pads[:axes] != pads[axes:]:
         raise SkipError("its padding differs between opposite sides")
     fields = conv_fields(x, weight, stride, pads[:axes], dilation, settings.get("group", 1))
-    layer = Layer(fields | {"layout": "nhwc" if is_nhwc else "nchw"}, dtype)
+    layer = Layer(fields | ({"layout": "ndhwc" if axes == 3 else "nhwc"} if is_nhwc else {}), dtype)
     if is_nhwc and node.op_type != "NhwcConv":
         layer.differences.append("its filter is channels-first, where the workload's is channels-last")
     return layer

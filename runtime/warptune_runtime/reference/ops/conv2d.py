@@ -1,4 +1,4 @@
-"""The test inputs and the reference of `conv2d`."""
+"""The test inputs and the reference of a convolution."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,31 +11,30 @@ from warptune_runtime.reference.draws import Array, product_case
 from warptune_runtime.reference.miniature import MATRICES, Axis, column_axis, dense_miniature, shortened
 from warptune_runtime.reference.ops import Miniature, Reference
 from warptune_runtime.reference.products import plain_product
-from warptune_schemas.workload import Conv2d
+from warptune_schemas.workload import Conv
 
 _PIXELS = 5
 """The period of a miniature's pixels."""
 
 
-def _convolve(conv: Conv2d, x: Array, weights: Array) -> Array:
+def _convolve(conv: Conv, x: Array, weights: Array) -> Array:
     """One product per filter tap, over the outputs for which the tap lies inside the image."""
-    if conv.layout == "nchw":
-        x, weights = x.transpose(0, 2, 3, 1), weights.transpose(0, 2, 3, 1)
+    if conv.is_planar:
+        x, weights = np.moveaxis(x, 1, -1), np.moveaxis(weights, 1, -1)
     groups, _, n, _ = conv.extents
     out = np.zeros((len(x), *conv.out_size, conv.out_channels), x.dtype)
-    for (row, out_rows, in_rows), (column, out_columns, in_columns) in itertools.product(
-        _taps(conv, 0), _taps(conv, 1)
-    ):
-        window = x[:, in_rows, in_columns]
+    for along_axes in itertools.product(*(_taps(conv, axis) for axis in range(len(conv.axes)))):
+        place, outputs, inputs = zip(*along_axes, strict=True)
+        window = x[:, *inputs]
         pixels = window.reshape(-1, groups, conv.in_channels // groups).transpose(1, 0, 2)
-        tap = np.ascontiguousarray(weights[:, row, column]).reshape(groups, n, -1).transpose(0, 2, 1)
-        out[:, out_rows, out_columns] += (pixels @ tap).transpose(1, 0, 2).reshape(*window.shape[:3], -1)
-    return out if conv.layout == "nhwc" else np.ascontiguousarray(out.transpose(0, 3, 1, 2))
+        tap = np.ascontiguousarray(weights[:, *place]).reshape(groups, n, -1).transpose(0, 2, 1)
+        out[:, *outputs] += (pixels @ tap).transpose(1, 0, 2).reshape(*window.shape[:-1], -1)
+    return np.ascontiguousarray(np.moveaxis(out, -1, 1)) if conv.is_planar else out
 
 
-def _taps(conv: Conv2d, axis: int) -> list[tuple[int, slice, slice]]:
+def _taps(conv: Conv, axis: int) -> list[tuple[int, slice, slice]]:
     """(tap, outputs, the pixels that they read) along one axis."""
-    size, stride, taps = (conv.height, conv.width)[axis], conv.stride[axis], []
+    size, stride, taps = conv.in_size[axis], conv.stride[axis], []
     for tap in range(conv.kernel[axis]):
         offset = tap * conv.dilation[axis] - conv.padding[axis]
         first, last = max(0, -(offset // stride)), min(conv.out_size[axis] - 1, (size - 1 - offset) // stride)
@@ -45,18 +44,17 @@ def _taps(conv: Conv2d, axis: int) -> list[tuple[int, slice, slice]]:
     return taps
 
 
-def _values(conv: Conv2d, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple[Array, Array]:
+def _values(conv: Conv, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple[Array, Array]:
     values, errors = plain_product(conv, partial(_convolve, conv), inputs[0], inputs[1], arithmetic)
-    if conv.layout == "nchw":
-        return through_epilogue(
-            conv, values, errors, inputs[2:], arithmetic, (-1, 1, 1), (-1, 1, *conv.out_size)
-        )
+    if conv.is_planar:
+        shapes = (-1, *(1 for _ in conv.axes)), (-1, 1, *conv.out_size)
+        return through_epilogue(conv, values, errors, inputs[2:], arithmetic, *shapes)
     return through_epilogue(conv, values, errors, inputs[2:], arithmetic, (-1,), (-1, *conv.out_size, 1))
 
 
-def _pixels(conv: Conv2d, axis: int) -> Axis:
+def _pixels(conv: Conv, axis: int) -> Axis:
     """The outputs that reach into the padding keep their distances from both edges."""
-    field, stride, outputs = ("height", "width")[axis], conv.stride[axis], conv.out_size[axis]
+    field, stride, outputs = conv.axes[axis], conv.stride[axis], conv.out_size[axis]
     edge, places = -(-conv.padding[axis] // stride), np.arange(outputs)
     # A `row_scale` has one axis for all the pixels, along which they would not repeat.
     kept = outputs if "row_scale" in conv.steps else shortened(outputs, _PIXELS, 2 * edge + _PIXELS + 1)
@@ -69,9 +67,9 @@ def _pixels(conv: Conv2d, axis: int) -> Axis:
     )
 
 
-def _miniature(conv: Conv2d, small_integers: bool, arithmetic: Arithmetic) -> Miniature:
-    axes = [_pixels(conv, 0), _pixels(conv, 1)]
-    axes.insert(2 if conv.layout == "nhwc" else 0, column_axis(conv, "out_channels", conv.groups == 1))
+def _miniature(conv: Conv, small_integers: bool, arithmetic: Arithmetic) -> Miniature:
+    axes = [_pixels(conv, axis) for axis in range(len(conv.axes))]
+    axes.insert(0 if conv.is_planar else len(axes), column_axis(conv, "out_channels", conv.groups == 1))
     return dense_miniature(conv, {"batch": min(conv.max_size, MATRICES)}, axes, small_integers, arithmetic)
 
 

@@ -172,8 +172,8 @@ class ConvKey(EpilogueKey):
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         conv = self.workload
-        elements = (
-            max(conv.in_channels, conv.out_channels // math.prod(conv.stride)) * conv.height * conv.width
+        elements = max(conv.in_channels, conv.out_channels // math.prod(conv.stride)) * math.prod(
+            conv.in_size
         )
         return options.max_batch or max([default or min(MAX_BATCH, _MAX_ELEMENTS // elements), 1, *sizes])
 

@@ -41,8 +41,8 @@ class Blocks:
         workload = plan.workload
         self.plan, self.body = plan, Body()
         *pointers, scratch, size, _ = params
-        self.gemm = lower(workload)
-        self.size, self.m = index(size), index(self.gemm.a.rows.at(size))
+        sizes = {name: pointers.pop() for name in reversed(workload.ranges) if workload.has_formulas}
+        self.gemm, self.size = lower(workload), index(size)
         # A slice reaches further than its shape says, and no length is ever checked.
         buffers = [
             self.body.view(pointer, each.name, memory_dtype(each.dtype), size)
@@ -65,7 +65,8 @@ class Blocks:
             Stride(tensor, axis): self.body.let(self.scratch["strides"][index(4 * tensor + axis)], "stride")
             for tensor, axis in itertools.product(range(len(buffers) * bool(workload.strided)), range(4))
         }
-        self.call = Call(buffers, size, given.__getitem__)
+        self.call = Call(buffers, size, given.__getitem__, sizes)
+        self.m = self.call.length(self.gemm.a.rows.at(size))
         self.tile = self.body.registers("tile", f"{self.panel_dtype}x{plan.lanes}", plan.rows * plan.vectors)
 
     def finished(

@@ -18,7 +18,7 @@ from warptune_tuner.kernels.cpu import host
 from warptune_tuner.kernels.cpu import program as program  # loaded before builders fork
 from warptune_tuner.kernels.cpu.blocking import LINE_WORDS
 from warptune_tuner.kernels.cpu.template import CpuPlan
-from warptune_tuner.kernels.launching import footprint_source, freedoms, widest
+from warptune_tuner.kernels.launching import c_expression, freedoms, size_sources, widest, with_headers
 from warptune_tuner.kernels.template import Built
 
 _DLPACK_CODES = {
@@ -61,11 +61,13 @@ def _without_addresses(source: str) -> str:
     return re.sub(r'!"0x[0-9a-f]+', lambda found: names.setdefault(found[0], f'!"buffer{len(names)}'), source)
 
 
-def _argument(workload: Workload, argument: Argument, strided: bool) -> str:
+def _argument(workload: Workload, argument: Argument, strided: bool, formulas: list[str]) -> str:
     argument = widest(workload, argument)
     flags = ", ".join(str(int(flag)) for flag in freedoms(workload, argument, strided))
     dtype = f"{_DLPACK_CODES[argument.dtype]}, {dtypes.BITS[argument.dtype]}"
     shape = f"{len(argument.shape)}, {{{', '.join(map(str, argument.shape))}}}"
+    if argument.formulas:
+        shape += f", {{{', '.join(f'formula{formulas.index(each)}' for each in argument.formulas)}}}"
     return (
         f'  {{"{argument.name}", "{argument.dtype}", "{argument.shape_text()}", {dtype}, {flags}, {shape}}},'
     )
@@ -76,7 +78,13 @@ def _launcher(workload: Workload, plans: Sequence[CpuPlan], device: Device, work
     max_m = workload.max_size
     strided = bool(workload.strided) and all(getattr(plan, "strided", False) for plan in plans)
     features = [f'__builtin_cpu_supports("{name}")' for name in _ISA_FEATURES.get(device.isa, ())]
+    sources = list(size_sources(workload))
+    formulas = list(
+        dict.fromkeys(formula for each in arguments for formula in widest(workload, each).formulas)
+    )
     constants = {
+        "SOURCES": len(sources),
+        "SIZE_NAME": f'"{workload.size_name}"',
         "MIN_M": workload.span.min if workload.span else max_m,
         "STRIDED": int(strided),
         "MAX_M": max_m,
@@ -88,25 +96,28 @@ def _launcher(workload: Workload, plans: Sequence[CpuPlan], device: Device, work
     }
     lines = [f"#define {name} {value}" for name, value in constants.items()]
     lines += [
+        f"static long long formula{at}(const long long *sizes) {{ return {c_expression(workload, each)}; }}"
+        for at, each in enumerate(formulas)
+    ]
+    lines += [
+        f"static const Source sources[] = {{{', '.join(sources) or '{0}'}}};",
         "static const Argument arguments[] = {",
-        *(_argument(workload, each, strided) for each in arguments),
+        *(_argument(workload, each, strided, formulas) for each in arguments),
         "};",
     ]
     tensors = "".join(f"tensors[{position}], " for position in range(len(arguments)))
+    sizes = "".join(f"sizes[{position}], " for position in range(len(sources)))
+    types = "void *, " * len(arguments) + "int64_t, " * len(sources)
     for number in range(len(plans)):
         lines += [
-            f"void bucket{number}({'void *, ' * len(arguments)}void *, int64_t, int64_t);",
-            f"static void work{number}(void **tensors, void *scratch, int64_t m, int64_t thread) {{",
-            f"  bucket{number}({tensors}scratch, m, thread);",
+            f"void bucket{number}({types}void *, int64_t, int64_t);",
+            f"static void work{number}(void **tensors, const long long *sizes, void *scratch, int64_t m,",
+            "                  int64_t thread) {",
+            f"  bucket{number}({tensors}{sizes}scratch, m, thread);",
             "}",
         ]
     lines.append("static const Bucket buckets[] = {")
     for number, plan in enumerate(plans):
         lines.append(f"  {{work{number}, {plan.workload.max_size}, {plan.threads}, {plan.scratch_bytes}}},")
-    source = (
-        Path(__file__)
-        .with_name("launcher.c")
-        .read_text()
-        .replace('#include "../footprint.h"\n', footprint_source())
-    )
+    source = with_headers(Path(__file__).with_name("launcher.c").read_text())
     return source.replace("/* GENERATED */", "\n".join([*lines, "};"]))

@@ -6,6 +6,7 @@
 #include <tvm/ffi/c_api.h>
 
 #include "../footprint.h"
+#include "../sizes.h"
 
 #define DYNAMIC (-1)
 #define LINE_BYTES 64
@@ -14,11 +15,12 @@ typedef struct {
   const char *name, *dtype, *shape_text;
   uint8_t code, bits;
   int spacing, folds, ndim;
-  int64_t shape[4]; /* A negative extent is that many times m. */
+  int64_t shape[kMostAxes]; /* A negative extent is that many times m, unless the axis has a formula. */
+  Formula formulas[kMostAxes];
 } Argument;
 
 typedef struct {
-  void (*work)(void **tensors, void *scratch, int64_t m, int64_t thread);
+  void (*work)(void **tensors, const long long *sizes, void *scratch, int64_t m, int64_t thread);
   int64_t max_m, threads, scratch_bytes;
 } Bucket;
 
@@ -29,6 +31,7 @@ typedef struct {
 typedef struct {
   const Bucket *bucket;
   void **tensors;
+  const long long *sizes;
   char *scratch;
   int64_t m, thread;
 } Share;
@@ -56,18 +59,24 @@ static int host_tensor(const TVMFFIAny *value, const char *name, const DLTensor 
   return 0;
 }
 
-static int check(const DLTensor *tensor, const Argument *wanted, int64_t *m) {
+static int check(const DLTensor *tensor, int index, long long *sizes, long long *m) {
+  const Argument *wanted = &arguments[index];
   /* NumPy cannot export bfloat16 or fp8, so their bits may come as unsigned integers. */
   int as_bits = wanted->code > kDLFloat && wanted->code != kDLBool && tensor->dtype.code == kDLUInt;
   if ((tensor->dtype.code != wanted->code && !as_bits) || tensor->dtype.bits != wanted->bits ||
       tensor->dtype.lanes != 1)
     REFUSE("%s must have dtype %s", wanted->name, wanted->dtype);
   if (tensor->ndim != wanted->ndim) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
+  const Source *source = ReadSizes(sources, SOURCES, index, tensor->shape, sizes, m);
+  if (source)
+    REFUSE("%s has %s = %lld, outside %lld to %lld", wanted->name, source->name,
+           (long long)tensor->shape[source->axis], source->min, source->max);
+  if (*m > MAX_M) REFUSE("%s must be at most %d", SIZE_NAME, MAX_M);
   for (int axis = 0; axis < wanted->ndim; axis++) {
-    int64_t extent = tensor->shape[axis];
+    int64_t extent = tensor->shape[axis], own = wanted->formulas[axis] ? wanted->formulas[axis](sizes) : wanted->shape[axis];
     if (wanted->spacing == kBroadcast && extent == 1) continue;
-    if (wanted->shape[axis] > 0) {
-      if (extent != wanted->shape[axis]) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
+    if (own > 0) {
+      if (extent != own) REFUSE("%s must have shape %s", wanted->name, wanted->shape_text);
     } else if (*m == DYNAMIC) {
       if (extent < MIN_M || extent > MAX_M)
         REFUSE("%s has m = %lld, outside %d to %d", wanted->name, (long long)extent, MIN_M, MAX_M);
@@ -81,12 +90,12 @@ static int check(const DLTensor *tensor, const Argument *wanted, int64_t *m) {
 
 static void *run_share(void *opaque) {
   Share *share = opaque;
-  share->bucket->work(share->tensors, share->scratch, share->m, share->thread);
+  share->bucket->work(share->tensors, share->sizes, share->scratch, share->m, share->thread);
   return NULL;
 }
 
 /* Threads last for one call, so the library has no state and is safe to fork, unload or call twice at once. */
-static void launch(const Bucket *bucket, const Footprint *places, char *scratch, int64_t m) {
+static void launch(const Bucket *bucket, const Footprint *places, const long long *sizes, char *scratch, int64_t m) {
   void *tensors[TENSORS];
   int64_t strides[TENSORS][4];
   for (int i = 0; i < TENSORS; i++) {
@@ -97,7 +106,7 @@ static void launch(const Bucket *bucket, const Footprint *places, char *scratch,
   pthread_t threads[MAX_THREADS];
   int started[MAX_THREADS];
   for (int i = 0; i < bucket->threads; i++) {
-    shares[i] = (Share){bucket, tensors, scratch + i * bucket->scratch_bytes, m, i};
+    shares[i] = (Share){bucket, tensors, sizes, scratch + i * bucket->scratch_bytes, m, i};
     if (STRIDED) memcpy(shares[i].scratch, strides, sizeof strides);
     started[i] = i > 0 && pthread_create(&threads[i], NULL, run_share, &shares[i]) == 0;
   }
@@ -113,11 +122,12 @@ static int run(const TVMFFIAny *values, int32_t count, int fold) {
   const DLTensor *tensor;
   const char *fault;
   Footprint places[TENSORS + 1] = {0}, *out = &places[TENSORS - 1], *workspace = &places[TENSORS];
-  int64_t m = DYNAMIC, room[4];
+  long long m = DYNAMIC, sizes[kMostSizes];
+  int64_t room[4];
   for (int i = 0; i < TENSORS; i++) {
     if (host_tensor(&values[i], arguments[i].name, &tensor)) return -1;
     DLTensor given = fold && arguments[i].folds ? Folded(tensor, room) : *tensor;
-    if (check(&given, &arguments[i], &m)) return -1;
+    if (check(&given, i, sizes, &m)) return -1;
     if ((fault = Locate(&given, arguments[i].spacing, &places[i]))) REFUSE("%s %s", arguments[i].name, fault);
   }
   if (arguments[TENSORS - 1].spacing == kAnyOrder && (fault = Repeats(tensor, out))) REFUSE("out %s", fault);
@@ -143,7 +153,7 @@ static int run(const TVMFFIAny *values, int32_t count, int fold) {
 
   const Bucket *bucket = buckets;
   while (m > bucket->max_m) bucket++;
-  launch(bucket, places, scratch, m);
+  launch(bucket, places, sizes, scratch, m);
   return 0;
 }
 

@@ -1,13 +1,14 @@
 """Where each element of a `Gemm` lies."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import tirx
 
 from warptune_schemas import dtypes
+from warptune_schemas.formula import Length, evaluate
 from warptune_schemas.quantisable import SCALE_BLOCK
 from warptune_tuner.kernels.cpu.ir import Body, Expr, index
 from warptune_tuner.kernels.cpu.numbers import decode, encode, u32
@@ -28,6 +29,7 @@ Put = Callable[[Expr, Expr, Expr], None]
 """put(line, k, value), with both coordinates counted from the start of the block."""
 
 div, mod = tirx.truncdiv, tirx.truncmod
+_FUNCTIONS = {"//": div, "min": tirx.min, "max": tirx.max}
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,24 @@ class Call:
     buffers: Sequence[Any]
     size: Expr
     given: Callable[[Stride], Expr]
+    sizes: Mapping[str, Expr] = field(default_factory=dict)
+    """Of a workload with formulas."""
+
+    def length(self, value: Length) -> Expr:
+        return index(evaluate(value, self.sizes, _FUNCTIONS))
 
     def items(self, stride: Linear | Stride, item_bytes: int) -> Expr:
         if isinstance(stride, Stride):
             return self.given(stride)
-        return index(Linear(stride.base // item_bytes, stride.per_m // item_bytes).at(self.size))
+        return self.length(Linear(stride.base // item_bytes, stride.per_m // item_bytes).at(self.size))
 
     def position(self, view: Output, batch: Expr, row: Expr, column: Expr) -> Expr:
         item = view.item_bytes
-        at = batch * self.items(view.batch_step, item) + column * (view.column_stride // item)
+        at = batch * self.items(view.batch_step, item) + column * self.length(view.column_stride // item)
         if view.plane_stride:
-            at, row = at + div(row, view.plane_rows) * (view.plane_stride // item), mod(row, view.plane_rows)
-        return at + row * self.items(view.row_step, item) + view.address.offset // item
+            rows = self.length(view.plane_rows)
+            at, row = at + div(row, rows) * self.length(view.plane_stride // item), mod(row, rows)
+        return at + row * self.items(view.row_step, item) + self.length(view.address.offset // item)
 
 
 def _stored_row(view: Matrix, line: Expr) -> Expr:
@@ -106,38 +114,51 @@ def matrix(call: Call, view: Matrix, batch: Expr) -> Loader:
     return load
 
 
+def _digits(value: Expr, radices: Sequence[Expr]) -> list[Expr]:
+    """Split an index, fastest part first. The last part takes the rest."""
+    parts = []
+    for radix in radices:
+        parts.append(mod(value, radix))
+        value = div(value, radix)
+    return [*parts, value]
+
+
 def image(call: Call, view: Image, group: Expr, channels_last: bool) -> Loader:
     """The rows of the im2col matrix, with k in the filter's own order."""
-    buffer, y, x = call.buffers[view.address.tensor], view.y, view.x
+    buffer, windows = call.buffers[view.address.tensor], view.windows
 
     def load(body: Body, span: Span, depth: Span, put: Put) -> None:
         # k is walked in runs that share the slower coordinates, so no element needs a division.
-        run = view.depth if channels_last else x.taps
+        run = view.depth if channels_last else view.x.taps
         first_run = body.let(div(depth.start, run))
         runs = body.let(div(depth.start + depth.count - 1, run) - first_run + 1)
         with body.loop("line", span.count) as line:
-            pixel = span.start + line
-            picture = body.let(div(pixel, y.outputs * x.outputs), "picture")
-            top = body.let(mod(div(pixel, x.outputs), y.outputs) * y.stride - y.padding, "top")
-            left = body.let(mod(pixel, x.outputs) * x.stride - x.padding, "left")
+            *outputs, picture = _digits(span.start + line, [call.length(each.outputs) for each in windows])
+            picture = body.let(picture, "picture")
+            corner = [
+                body.let(place * window.stride - window.padding, "corner")
+                for place, window in zip(outputs, windows, strict=True)
+            ]
             with body.loop("run", runs) as step:
                 outer = body.let(first_run + step)
                 begin = body.let(tirx.max(depth.start - outer * run, index(0)))
                 end = tirx.min(depth.start + depth.count - outer * run, index(run))
                 with body.loop("j", end - begin) as j:
-                    value = element(picture, top, left, outer, begin + j)
+                    value = element(picture, corner, outer, begin + j)
                     put(line, outer * run + begin + j - depth.start, value)
 
-    def element(picture: Expr, top: Expr, left: Expr, outer: Expr, inner: Expr) -> Expr:
+    def element(picture: Expr, corner: Sequence[Expr], outer: Expr, inner: Expr) -> Expr:
         if channels_last:
-            tap_y, tap_x, channel = div(outer, x.taps), mod(outer, x.taps), inner
+            *taps, channel = *_digits(outer, [each.taps for each in windows[:-1]]), inner
         else:
-            channel, tap_y, tap_x = div(outer, y.taps), mod(outer, y.taps), inner
-        down, across = top + tap_y * y.dilation, left + tap_x * x.dilation
-        strides = view.batch_stride.base, view.image_stride, y.step_bytes, x.step_bytes, view.k_stride.base
-        places = zip((group, picture, down, across, channel), strides, strict=True)
-        at = sum(place * index(stride // view.item_bytes) for place, stride in places)
-        inside = tirx.all(down >= 0, down < y.size, across >= 0, across < x.size)
+            *taps, channel = inner, *_digits(outer, [each.taps for each in windows[1:]])
+        pixel = [first + tap * each.dilation for first, tap, each in zip(corner, taps, windows, strict=True)]
+        strides = view.batch_stride.base, view.image_stride, view.k_stride.base
+        steps = (window.step_bytes for window in windows)
+        places = zip((group, picture, channel, *pixel), (*strides, *steps), strict=True)
+        at = sum(place * call.length(stride // view.item_bytes) for place, stride in places)
+        below = (place < call.length(window.size) for place, window in zip(pixel, windows, strict=True))
+        inside = tirx.all(*(place >= 0 for place in pixel), *below)
         return tirx.if_then_else(inside, decode(buffer[at], view.dtype), tirx.const(0, "float32"))
 
     return load

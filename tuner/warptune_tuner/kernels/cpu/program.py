@@ -18,11 +18,18 @@ from warptune_tuner.ops import op_part
 
 
 def parameters(workload: Workload) -> list[Expr]:
-    """(inputs..., out, scratch, m, thread), as the launcher passes them."""
+    """(inputs..., out, sizes..., scratch, m, thread). Only a workload with formulas has `sizes`."""
     tensors = [
         pointer_to(each.name, memory_dtype(each.dtype)) for each in (*workload.inputs, workload.output)
     ]
-    return [*tensors, pointer_to("scratch", "float32"), tirx.Var("m", "int64"), tirx.Var("thread", "int64")]
+    sizes = [tirx.Var(name, "int64") for name in workload.ranges if workload.has_formulas]
+    return [
+        *tensors,
+        *sizes,
+        pointer_to("scratch", "float32"),
+        tirx.Var("m", "int64"),
+        tirx.Var("thread", "int64"),
+    ]
 
 
 def program(plan: Blocking, name: str) -> Any:

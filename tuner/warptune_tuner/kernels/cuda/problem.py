@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
+from warptune_schemas.formula import Length
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.gemm import Gemm, StepOperand
@@ -29,12 +30,12 @@ class Repack:
 
     source: Operand
     target: Address
-    rows: int
+    rows: Length
     depth: int
     batches: int
 
     @property
-    def batch_bytes(self) -> int:
+    def batch_bytes(self) -> Length:
         return self.rows * self.source.taps * self.depth * self.source.item_bytes
 
     @property
@@ -48,8 +49,10 @@ class Repack:
         if source.k_major or source.taps > 1:
             return 1
         if isinstance(source, Matrix):
-            contiguous = source.row_stride == item and not source.rows.per_m
+            contiguous = source.row_stride == item and not source.rows.varies
             return math.gcd(8, source.alignment // item, self.rows, source.gate_rows) if contiguous else 1
+        if source.varies:
+            return 1
         x, y = source.x, source.y
         whole_planes = (x.step_bytes, y.step_bytes, x.outputs, x.padding) == (item, x.size * item, x.size, 0)
         return math.gcd(8, 16 // item, x.size * y.size) if whole_planes else 1
@@ -123,7 +126,7 @@ class Problem(Gemm):
 
     def _copy(self, source: Operand, depth: int) -> tuple["Problem", Repack]:
         job = Repack(source, Address(0), source.rows.at(self.max_size), depth, self.batches(source))
-        problem, target = self.reserve(job.batches * job.batch_bytes)
+        problem, target = self.reserve(job.batches * self.sizes.most(job.batch_bytes))
         job = replace(job, target=target)
         return replace(problem, repacks=(*self.repacks, job)), job
 
@@ -137,18 +140,20 @@ class Problem(Gemm):
 
     def _channels_last(self, source: Image, depth: int, x: Window) -> tuple["Problem", Image]:
         """Copy the pixels that the one-tap window `x` visits in each line."""
-        y = Window(source.y.size, source.y.step_bytes, source.y.size)
-        problem, job = self._copy(replace(source, y=y, x=x), depth)
+        z = source.z
+        problem, job = self._copy(replace(source, z=z and z.copied, y=source.y.copied, x=x), depth)
         pixel_bytes = depth * source.item_bytes
         line_bytes = x.outputs * pixel_bytes
+        plane_bytes = source.y.size * line_bytes
         return problem, replace(
             source,
             address=job.target,
+            z=z and replace(z, step_bytes=plane_bytes),
             y=replace(source.y, step_bytes=line_bytes),
             x=replace(source.x, step_bytes=pixel_bytes),
             depth=depth,
             batch_stride=job.batch_stride,
-            image_stride=source.y.size * line_bytes,
+            image_stride=plane_bytes * (z.size if z else 1),
             k_stride=Linear(source.item_bytes),
         )
 
@@ -157,7 +162,7 @@ class Problem(Gemm):
         problem, a, b = self, self.a, self.b
         depth = round_up(self.pitch, alignment // b.item_bytes)
         if copy_a and isinstance(a, Image):
-            problem, a = problem._channels_last(a, depth, Window(a.x.size, a.x.step_bytes, a.x.size))
+            problem, a = problem._channels_last(a, depth, a.x.copied)
         elif copy_a and isinstance(a, Matrix):
             problem, a = problem._dense(a, depth)
         if copy_b:
@@ -178,7 +183,7 @@ class Problem(Gemm):
             return None
         per_vector = 16 // math.gcd(16, channels * item)
         line_pixels = round_up((a.x.outputs - 1) * a.x.stride + a.x.taps, per_vector)
-        if a.images * a.y.size * line_pixels >= 2**31:
+        if self.sizes.most(a.images * (a.z.size if a.z else 1) * a.y.size * line_pixels) >= 2**31:
             return None
         problem, image = self._channels_last(
             a, channels, Window(a.x.size, a.x.step_bytes, line_pixels, padding=a.x.padding)
@@ -192,16 +197,15 @@ class Problem(Gemm):
         a, b, item = self.a, self.b, self.b.item_bytes
         assert isinstance(a, Image)
         depth, per_vector = a.x.taps * channels, 16 // math.gcd(16, channels * item)
-        filter_y = Window(a.y.taps, a.x.taps * b.tap_stride, a.y.taps)
+        rows = a.taps // a.x.taps
+        filter_y = Window(rows, a.x.taps * b.tap_stride, rows)
         filter_x = Window(a.x.taps, b.tap_stride, round_up(a.x.taps, per_vector))
         pixels = Image(
             b.address, b.dtype, self.n, filter_y, filter_x, b.depth, Linear(0), b.row_stride, b.k_stride
         )
         problem, job = self._copy(pixels, channels)
         line = filter_x.outputs * channels * item
-        weights = Matrix(
-            job.target, b.dtype, b.rows, depth, Linear(0), a.y.taps * line, Linear(item), a.y.taps, line
-        )
+        weights = Matrix(job.target, b.dtype, b.rows, depth, Linear(0), rows * line, Linear(item), rows, line)
         return replace(problem, b=weights, pitch=depth)
 
     def quantised(self) -> "Problem":

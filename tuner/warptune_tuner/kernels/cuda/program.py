@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from warptune_schemas.formula import Formula, Length
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.views import Address, Linear, Stride
 
@@ -20,8 +21,8 @@ class TensorMap:
     swizzle_bytes: int
     steps: tuple[int, ...] = ()
     """Read every nth element of each axis."""
-    corners: tuple[int, int, int, int] | None = None
-    """Makes it an im2col map: the lower x and y, then the upper x and y, of the pixels visited."""
+    corners: tuple[int, ...] | None = None
+    """Makes it an im2col map: the lower x, y and any z, then the upper ones, of the pixels visited."""
     rounds_to_tf32: bool = False
     promotion_bytes: int = 0
     remainder_axis: int = 0
@@ -33,7 +34,8 @@ class RowCount:
     """The call's size: m, or a convolution's batch."""
 
 
-Parameter = Address | TensorMap | RowCount | Stride
+Parameter = Address | TensorMap | RowCount | Stride | Formula
+"""The launcher works out a formula at each call, and passes it as an int64."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Grid:
     tile_rows: int = 0
     blocks_per_tile: int = 0
     rows_per_size: int = 1
+    needed: Length = None
+    """With several sizes, the blocks that a call needs, if those may be fewer."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Library:
                 DLPACK_CODES[dtype],
                 BITS[dtype],
                 1,
-                (ctypes.c_int64 * 4)(*shape),
+                (ctypes.c_int64 * len(shape))(*shape),
             )
             for dtype, shape in (*described, ("uint8", (built.workspace_bytes,)))
         ]
@@ -87,7 +87,7 @@ class Library:
         self._strides = {}
         for index, (tensor, argument) in enumerate(zip(self._tensors, self._described, strict=False)):
             shape = argument.shape_at(m)
-            tensor.shape, tensor.strides = (ctypes.c_int64 * 4)(*shape), None
+            tensor.shape, tensor.strides = (ctypes.c_int64 * len(shape))(*shape), None
             if pitches and index in pitches:
                 row = pitches[index] * 8 // tensor.bits
                 leading = (row * math.prod(shape[axis:-1]) for axis in range(1, len(shape)))

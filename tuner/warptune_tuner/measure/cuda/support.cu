@@ -169,6 +169,7 @@ struct Task {
   Int a_type, b_type, out_type, bias_type, is_xor, is_hidden, a_banded, sums;
   Int m, n, channels, first_band, bands;
   Int size[2], outputs[2], taps[2], stride[2], padding[2], dilation[2];
+  struct { Int size, outputs, taps, stride, padding, dilation, a_stride; } depth;  // Zeros without a third axis.
   Int a_strides[5];    // group, image, y, x, channel
   Int b_strides[4];    // group, column, tap, channel
   Int out_strides[4];  // group, image, pixel, column
@@ -180,7 +181,7 @@ struct Task {
 
 // A band is 64 rows of one group. `expected` holds `bands` of them, starting at `first_band`.
 __device__ Int OutputIndex(const Task& t, const Int* strides, Int group, Int row, Int column) {
-  Int pixels = t.outputs[0] * t.outputs[1];
+  Int pixels = t.outputs[0] * t.outputs[1] * (t.depth.size ? t.depth.outputs : 1);
   return group * strides[0] + row / pixels * strides[1] + row % pixels * strides[2] + column * strides[3];
 }
 
@@ -289,12 +290,14 @@ extern "C" __global__ void __launch_bounds__(256) expect(const __grid_constant__
   __shared__ float slack[16][65], size[16][65];
   Int width = 64 / t.sums, across = (t.n + width - 1) / width, per_group = (t.m + 63) / 64, band = blockIdx.x / across;
   Int group = (t.first_band + band) / per_group, top = (t.first_band + band) % per_group * 64;
-  Int left = blockIdx.x % across * width, k = t.taps[0] * t.taps[1] * t.channels;
+  Int left = blockIdx.x % across * width, k = t.taps[0] * t.taps[1] * (t.depth.size ? t.depth.taps : 1) * t.channels;
   int low = threadIdx.x % 16, high = threadIdx.x / 16;
-  Int origin[4], y[4], x[4], scale_row[4], blocks = (k + 127) / 128;
+  Int origin[4], z[4], y[4], x[4], scale_row[4], blocks = (k + 127) / 128;
   for (int i = 0; i < 4; ++i) {
     Int row = top + high + 16 * i, line = row / t.outputs[1];
     Int image = t.a_banded ? band * 64 + high + 16 * i : t.a_rows && row < t.m ? t.a_rows[row] : line / t.outputs[0];
+    z[i] = t.depth.size ? image % t.depth.outputs * t.depth.stride - t.depth.padding : 0;
+    if (t.depth.size) image /= t.depth.outputs;
     scale_row[i] = image * blocks;
     origin[i] = group * t.a_strides[0] + image * t.a_strides[1];
     y[i] = line % t.outputs[0] * t.stride[0] - t.padding[0];
@@ -304,13 +307,17 @@ extern "C" __global__ void __launch_bounds__(256) expect(const __grid_constant__
   float errors[4][4] = {};
   for (Int start = 0; start < k; start += 16) {
     unsigned at = unsigned(start + low), tap = at / unsigned(t.channels), channel = at % unsigned(t.channels);
-    Int down = tap / unsigned(t.taps[1]) * t.dilation[0], right = tap % unsigned(t.taps[1]) * t.dilation[1];
+    unsigned tap_row = tap / unsigned(t.taps[1]);
+    Int back = tap_row / unsigned(t.taps[0]) * t.depth.dilation;
+    Int down = tap_row % unsigned(t.taps[0]) * t.dilation[0], right = tap % unsigned(t.taps[1]) * t.dilation[1];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       int line = high + 16 * i;
       double from_a = 0, from_b = 0, carried = 0;
-      if (at < k && top + line < t.m && Word(y[i] + down) < Word(t.size[0]) && Word(x[i] + right) < Word(t.size[1])) {
+      bool in_depth = !t.depth.size || Word(z[i] + back) < Word(t.depth.size);
+      if (at < k && top + line < t.m && in_depth && Word(y[i] + down) < Word(t.size[0]) && Word(x[i] + right) < Word(t.size[1])) {
         Int index = origin[i] + (y[i] + down) * t.a_strides[2] + (x[i] + right) * t.a_strides[3] + channel * t.a_strides[4];
+        index += (z[i] + back) * t.depth.a_stride;
         from_a = Read(t.a, index, t.a_type);
         if (t.a_type == kExpected) carried = static_cast<const Expected*>(t.a)[index].bound;
         if (t.a_scales) from_a *= t.a_scales[scale_row[i] + channel / 128];

@@ -1,54 +1,51 @@
-"""A `conv2d` as an implicit GEMM, whose `a` is a view of the image."""
+"""A convolution as an implicit GEMM, whose `a` is a view of the image."""
 
 import math
 from dataclasses import replace
 from functools import partial
 
 from warptune_schemas import dtypes
-from warptune_schemas.workload import Conv2d
+from warptune_schemas.workload import Conv
 from warptune_tuner.kernels.gemm import Gemm
-from warptune_tuner.kernels.lowering import Lowering, call_size, dense_matrix, gemm_with_steps
+from warptune_tuner.kernels.lowering import Lowering, dense_matrix, gemm_with_steps
 from warptune_tuner.kernels.views import Address, Image, Linear, Matrix, Operand, Output, Window
 
 
-def _is_pointwise(conv: Conv2d) -> bool:
-    return (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
+def _is_pointwise(conv: Conv) -> bool:
+    return {*conv.kernel, *conv.stride} == {1} and not any(conv.padding)
 
 
-def _conv_input(conv: Conv2d) -> Operand:
+def _conv_input(conv: Conv) -> Operand:
     item, depth, grouped = dtypes.item_bytes(conv.dtype), conv.in_channels // conv.groups, conv.groups > 1
-    nhwc, plane = conv.layout == "nhwc", conv.height * conv.width
-    pixel = conv.in_channels * item if nhwc else item
-    channel = item if nhwc else plane * item
+    sides, by_batch = conv.in_size, bool(conv.span) and not conv.has_formulas
+    plane = math.prod(sides)
+    pixel, channel = (item, plane * item) if conv.is_planar else (conv.in_channels * item, item)
     group = Linear(depth * channel * grouped)
-    if nhwc and _is_pointwise(conv):
-        return Matrix(Address(0), conv.dtype, call_size(conv) * plane, depth, group, pixel, Linear(item))
-    y, x = (
-        Window(
-            size, step, conv.out_size[i], conv.kernel[i], conv.stride[i], conv.padding[i], conv.dilation[i]
-        )
-        for i, (size, step) in enumerate(((conv.height, conv.width * pixel), (conv.width, pixel)))
-    )
+    if not conv.is_planar and _is_pointwise(conv):
+        images = Linear(0, 1) if by_batch else Linear(conv.images)
+        return Matrix(Address(0), conv.dtype, images * plane, depth, group, pixel, Linear(item))
+    steps = (math.prod(sides[axis + 1 :]) * pixel for axis in range(len(sides)))
+    *z, y, x = map(Window, sides, steps, conv.out_size, conv.kernel, conv.stride, conv.padding, conv.dilation)
     strides = group, plane * conv.in_channels * item, Linear(channel)
-    return Image(Address(0), conv.dtype, conv.max_size, y, x, depth, *strides, dynamic=bool(conv.span))
+    return Image(Address(0), conv.dtype, conv.images, y, x, depth, *strides, by_batch, *z)
 
 
-def _conv_output(conv: Conv2d, tensor: int, columns: int) -> Output:
+def _conv_output(conv: Conv, tensor: int, columns: int) -> Output:
     item, grouped = dtypes.item_bytes(conv.result_dtype), conv.groups > 1
     start, channels = (Address(tensor), conv.result_dtype, columns), columns * conv.groups
-    if conv.layout == "nhwc":
+    if not conv.is_planar:
         return Output(*start, Linear(columns * item * grouped), channels * item, item)
-    pixels = conv.out_size[0] * conv.out_size[1]
+    pixels = math.prod(conv.out_size)
     plane = pixels * item
-    image = channels * plane * (conv.max_size > 1)
+    image = channels * plane * (conv.images != 1)
     return Output(*start, Linear(columns * plane * grouped), item, plane, pixels, image)
 
 
-def _by_plane(conv: Conv2d) -> Gemm | None:
+def _by_plane(conv: Conv) -> Gemm | None:
     """A 1x1 filter on planes is a matmul for each image."""
-    if conv.layout != "nchw" or conv.groups > 1 or conv.span or not _is_pointwise(conv):
+    if not conv.is_planar or conv.groups > 1 or conv.span or not _is_pointwise(conv):
         return None
-    pixels, images, k = conv.height * conv.width, conv.max_size, conv.in_channels
+    pixels, images, k = math.prod(conv.in_size), conv.max_size, conv.in_channels
 
     def layout(tensor: int, columns: int) -> Output:
         planes = _conv_output(conv, tensor, columns)
@@ -59,12 +56,12 @@ def _by_plane(conv: Conv2d) -> Gemm | None:
     return gemm_with_steps(conv, images, a, b, layout, {"row": pixels})
 
 
-def _conv(conv: Conv2d) -> Gemm:
+def _conv(conv: Conv) -> Gemm:
     """A row for each output pixel, and a batch for each group."""
     groups, _, n, k = conv.extents
     a = _conv_input(conv)
     item = a.item_bytes
-    tap_stride, k_stride = (a.depth * item, item) if conv.layout == "nhwc" else (item, a.taps * item)
+    tap_stride, k_stride = (item, a.taps * item) if conv.is_planar else (a.depth * item, item)
     strides = Linear(n * k * item * (groups > 1)), k * item, Linear(k_stride)
     b = Matrix(Address(1), conv.dtype, Linear(n), a.depth, *strides, a.taps, tap_stride * (a.taps > 1))
     gemm = gemm_with_steps(
@@ -73,13 +70,13 @@ def _conv(conv: Conv2d) -> Gemm:
     return replace(gemm, by_plane=_by_plane(conv))
 
 
-def _features(conv: Conv2d) -> dict[str, float]:
+def _features(conv: Conv) -> dict[str, float]:
     return {
         "conv": 3.0,
         "log_taps": math.log2(math.prod(conv.kernel)) / 2,
         "log_stride": math.log2(max(conv.stride)),
-        "log_width": math.log2(conv.out_size[1]) / 2,
-        "nchw": 3.0 * (conv.layout == "nchw"),
+        "log_width": math.log2(conv.at(conv.max_size).out_size[-1]) / 2,
+        "nchw": 3.0 * conv.is_planar,
     }
 
 

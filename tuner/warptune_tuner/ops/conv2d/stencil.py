@@ -80,7 +80,7 @@ class StencilPlan(StencilLayout):
             "waves": tiling.blocks / cores,
             "wave_fill": tiling.blocks / (ceil_div(tiling.blocks, cores) * cores),
             "occupancy": geometry.blocks_per_sm,
-            "tile_fill": math.prod(tiling.conv.output.shape_at(tiling.conv.max_size)) / covered,
+            "tile_fill": tiling.conv.extents[1] * tiling.conv.out_channels / covered,
             "threads": tiling.threads,
             "registers": self.registers,
             "shared_bytes": geometry.shared_bytes,
@@ -111,7 +111,8 @@ class StencilTemplate:
             return Rejected("groups this wide suit the tensor cores")
         # A thread takes whole groups, or an even share of one.
         shares = [c for c in (1, 2, 3, 4, 6, 8) if workload.out_channels % c == 0 and not (c % n and n % c)]
-        height, width = workload.out_size
+        # Not the usual sides, so that every bucket of a range lists the same values.
+        height, width = (side if isinstance(side, int) else MAX_EXTENT for side in workload.out_size)
         knobs: Knobs = {
             "thread_channels": shares,
             "thread_height": [size for size in (1, 2, 3, 4, 5, 7, 8) if size <= height],
@@ -157,10 +158,8 @@ class StencilTemplate:
         if tiling.outputs * tiling.k > _MOST_PRODUCTS or tiling.staged > _MOST_STAGED:
             return Rejected("too much work for one thread")
         margin = max(workload.stride) * max(tiling.height, tiling.width) + 2 * max(workload.padding)
-        if (
-            max(tiling.blocks, tiling.patches + threads, max(workload.height, workload.width) + margin)
-            > MAX_EXTENT
-        ):
+        patches, *sides = map(tiling.sizes.most, (tiling.patches, *workload.in_size))
+        if max(tiling.grid.blocks, patches + threads, max(sides) + margin) > MAX_EXTENT:
             return Rejected("too large for 32-bit indices")
         plan = StencilPlan(tiling, device, knobs["trigger"])
         if plan.registers > register_limit(threads, 1):

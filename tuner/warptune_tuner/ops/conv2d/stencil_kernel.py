@@ -1,11 +1,13 @@
 """A convolution on the ordinary cores. Each input value is loaded once, for all the taps that use it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
 from warptune_schemas import dtypes
+from warptune_schemas.formula import Length
 from warptune_schemas.steps import Reach
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
@@ -38,7 +40,7 @@ class _Stencil:
         self.busy = ir.let(ir.all_of(placed, channel < conv.out_channels, patch < patches))
         # An idle thread helps to stage the weights, and until then loads what another does.
         self.channel = ir.let(ir.minimum(channel, conv.out_channels - tiling.channels))
-        down, across = tiling.image_patches
+        down, across = map(kernel.length, tiling.image_patches)
         x, y, self.image = ir.digits(ir.minimum(patch, patches - 1), across, down)
         self.y, self.x = ir.let(y * tiling.height), ir.let(x * tiling.width)
 
@@ -46,7 +48,7 @@ class _Stencil:
         kernel, plan, tiling, conv = self.kernel, self.plan, self.tiling, self.conv
         kernel.launch_next(plan.trigger == "start")
         first = ir.div(self.channel, tiling.n) * tiling.depth
-        shape = conv.in_channels, conv.height, conv.width
+        shape = conv.in_channels, *conv.in_size
         source = self._tensor(0, conv.dtype, shape, first, tiling.load_bytes, conv.stride)
         kernel.settle(source.address)
         kernel.wait_for_previous()
@@ -75,29 +77,30 @@ class _Stencil:
         self,
         index: int,
         dtype: str,
-        shape: Offset,
+        shape: Sequence[Length],
         channel: Expr,
         vector_bytes: int,
         steps: tuple[int, int] = (1, 1),
     ) -> Neighbourhood:
         """The input or the output, or a tensor like it, from this thread's patch."""
-        tiling, (channels, height, width) = self.tiling, shape
+        kernel, tiling, (channels, height, width) = self.kernel, self.tiling, shape
         strides = (height * width, width, 1) if tiling.planar else (1, width * channels, channels)
         origin = ir.let(self.y * steps[0]), ir.let(self.x * steps[1])
-        items = wide(self.image) * wide(math.prod(shape))
+        items = wide(self.image) * kernel.wide(math.prod(shape))
         for at, stride in zip((channel, *origin), strides, strict=True):
-            items += wide(at) * wide(stride)
+            items += wide(at) * kernel.wide(stride)
         address = ir.let(self.kernel.pointer(Address(index)) + items * wide(dtypes.item_bytes(dtype)))
 
         def exists(axis: int, offset: int) -> Expr:
             last = (tiling.image_patches[axis] - 1) * (tiling.height, tiling.width)[axis] * steps[axis]
             size = shape[1 + axis]
-            return 0 <= offset < size - last or ir.within(origin[axis] + offset, size)
+            is_always = isinstance(size, int) and 0 <= offset < size - last
+            return is_always or ir.within(origin[axis] + offset, kernel.length(size))
 
         def inside(y: int, x: int) -> Expr:
             return ir.all_of(exists(0, y), exists(1, x))
 
-        return Neighbourhood(address, dtype, strides, 2 * tiling.planar, vector_bytes, inside)
+        return Neighbourhood(kernel, address, dtype, strides, 2 * tiling.planar, vector_bytes, inside)
 
     def _number(self, element: Element) -> Expr:
         widen = convert.to_int32 if self.sum_dtype == "int32" else convert.to_float
@@ -158,11 +161,13 @@ class _Stencil:
             return self._like_output(index)
         if reach == "row":
             plane = self._tensor(index, dtype, (1, *conv.out_size), 0, 4)
-            return Neighbourhood(plane.address, dtype, (0, conv.out_size[1], 1), 2, 4, plane.inside)
+            return replace(plane, strides=(0, conv.out_size[1], 1), along=2)
         item, by_channel = dtypes.item_bytes(dtype), int(reach == "column")
         address = self.kernel.pointer(Address(index)) + wide(self.channel) * wide(item * by_channel)
         vector_bytes = math.gcd(16, self.tiling.channels * item)
-        return Neighbourhood(address, dtype, (by_channel, 0, 0), 0, vector_bytes, lambda y, x: True)
+        return Neighbourhood(
+            self.kernel, address, dtype, (by_channel, 0, 0), 0, vector_bytes, lambda y, x: True
+        )
 
     def _like_output(self, index: int) -> Neighbourhood:
         shape = self.conv.out_channels, *self.conv.out_size

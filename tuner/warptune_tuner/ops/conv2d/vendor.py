@@ -1,4 +1,4 @@
-"""The vendor's ways to compute a `conv2d`: cuDNN through PyTorch, channels-last."""
+"""The vendor's ways to compute a convolution: cuDNN through PyTorch, channels-last."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from warptune_schemas import dtypes
-from warptune_schemas.workload import Conv2d, Workload
+from warptune_schemas.workload import Conv, Workload
 from warptune_tuner.measure.cuda.vendor.pytorch import pytorch_way
 from warptune_tuner.measure.cuda.vendor.race import Race, Vendor, with_fields
 from warptune_tuner.measure.cuda.vendor.ways import Way
 
 
-def _conv(conv: Conv2d) -> Callable[..., Any] | None:
+def _conv(conv: Conv) -> Callable[..., Any] | None:
     if dtypes.BITS[conv.dtype] < 16 or conv.out_dtype:
         return None
     geometry = conv.stride, conv.padding, conv.dilation, conv.groups
     forms: dict[tuple[str, ...], Callable[..., Any]] = {
-        (): lambda x, w: torch.nn.functional.conv2d(x, w, None, *geometry),
+        (): lambda x, w: getattr(torch.nn.functional, conv.op)(x, w, None, *geometry),
         ("relu",): lambda x, w: torch.cudnn_convolution_relu(x, w, None, *geometry),
         ("bias", "relu"): lambda x, w, bias: torch.cudnn_convolution_relu(x, w, bias, *geometry),
         ("bias", "residual", "relu"): lambda x, w, bias, z: torch.cudnn_convolution_add_relu(
@@ -26,7 +26,7 @@ def _conv(conv: Conv2d) -> Callable[..., Any] | None:
     }
 
     def run(*tensors: Any) -> Any:
-        return forms[conv.steps](*(x.permute(0, 3, 1, 2) if x.dim() == 4 else x for x in tensors[:-1]))
+        return forms[conv.steps](*(x.movedim(-1, 1) if x.dim() > 3 else x for x in tensors[:-1]))
 
     return run if conv.steps in forms else None
 
@@ -39,7 +39,7 @@ def _with_flags(function: Callable[..., Any], flags: dict[str, bool]) -> Callabl
     return run
 
 
-def cudnn_ways(conv: Conv2d) -> list[Way]:
+def cudnn_ways(conv: Conv) -> list[Way]:
     function = _conv(conv)
     return autotuned_ways(conv, function) if function else []
 
@@ -57,13 +57,15 @@ def autotuned_ways(conv: Workload, function: Callable[..., Any]) -> list[Way]:
     return [pytorch_way("cuDNN", conv, _with_flags(function, each)) for each in flags]
 
 
-def _ways(race: Race, conv: Conv2d, sample: Sequence[int]) -> list[Way]:
+def _ways(race: Race, conv: Conv, sample: Sequence[int]) -> list[Way]:
     return race.with_pointwise(conv, sample, lambda each, _: cudnn_ways(each))
 
 
-def _channels_last(conv: Conv2d) -> tuple[Workload, str]:
+def _channels_last(conv: Conv) -> tuple[Workload, str]:
     """cuDNN's best layout, with no charge for converting to it. The buffers have the same sizes."""
-    return (with_fields(conv, layout="nhwc"), " (channels-last)") if conv.layout == "nchw" else (conv, "")
+    if conv.layout == (last := type(conv).model_fields["layout"].default):
+        return conv, ""
+    return with_fields(conv, layout=last), " (channels-last)"
 
 
-VENDOR = Vendor(_ways, stand_in=_channels_last, as_output=lambda out: out.permute(0, 2, 3, 1).contiguous())
+VENDOR = Vendor(_ways, stand_in=_channels_last, as_output=lambda out: out.movedim(1, -1).contiguous())

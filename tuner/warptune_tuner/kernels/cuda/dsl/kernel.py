@@ -8,6 +8,7 @@ from functools import reduce
 import tvm
 from tvm.script.ir_builder import IRBuilder
 
+from warptune_schemas.formula import Formula, Length
 from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T
 from warptune_tuner.kernels.cuda.program import Geometry, Launch, Parameter, RowCount, TensorMap
@@ -41,19 +42,36 @@ class Kernel:
         return self.parameters[parameter]
 
     def pointer(self, address: Address) -> Expr:
+        if isinstance(address.offset, Formula):
+            return self.pointer(Address(address.tensor)) + self.wide(address.offset)
         return self._parameter(address, "tensor", "int64")
 
     def tensor_map(self, tensor_map: TensorMap) -> Expr:
         return T.address_of(self._parameter(tensor_map, "map", "map"))
 
+    def length(self, value: Length, dtype: str = "int32") -> Expr:
+        """An int as it is, or a formula of the call's sizes, which the launcher works out."""
+        return (
+            ir.cast(dtype, self._parameter(value, "size", "int64")) if isinstance(value, Formula) else value
+        )
+
+    def wide(self, value: Length) -> Expr:
+        return ir.wide(self.length(value, "int64"))
+
+    def moved(self, address: Expr, offset: Length) -> Expr:
+        """The offset's constant part is added last, so that it can become a load's immediate."""
+        if isinstance(offset, Formula):
+            address, offset = address + self.wide(offset - offset.constant), offset.constant
+        return address + ir.wide(offset)
+
     def extent(self, size: Linear) -> Expr:
-        return size.at(self._parameter(RowCount(), "m", "int32")) if size.per_m else size.base
+        return size.at(self._parameter(RowCount(), "m", "int32")) if size.per_m else self.length(size.base)
 
     def stride(self, size: Linear | Stride) -> Expr:
         if isinstance(size, Stride):
             return self._parameter(size, "stride", "int64")
         if not size.per_m:
-            return ir.wide(size.base)
+            return self.wide(size.base)
         return ir.wide(self.extent(Linear(0, 1))) * ir.wide(size.per_m) + ir.wide(size.base)
 
     def copy(self, target: Expr, source: Expr, size: int, valid: Expr, mine: Expr = True) -> None:

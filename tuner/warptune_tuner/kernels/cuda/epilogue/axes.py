@@ -38,13 +38,13 @@ def _run(origin: Expr, extent: Expr, always_valid: bool, stride: Expr) -> Axis:
 def _patch(kernel: Kernel, tiling: Tiling, tile: Expr) -> Callable[[Expr], tuple[Expr, Expr]]:
     source = tiling.problem.a
     assert isinstance(source, Image)
-    height, width = source.y.outputs, source.x.outputs
-    image, top, left = patch_origin(tiling, tile)
+    height, width = kernel.length(source.y.outputs), kernel.length(source.x.outputs)
+    image, top, left = patch_origin(kernel, tiling, tile)
 
     def pixel(position: Expr) -> tuple[Expr, Expr]:
         y, x = top + ir.div(position, tiling.patch_width), left + ir.mod(position, tiling.patch_width)
         return (image * height + y) * width + x, ir.all_of(
-            image < kernel.extent(source.count), y < height, x < width
+            image < kernel.extent(source.planes), y < height, x < width
         )
 
     return pixel
@@ -63,8 +63,8 @@ def _rows(kernel: Kernel, tiling: Tiling, work: WorkTile, output: Output) -> Axi
 
     def place(position: Expr) -> Place:
         index, valid = pixel(position)
-        row, plane = ir.digits(index, output.plane_rows) if output.plane_stride else (index, 0)
-        offset = wide(row) * wide(output.row_stride) + wide(plane) * wide(output.plane_stride)
+        row, plane = ir.digits(index, kernel.length(output.plane_rows)) if output.plane_stride else (index, 0)
+        offset = wide(row) * wide(output.row_stride) + wide(plane) * kernel.wide(output.plane_stride)
         return Place(index, ir.let(valid), ir.let(offset))
 
     return lambda position: lambda step: place(position + step)
@@ -84,7 +84,10 @@ class TileAxes:
         rows, column_tile = _rows(kernel, tiling, tile, output), tile.m if tiling.swap else tile.n
         whole = output.columns * sums % tiling.cluster_columns == 0
         columns = _run(
-            column_tile * (tiling.tile_columns // sums), output.columns, whole, wide(output.column_stride)
+            column_tile * (tiling.tile_columns // sums),
+            output.columns,
+            whole,
+            kernel.wide(output.column_stride),
         )
         m, n = (columns, rows) if tiling.swap else (rows, columns)
         return cls(tile, m, n, ir.let(wide(tile.batch) * kernel.stride(output.batch_step)))

@@ -183,10 +183,11 @@ int Load(long long ordinal) {
 
 struct Call {
   Footprint* tensors;
-  long long m = 0;
+  long long m = 0, sizes[kMostSizes];
   int device = -1;
 
-  long long At(Linear size) const {
+  long long At(const Linear& size) const {
+    if (size.formula) return size.formula(sizes);
     return size.axis ? tensors[size.tensor].strides[size.axis] : size.base + size.per_m * m;
   }
 };
@@ -213,6 +214,16 @@ int Place(Call& call, int index, const DLTensor& given, const char* name) {
   return 0;
 }
 
+int AcceptSizes(Call& call, int index, const DLTensor& given) {
+  const char* name = kProgram.tensors[index].name;
+  if (auto* source = ReadSizes(kProgram.sources, kProgram.source_count, index, given.shape, call.sizes, &call.m)) {
+    return Fail("ValueError", "%s: shape has %s = %lld, outside this kernel's range of %lld to %lld", name, source->name,
+                static_cast<long long>(given.shape[source->axis]), source->min, source->max);
+  }
+  long long most = kProgram.buckets[kProgram.bucket_count - 1].max_m;
+  return call.m > most ? Fail("ValueError", "%s: %s must be at most %lld", name, kProgram.size_name, most) : 0;
+}
+
 int Accept(Call& call, int index, const DLTensor& given) {
   const Tensor& wanted = kProgram.tensors[index];
   if (given.dtype.code != wanted.dtype_code || given.dtype.bits != wanted.dtype_bits || given.dtype.lanes != 1) {
@@ -221,6 +232,7 @@ int Accept(Call& call, int index, const DLTensor& given) {
   if (given.ndim != wanted.rank) {
     return Fail("ValueError", "%s: shape must have %d axes, not %d", wanted.name, wanted.rank, given.ndim);
   }
+  if (kProgram.source_count && AcceptSizes(call, index, given)) return -1;
   for (int axis = 0; axis < wanted.rank; ++axis) {
     long long extent = given.shape[axis], max_m = kProgram.buckets[kProgram.bucket_count - 1].max_m;
     if (wanted.spacing == kBroadcast && extent == 1) continue;
@@ -297,7 +309,7 @@ int Encode(EncodedMap* encoded, const TensorMap& map, void* data, const Call& ca
   int swizzle = map.swizzle_bytes == 128 ? 3 : map.swizzle_bytes / 32;
   int promotion = map.promotion_bytes == 256 ? 3 : map.promotion_bytes / 64;
   int status = map.im2col ? driver.TensorMapEncodeIm2col(encoded, type, map.rank, data, extents, strides,
-                                                         map.corners, map.corners + 2, map.box[0], map.box[1],
+                                                         map.corners, map.corners + map.rank - 2, map.box[0], map.box[1],
                                                          map.steps, 0, swizzle, promotion, 0)
                           : driver.TensorMapEncodeTiled(encoded, type, map.rank, data, extents, strides, box,
                                                         map.steps, 0, swizzle, promotion, 0);
@@ -320,9 +332,10 @@ int Start(const Launch& launch, Handle function, const Call& call, Handle stream
     if (parameter.kind == kRowCount) values[i] = &m;
     else if (parameter.kind == kStride) values[i] = &tensor.strides[parameter.offset];
     else if (parameter.kind == kPointer) slots[i].words[0] = reinterpret_cast<uintptr_t>(tensor.data + parameter.offset);
+    else if (parameter.kind == kFormula) slots[i].words[0] = parameter.formula(call.sizes);
     else if (Encode(&slots[i], parameter.map, tensor.data + parameter.offset, call)) return -1;
   }
-  long long blocks = launch.blocks;
+  long long blocks = launch.needed_blocks ? Minimum(launch.blocks, launch.needed_blocks(call.sizes)) : launch.blocks;
   if (launch.tile_rows) {
     long long tiles = (call.m * launch.rows_per_size + launch.tile_rows - 1) / launch.tile_rows;
     blocks = tiles * launch.blocks_per_tile < blocks ? tiles * launch.blocks_per_tile : blocks;

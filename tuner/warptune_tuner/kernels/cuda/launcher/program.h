@@ -2,12 +2,16 @@
 #ifndef WARPTUNE_PROGRAM_H_
 #define WARPTUNE_PROGRAM_H_
 
+#include "../../sizes.h"
+
 namespace warptune {
 
-// base + per_m * m, where m is the call's size; or with an `axis`, that stride of one of the call's tensors.
+// base + per_m * m, where m is the call's size; or with an `axis`, that stride of one of the call's tensors;
+// or the value of a `formula`.
 struct Linear {
   long long base, per_m;
   int tensor, axis;
+  Formula formula;
 };
 
 struct Tensor {
@@ -16,7 +20,7 @@ struct Tensor {
   int dtype_code, dtype_bits, rank;
   int spacing;  // A Spacing of footprint.h.
   bool folds;
-  Linear shape[4];
+  Linear shape[kMostAxes];
 };
 
 struct TensorMap {
@@ -24,17 +28,18 @@ struct TensorMap {
   bool rounds_to_tf32, im2col;
   Linear extents[5], strides[4];
   unsigned box[5], steps[5];
-  int corners[4];
+  int corners[6];
   int remainder_axis;  // If set, the box along it is what whole boxes leave of the extent.
 };
 
-enum ParameterKind { kPointer, kTensorMap, kRowCount, kStride };
+enum ParameterKind { kPointer, kTensorMap, kRowCount, kStride, kFormula };
 
 struct Parameter {
   ParameterKind kind;
   int tensor;
   long long offset;  // Or the axis of a stride.
   TensorMap map;
+  Formula formula;
 };
 
 struct Launch {
@@ -45,6 +50,7 @@ struct Launch {
   bool overlaps;
   int parameter_count;
   const Parameter* parameters;
+  Formula needed_blocks;  // If set, the grid has no more than these.
 };
 
 // The launches of one schedule.
@@ -68,6 +74,9 @@ struct Program {
   const Bucket* buckets;
   int module_count, launch_count;
   const Module* modules;
+  int source_count;  // Of a workload with several sizes.
+  const Source* sources;
+  const char* size_name;
 };
 
 extern const Program kProgram;

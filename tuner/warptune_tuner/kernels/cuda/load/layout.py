@@ -22,7 +22,6 @@ from warptune_tuner.kernels.views import (
     Matrix,
     Operand,
     Quantised,
-    Window,
     ceil_div,
     round_up,
 )
@@ -208,8 +207,8 @@ def plane_vector_bytes(operand: Operand) -> int:
     """The widest copy along the planes of a 16-bit nchw input under a 1x1 filter; 0 for any other operand."""
     if not isinstance(operand, Image) or operand.k_major or operand.item_bytes != 2:
         return 0
-    plain = all(axis == Window(axis.size, axis.step_bytes, axis.size) for axis in (operand.y, operand.x))
-    return math.gcd(16, operand.k_stride.base) if plain else 0
+    plain = all(window == window.copied for window in operand.windows)
+    return math.gcd(16, operand.k_stride.divisor) if plain else 0
 
 
 def suits_cp_async(problem: Problem) -> bool:
@@ -240,7 +239,7 @@ def _addressable(operand: Operand, line_bytes: int) -> bool:
     if operand.transposable and operand.taps == 1:
         return line_bytes == 128
     # Groups share one channel axis, so a k block must not reach into the next group.
-    shared_axis = isinstance(operand, Image) and operand.batch_stride.base > 0
+    shared_axis = isinstance(operand, Image) and operand.batch_stride.base != 0
     if shared_axis and operand.depth * operand.item_bytes % line_bytes:
         return False
     return operand.k_major and operand.alignment == 16 and operand.gate_rows % GATE_RUN == 0
@@ -271,9 +270,9 @@ def tma_problem(
     return problem.with_bit_counts() if problem.bit_op == "xor" else problem
 
 
-def im2col_corners(image: Image) -> tuple[int, int, int, int]:
-    x, y = image.x, image.y
-    return -x.padding, -y.padding, x.padding - (x.span - 1), y.padding - (y.span - 1)
+def im2col_corners(image: Image) -> tuple[int, ...]:
+    windows = image.windows
+    return *(-each.padding for each in windows), *(each.padding - (each.span - 1) for each in windows)
 
 
 def _patch_layout(
@@ -349,19 +348,21 @@ def plan_operand(
     if not isinstance(operand, Image):
         box = rows // sharers
         if sharers == 1:
-            box = min(box, round_up(operand.rows.at(tiling.problem.max_size), 8))
+            box = min(box, round_up(tiling.problem.sizes.most(operand.rows.at(tiling.problem.max_size)), 8))
         fields = operand, rows, sharers, box, k_block, size, size // rows * box * sharers
         if operand.gate_rows or operand.parts:
             return (PartsLayout if operand.parts else GatedRowLayout)(*fields)
         if windows and tiling.column_clusters == 1:
             return ResidentLayout(*fields)
         # Beside quantised weights even a few rows of zeros would take a good part of TMA's time.
-        ragged = operand.rows.per_m or operand.rows.base % (box * sharers)
-        exact = ragged if isinstance(tiling.problem.b, Quantised) else operand.rows.per_m and box > 16
+        ragged = operand.rows.varies or operand.rows.base % (box * sharers)
+        exact = ragged if isinstance(tiling.problem.b, Quantised) else operand.rows.varies and box > 16
         return (DynamicRowLayout if exact and not tiling.problem.groups else RowLayout)(*fields)
     if tiling.patch_width:
         return _patch_layout(operand, rows, sharers, k_blocks, tiling.patch_width)
-    fits = all(-128 <= corner <= 127 for corner in im2col_corners(operand))
-    if not fits or max(operand.x.stride, operand.y.stride) > 8 or max(operand.x.span, operand.y.span) > 256:
+    # The axes share 16 bits, for a corner and for a tap's offset.
+    reach = 2 ** (16 // len(operand.windows))
+    fits = all(-reach <= 2 * corner < reach for corner in im2col_corners(operand))
+    if not fits or any(window.stride > 8 or window.span > reach for window in operand.windows):
         return Rejected("TMA's im2col mode cannot reach this padding, stride or dilation")
     return Im2colLayout(operand, rows, sharers, rows // sharers, k_block, size, size)

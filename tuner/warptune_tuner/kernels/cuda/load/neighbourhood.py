@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from warptune_schemas import dtypes
-from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
+from warptune_schemas.formula import Length
+from warptune_tuner.kernels.cuda.dsl import convert, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
+from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.scheduler.patches import vectors
 
 Offset = tuple[int, int, int]
@@ -16,9 +18,10 @@ Element = tuple[Expr, int]
 
 @dataclass(frozen=True)
 class Neighbourhood:
+    kernel: Kernel
     address: Expr
     dtype: str
-    strides: Offset
+    strides: tuple[Length, Length, Length]
     """In items. Along an axis of stride 0, one element serves every offset."""
     along: int
     """The contiguous axis. No aligned vector of `vector_bytes` along it lies partly outside the tensor."""
@@ -44,7 +47,11 @@ class Neighbourhood:
             for vector in vectors(positions, self.vector_bytes // self._item):
                 members = [self._moved(origin, position) for position in vector]
                 distance = sum(at * stride for at, stride in zip(members[0], self.strides, strict=True))
-                yield members, self.address + ir.wide(distance * self._item), self.inside(*members[0][1:])
+                yield (
+                    members,
+                    self.kernel.moved(self.address, distance * self._item),
+                    self.inside(*members[0][1:]),
+                )
 
     def load(self, offsets: Iterable[Offset]) -> dict[Offset, Element]:
         """Zeros outside the tensor."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
@@ -13,8 +15,8 @@ from warptune_tuner.kernels.views import GATE_RUN, Image, Operand
 @dataclass(frozen=True)
 class Row:
     address: Expr
-    y: Expr = 0
-    x: Expr = 0
+    at: Sequence[Expr] = ()
+    """In an image, the pixel under the filter's first tap, innermost axis first."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,20 @@ class Column:
     valid: Expr
     extra_bytes: int = 0
     """Kept apart from `offset`, so that it becomes the load's immediate."""
-    y: Expr = 0
-    x: Expr = 0
+    at: Sequence[Expr] = (0, 0, 0)
+    """In an image, how far this tap lies from the first."""
+
+
+def first_pixel(image: Image, outputs: Sequence[Expr]) -> list[Expr]:
+    """The input pixel under the first tap of an output pixel. Both have the innermost axis first."""
+    places = reversed(list(zip(outputs, image.windows, strict=True)))
+    return [ir.let(place * window.stride - window.padding) for place, window in places][::-1]
+
+
+def tap_offsets(image: Image, tap: Expr) -> list[Expr]:
+    """How far a tap lies from the first along each axis, innermost first."""
+    places = ir.digits(tap, *(window.taps for window in image.windows[:-1]))
+    return [place * window.dilation for place, window in zip(places, image.windows, strict=True)]
 
 
 class Reader:
@@ -56,14 +70,15 @@ class Reader:
                 index = ir.let(index)
                 base = part_base(self.kernel, operand.address, operand.parts, index, operand.row_stride)
             return Row(ir.let(base + wide(index) * self.kernel.stride(operand.row_step)))
-        across, down, image = ir.digits(index, operand.x.outputs, operand.y.outputs)
-        y = ir.let(down * operand.y.stride - operand.y.padding)
-        x = ir.let(across * operand.x.stride - operand.x.padding)
-        return Row(ir.let(self._base + wide(image) * wide(operand.image_stride) + self._pixel(y, x)), y, x)
+        *outputs, image = ir.digits(index, *(self.kernel.length(each.outputs) for each in operand.windows))
+        at = first_pixel(operand, outputs)
+        start = self._base + wide(image) * self.kernel.wide(operand.image_stride)
+        return Row(ir.let(start + self._pixel(at)), at)
 
-    def _pixel(self, y: Expr, x: Expr) -> Expr:
+    def _pixel(self, at: Sequence[Expr]) -> Expr:
         assert isinstance(self.operand, Image)
-        return wide(y) * wide(self.operand.y.step_bytes) + wide(x) * wide(self.operand.x.step_bytes)
+        places = reversed(list(zip(at, self.operand.windows, strict=True)))
+        return reduce(add, (wide(place) * self.kernel.wide(window.step_bytes) for place, window in places))
 
     def column(self, k: Expr, extra: int = 0) -> Column:
         """At item `k + extra`."""
@@ -81,17 +96,18 @@ class Reader:
         offset = wide(channel) * self._k_stride
         if not isinstance(operand, Image):
             return Column(ir.let(offset + wide(tap) * wide(operand.tap_stride)), ir.let(valid))
-        across, down = ir.digits(tap, operand.x.taps)
-        y, x = down * operand.y.dilation, across * operand.x.dilation
-        return Column(ir.let(offset + self._pixel(y, x)), ir.let(valid), 0, y, x)
+        at = tap_offsets(operand, tap)
+        return Column(ir.let(offset + self._pixel(at)), ir.let(valid), 0, at)
 
     def locate(self, row: Row, column: Column) -> tuple[Expr, Expr]:
         """An address, and whether it may be read."""
         operand, valid = self.operand, column.valid
         if isinstance(operand, Image):
-            for window, at in ((operand.y, row.y + column.y), (operand.x, row.x + column.x)):
+            for window, first, offset in reversed(
+                list(zip(operand.windows, row.at, column.at, strict=False))
+            ):
                 if window.overhangs:
-                    valid = ir.all_of(valid, ir.within(at, window.size))
+                    valid = ir.all_of(valid, ir.within(first + offset, self.kernel.length(window.size)))
         return row.address + column.offset + wide(column.extra_bytes), valid
 
     def columns(self, k: Expr, size: int, extra: int = 0) -> list[Column]:

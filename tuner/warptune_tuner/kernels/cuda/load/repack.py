@@ -4,6 +4,7 @@ import math
 from functools import reduce
 
 from warptune_schemas.device import Device
+from warptune_schemas.formula import Length
 from warptune_schemas.quantisable import SCALE_BLOCK, scale_blocks
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32, wide
@@ -29,7 +30,7 @@ def _shape(job: Repack) -> tuple[int, int, int]:
     return size, pieces, min(4 if job.run > 1 else 2, pieces) if along_rows else pieces
 
 
-def _threads(job: Repack | BitCount | Quantise, batch: int) -> int:
+def _threads(job: Repack | BitCount | Quantise, batch: int) -> Length:
     if isinstance(job, Quantise):
         return round_up(job.rows * scale_blocks(job.source.depth) * _BLOCK_LANES, 32)
     if isinstance(job, BitCount):
@@ -49,7 +50,7 @@ def _transposed(reader: Reader, row: Expr, k: Expr, size: int, run: int) -> list
 
 def _repack(kernel: Kernel, job: Repack, index: Expr) -> None:
     (size, pieces, abreast), source = _shape(job), job.source
-    parts = ir.digits(index, abreast, job.rows // job.run, ceil_div(pieces, abreast))
+    parts = ir.digits(index, abreast, kernel.length(job.rows // job.run), ceil_div(pieces, abreast))
     low, run, high, batch = (ir.cast("int32", part) for part in parts)
     piece, row = ir.let(high * abreast + low), ir.let(run * job.run)
     if source.taps > 1 and not source.k_major:
@@ -64,7 +65,10 @@ def _repack(kernel: Kernel, job: Repack, index: Expr) -> None:
         else:
             rows = [reader.fetch(reader.row(row), reader.columns(k, size), size)]
         for down, words in enumerate(rows):
-            offset = ((wide(batch) * job.rows + wide(row) + wide(down)) * pieces + wide(piece)) * size
+            offset = (
+                (wide(batch) * kernel.length(job.rows, "int64") + wide(row) + wide(down)) * pieces
+                + wide(piece)
+            ) * size
             isa.store_global(kernel.pointer(job.target) + offset, words, size)
 
 
@@ -116,19 +120,19 @@ def _preparation(problem: Problem, device: Device) -> tuple[Launch, ...]:
     if not jobs:
         return ()
     totals = [_threads(job, problem.batch) for job in jobs]
-    blocks = [min(ceil_div(total, _THREADS), _BLOCKS_PER_SM * device.cores) for total in totals]
+    most = [problem.sizes.most(total) for total in totals]
+    blocks = [min(ceil_div(total, _THREADS), _BLOCKS_PER_SM * device.cores) for total in most]
 
     def body(kernel: Kernel) -> None:
         kernel.wait_for_previous()
         kernel.launch_next()
         for number, job in enumerate(jobs):
             block = kernel.block - sum(blocks[:number])
-            dtype = "int32" if totals[number] < 2**30 else "int64"
+            dtype = "int32" if most[number] < 2**30 else "int64"
+            total = kernel.length(totals[number], dtype)
             with (
                 ir.when(ir.within(block, blocks[number])),
-                ir.loop(
-                    block * _THREADS + kernel.thread, totals[number], blocks[number] * _THREADS, dtype
-                ) as index,
+                ir.loop(block * _THREADS + kernel.thread, total, blocks[number] * _THREADS, dtype) as index,
             ):
                 if isinstance(job, Repack):
                     _repack(kernel, job, index)

@@ -39,6 +39,9 @@ class LoadContext:
         if self.tiling.patch_width and isinstance(image, Image):
             row_taps = taps // image.y.taps
             across, position = self._split(step, row_taps)
+            if image.z:
+                x, z = ir.digits(across, image.x.taps)
+                return (z * image.y.taps + index) * image.x.taps + x, position
             return index * row_taps + across, position
         return self._split(step * k_blocks.count + index, taps)
 

@@ -8,6 +8,7 @@ from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, u32
 from warptune_tuner.kernels.cuda.load.layout import PANEL_ROWS, OperandLayout, im2col_corners
 from warptune_tuner.kernels.cuda.load.parts import Boxes, Piece
+from warptune_tuner.kernels.cuda.load.reader import first_pixel, tap_offsets
 from warptune_tuner.kernels.cuda.load.stage import LoadContext, Loader
 from warptune_tuner.kernels.cuda.program import TensorMap
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile, patch_origin
@@ -44,7 +45,7 @@ class TmaLoader(Loader):
         axes: Sequence[_Axis],
         box: tuple[int, ...],
         steps: tuple[int, ...] = (),
-        corners: tuple[int, int, int, int] | None = None,
+        corners: tuple[int, ...] | None = None,
     ) -> TensorMap:
         operand, context = self.layout.operand, self.context
         extents, strides = zip(*axes, strict=True)
@@ -291,24 +292,24 @@ class _ImageLoader(TmaLoader):
 
     @property
     def _groups_are_images(self) -> bool:
-        return self._image.batch_stride.base == self._image.images * self._image.image_stride
+        return bool(self._image.batch_stride.base == self._image.images * self._image.image_stride)
 
     def _axes(self) -> list[_Axis]:
         image, groups = self._image, self.context.tiling.problem.batch
         channels, images = image.depth * groups, image.count
         if self._groups_are_images:
             channels, images = image.depth, Linear(image.images * groups)
-        sizes = Linear(channels), Linear(image.x.size), Linear(image.y.size), images
-        strides = image.item_bytes, image.x.step_bytes, image.y.step_bytes, image.image_stride
+        sizes = Linear(channels), *(Linear(window.size) for window in image.windows), images
+        strides = image.item_bytes, *(window.step_bytes for window in image.windows), image.image_stride
         return [(size, Linear(stride)) for size, stride in zip(sizes, strides, strict=True)]
 
-    def _aim(self, group: Expr, number: Expr, y: Expr, x: Expr) -> None:
-        image = self._image
+    def _aim(self, group: Expr, number: Expr, outputs: Sequence[Expr]) -> None:
+        """At an output pixel of one image, innermost axis first."""
+        image, length = self._image, self.context.kernel.length
         self._channel = 0 if self._groups_are_images else ir.let(group * image.depth)
-        self._number = ir.let(number + group * image.images) if self._groups_are_images else number
-        self._y = ir.let(y * image.y.stride - image.y.padding)
-        self._x = ir.let(x * image.x.stride - image.x.padding)
-        self.origin = self._number, self._y, self._x
+        self._number = ir.let(number + group * length(image.images)) if self._groups_are_images else number
+        self._at = first_pixel(image, outputs)
+        self.origin = self._number, *reversed(self._at)
 
 
 class Im2colLoader(_ImageLoader):
@@ -316,24 +317,24 @@ class Im2colLoader(_ImageLoader):
 
     def tensor_map(self) -> TensorMap:
         image = self._image
-        steps = 1, image.x.stride, image.y.stride, 1
+        steps = 1, *(window.stride for window in image.windows), 1
         return self._encode(
             self._axes(), (self._k_block_items, self.layout.box_rows), steps, im2col_corners(image)
         )
 
     def start(self, work: WorkTile, tile: Expr) -> None:
         row = tile * self.layout.rows + self._part * self.layout.box_rows
-        x, y, number = ir.digits(row, self._image.x.outputs, self._image.y.outputs)
-        self._aim(work.batch, number, y, x)
+        sides = (self.context.kernel.length(window.outputs) for window in self._image.windows)
+        *outputs, number = ir.digits(row, *sides)
+        self._aim(work.batch, number, outputs)
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         image = self._image
         target += self._part * self.layout.box_rows * self.context.k_blocks.line_bytes
         for index in range(self.context.k_blocks.count):
             tap, position = self.context.k_block(step, index)
-            across, down = ir.digits(tap, image.x.taps)
-            at = [self._channel + position * self._k_block_items, self._x, self._y, self._number]
-            offsets = across * image.x.dilation, down * image.y.dilation
+            offsets = tuple(tap_offsets(image, tap))
+            at = [self._channel + position * self._k_block_items, *self._at, self._number]
             self._copy(target + index * self.layout.k_block_stride, at, barrier, offsets)
 
 
@@ -341,19 +342,21 @@ class PatchLoader(_ImageLoader):
     """A rectangle of pixels, with the lines under it that the rest of a filter column needs."""
 
     def tensor_map(self) -> TensorMap:
-        stride = self._image.x.stride
-        box = self._k_block_items, self.context.tiling.patch_width * stride, self.layout.box_rows, 1
-        return self._encode(self._axes(), box, (1, stride, 1, 1))
+        stride, outer = self._image.x.stride, (1,) * (len(self._image.windows) - 1)
+        box = self._k_block_items, self.context.tiling.patch_width * stride, self.layout.box_rows, *outer
+        return self._encode(self._axes(), box, (1, stride, 1, *outer))
 
     def start(self, work: WorkTile, tile: Expr) -> None:
-        self._aim(work.batch, *patch_origin(self.context.tiling, tile))
+        kernel, z = self.context.kernel, self._image.z
+        plane, y, x = patch_origin(kernel, self.context.tiling, tile)
+        *depth, number = ir.digits(plane, kernel.length(z.outputs)) if z else (plane,)
+        self._aim(work.batch, number, (x, y, *depth))
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
-        across, position = self.context.k_block(step, 0)
-        x = self._x + across * self._image.x.dilation
-        self._copy(
-            target, [self._channel + position * self._k_block_items, x, self._y, self._number], barrier
-        )
+        image, (tap, position) = self._image, self.context.k_block(step, 0)
+        offsets = tap_offsets(image, tap) if image.z else (tap * image.x.dilation, 0)
+        at = [first + offset for first, offset in zip(self._at, offsets, strict=True)]
+        self._copy(target, [self._channel + position * self._k_block_items, *at, self._number], barrier)
 
 
 class PackedLoader(RowLoader):

@@ -26,7 +26,9 @@ def pixel_bytes(image: Image) -> int:
 def window_line_bytes(problem: Gemm) -> int:
     """The k block that holds a filter row; 0 if these windows cannot be read in place."""
     image = problem.a
-    if not isinstance(image, Image) or problem.batch > 1 or problem.b.gate_rows or problem.fixed_order:
+    if not isinstance(image, Image) or image.z:
+        return 0
+    if problem.batch > 1 or problem.b.gate_rows or problem.fixed_order:
         return 0
     # Only TMA rounds to tfloat32 as it loads.
     if dtypes.BITS[problem.dtype] not in (8, 16) or image.x.taps == 1 or image.x.dilation > 1:

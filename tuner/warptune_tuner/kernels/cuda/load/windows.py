@@ -34,13 +34,13 @@ class WindowLoader(Loader):
     def start(self, work: WorkTile, tile: Expr) -> None:
         stage, image, kernel = self._stage, self._stage.image, self.context.kernel
         self._column, self._line = ir.digits(ir.mod(kernel.thread, THREADS), stage.columns)
-        number, top, left = patch_origin(self.context.tiling, tile)
+        number, top, left = patch_origin(kernel, self.context.tiling, tile)
         # Variables, as TVM fails on an unsigned cast of a value that it knows may be negative.
         y = ir.variable(top * image.y.stride - image.y.padding + self._line)
         x = ir.variable((left + self._column) * image.x.stride - image.x.padding)
-        offset = wide(y) * wide(image.y.step_bytes) + wide(x) * wide(image.x.step_bytes)
+        offset = wide(y) * kernel.wide(image.y.step_bytes) + wide(x) * wide(image.x.step_bytes)
         self._source = ir.let(
-            kernel.pointer(image.address) + wide(number) * wide(image.image_stride) + offset
+            kernel.pointer(image.address) + wide(number) * kernel.wide(image.image_stride) + offset
         )
         self.origin = y, x
 
@@ -51,9 +51,10 @@ class WindowLoader(Loader):
 
     def look_ahead(self, step: Expr) -> None:
         image, (y, x) = self._stage.image, self.origin
-        across = [ir.let(ir.within(x + pixel, image.x.size)) for pixel in range(self._stage.runs[0].pixels)]
+        width, height = (self.context.kernel.length(window.size) for window in image.windows)
+        across = [ir.let(ir.within(x + pixel, width)) for pixel in range(self._stage.runs[0].pixels)]
         self._units = [
-            self._fetch(first, ir.let(ir.all_of(busy, ir.within(y + first, image.y.size))), across)
+            self._fetch(first, ir.let(ir.all_of(busy, ir.within(y + first, height))), across)
             for first, busy in self._passes()
         ]
 
@@ -63,9 +64,8 @@ class WindowLoader(Loader):
             for byte in range(0, image.depth * image.item_bytes, image.vector_bytes):
                 offset = line * image.y.step_bytes + pixel * image.x.step_bytes
                 offset += byte // image.item_bytes * image.k_stride.base
-                words = isa.load_global(
-                    self._source + wide(offset), image.vector_bytes, ir.all_of(inside, valid)
-                )
+                source = self.context.kernel.moved(self._source, offset)
+                words = isa.load_global(source, image.vector_bytes, ir.all_of(inside, valid))
                 pieces += [
                     (pixel * pixel_bytes(image) + byte + 4 * at, word) for at, word in enumerate(words)
                 ]

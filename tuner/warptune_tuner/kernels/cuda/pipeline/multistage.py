@@ -262,7 +262,7 @@ def mma_program(plan: Multistage, loader: Loader = CopyLoader) -> Program:
     ]
     if plan.partials:
         whole, owners = replace(tiling, split_k=1), plan.warps.m * plan.warps.n
-        geometry = Geometry(whole.grid(whole.cluster_tiles), 32 * owners, owners * cost.store.warp_bytes)
+        geometry = Geometry(whole.grid(whole.most_cluster_tiles), 32 * owners, owners * cost.store.warp_bytes)
         launches.append(
             _launch("reduce", geometry, plan, whole, 0, lambda block: block.add_partials(tiling.split_k))
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from warptune_tuner.kernels.cuda.dsl import ir
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
+from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 
 
@@ -30,7 +31,7 @@ class TileScheduler:
     def __init__(self, tiling: Tiling, blocks: int, block: Expr, row_count: Expr) -> None:
         self.tiling = tiling
         self._stride = blocks // tiling.cluster_size
-        self.persistent = self._stride < tiling.cluster_tiles
+        self.persistent = self._stride < tiling.most_cluster_tiles
         self.rank_m, self.rank_n, self.rank_k, self.first_index = ir.digits(
             block, tiling.cluster_m, tiling.cluster_n, tiling.split_k
         )
@@ -85,8 +86,8 @@ class TileScheduler:
             yield self.tile(index)
 
 
-def patch_origin(tiling: Tiling, tile: Expr) -> tuple[Expr, Expr, Expr]:
-    """The image, and the output y and x, at which a patch starts."""
-    down, across = tiling.patches
+def patch_origin(kernel: Kernel, tiling: Tiling, tile: Expr) -> tuple[Expr, Expr, Expr]:
+    """The output's plane among those of all images, and the y and x, at which a patch starts."""
+    down, across = map(kernel.length, tiling.patches)
     x, y, image = ir.digits(tile, across, down)
     return image, y * (tiling.tile_rows // tiling.patch_width), x * tiling.patch_width

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from warptune_schemas import dtypes
+from warptune_schemas.formula import Length, divisor
 from warptune_schemas.workload import Conv2d
+from warptune_tuner.kernels.call_sizes import CallSizes, call_sizes
 from warptune_tuner.kernels.cuda.program import Grid
 from warptune_tuner.kernels.views import Linear, ceil_div
 
@@ -73,14 +75,18 @@ class StencilTiling:
         return self.channels * self.height * self.width
 
     @cached_property
-    def image_patches(self) -> tuple[int, int]:
+    def image_patches(self) -> tuple[Length, Length]:
         """Down and across."""
         height, width = self.conv.out_size
         return ceil_div(height, self.height), ceil_div(width, self.width)
 
-    @property
-    def patches(self) -> int:
-        return self.conv.max_size * math.prod(self.image_patches)
+    @cached_property
+    def sizes(self) -> CallSizes:
+        return call_sizes(self.conv)
+
+    @cached_property
+    def patches(self) -> Length:
+        return self.conv.images * math.prod(self.image_patches)
 
     @property
     def block_patches(self) -> int:
@@ -96,16 +102,21 @@ class StencilTiling:
 
     @cached_property
     def blocks(self) -> int:
-        return self.channel_blocks * ceil_div(self.patches, self.block_patches)
+        """Of the call that is timed."""
+        return self.channel_blocks * ceil_div(self.sizes.usual(self.patches), self.block_patches)
 
     @property
     def call_patches(self) -> Linear:
-        return Linear(0, math.prod(self.image_patches)) if self.conv.span else Linear(self.patches)
+        by_batch = self.conv.span and not self.conv.has_formulas
+        return Linear(0, math.prod(self.image_patches)) if by_batch else Linear(self.patches)
 
     @property
     def grid(self) -> Grid:
         if not self.conv.span:
             return Grid(self.blocks)
+        if self.conv.has_formulas:
+            needed = self.channel_blocks * ceil_div(self.patches, self.block_patches)
+            return Grid(self.sizes.most(needed), needed=needed)
         return Grid(self.blocks, self.block_patches, self.channel_blocks, self.call_patches.per_m)
 
     @property
@@ -145,12 +156,13 @@ class StencilTiling:
     @property
     def load_bytes(self) -> int:
         """The widest vector that is aligned for every thread, and never crosses the image's edge."""
-        items = math.gcd(self.conv.width, self.width * self.conv.stride[1]) if self.planar else self.inputs
+        width = divisor(self.conv.in_size[1])
+        items = math.gcd(width, self.width * self.conv.stride[1]) if self.planar else self.inputs
         return math.gcd(16, items * self.item_bytes)
 
     @property
     def store_bytes(self) -> int:
-        items = math.gcd(self.conv.out_size[1], self.width) if self.planar else self.channels
+        items = math.gcd(divisor(self.conv.out_size[1]), self.width) if self.planar else self.channels
         return math.gcd(16, items * self.out_bytes)
 
     @cached_property
@@ -172,7 +184,8 @@ class StencilTiling:
         conv, item = self.conv, self.out_bytes if output else self.item_bytes
         down, along = (1, 1) if output else conv.stride
         if self.planar:
-            abreast, line = min(32, self.image_patches[1]), conv.out_size[1] * along * item
+            abreast = min(32, self.sizes.usual(self.image_patches[1]))
+            line = self.sizes.usual(conv.out_size[1]) * along * item
             run, gap = abreast * self.width * along * item, self.height * down * line
         else:
             per_channel = item if output else item * self.depth / self.n

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from warptune_schemas.device import Device
 from warptune_schemas.fields import MAX_EXTENT
+from warptune_schemas.formula import Length, divisor
 from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.program import Grid
 from warptune_tuner.kernels.views import Image, Linear, Operand, ceil_div, round_up
@@ -48,7 +49,7 @@ class Tiling:
         """The widest store that stays within a tile's contiguous runs."""
         image, output = self.problem.a, self.problem.output
         if self.patch_width and output.plane_rows and isinstance(image, Image):
-            return math.gcd(16, math.gcd(self.patch_width, image.x.outputs) * output.item_bytes)
+            return math.gcd(16, math.gcd(self.patch_width, divisor(image.x.outputs)) * output.item_bytes)
         return output.vector_bytes
 
     @property
@@ -69,23 +70,28 @@ class Tiling:
         return self.tile_columns * (self.cluster_m if self.swap else self.cluster_n)
 
     @property
-    def patches(self) -> tuple[int, int]:
-        """Down and across one image."""
+    def patches(self) -> tuple[Length, Length]:
+        """Down and across one plane."""
         image = self.problem.a
         assert isinstance(image, Image)
         height = self.tile_rows // self.patch_width
         return ceil_div(image.y.outputs, height), ceil_div(image.x.outputs, self.patch_width)
 
-    @property
+    @cached_property
     def rows(self) -> Linear:
         """With patches, this counts the pixels that hang over an image's edge."""
         if self.patch_width and isinstance(self.problem.a, Image):
-            return self.problem.a.count * (math.prod(self.patches) * self.tile_rows)
+            return self.problem.a.planes * (math.prod(self.patches) * self.tile_rows)
         return self.problem.a.rows
 
     @cached_property
     def max_rows(self) -> int:
-        return int(self.rows.at(self.problem.max_size))
+        """With several sizes, of the call that is timed."""
+        return self.problem.sizes.usual(self.rows.at(self.problem.max_size))
+
+    @cached_property
+    def most_rows(self) -> int:
+        return self.problem.sizes.most(self.rows.at(self.problem.max_size))
 
     @property
     def output_block_rows(self) -> int:
@@ -119,7 +125,7 @@ class Tiling:
     def most_cluster_tiles(self) -> int:
         if groups := self.problem.groups:
             return groups.most_tiles(self.max_rows, self.cluster_rows) * self.column_clusters
-        return self.cluster_tiles
+        return self.problem.batch * ceil_div(self.most_rows, self.cluster_rows) * self.column_clusters
 
     @property
     def table_entries(self) -> int:
@@ -132,6 +138,8 @@ class Tiling:
         if self.problem.groups or not self.problem.dynamic:
             return Grid(blocks)
         abreast = self.problem.batch * self.column_clusters * self.cluster_size
+        if not self.rows.per_m:
+            return Grid(blocks, needed=ceil_div(self.rows.base, self.cluster_rows) * abreast)
         return Grid(blocks, self.cluster_rows, abreast, self.rows.per_m)
 
     def objection(self, device: Device) -> str | None:
@@ -139,7 +147,7 @@ class Tiling:
         if self.split_k > self.steps:
             return "more splits than steps of k"
         if (
-            max(self.most_cluster_tiles * self.cluster_size, self.max_rows, self.steps * self.split_k)
+            max(self.most_cluster_tiles * self.cluster_size, self.most_rows, self.steps * self.split_k)
             > MAX_EXTENT
         ):
             return "too many tiles for 32-bit indices"
@@ -156,7 +164,7 @@ class Tiling:
 
 def _copy_objection(problem: Problem, device: Device) -> str | None:
     """A copy is padded, and has a row for every input pixel, so it can outgrow the workload's own limits."""
-    rows = max(job.batches * job.rows for job in problem.repacks)
+    rows = max(job.batches * problem.sizes.most(job.rows) for job in problem.repacks)
     if max(rows, problem.b.taps * problem.pitch) > MAX_EXTENT:
         return "a repacked operand is too large for 32-bit indices"
     if 2 * problem.workspace_bytes + problem.workload.tensor_bytes > device.memory_bytes:

@@ -81,7 +81,7 @@ def _with_partials(tiling: Tiling, warps: Warps) -> tuple[Tiling, Address | None
     """A split k takes room in the workspace for every block's sums."""
     if tiling.split_k == 1:
         return tiling, None
-    blocks = tiling.cluster_tiles * tiling.split_k
+    blocks = tiling.most_cluster_tiles * tiling.split_k
     problem, partials = tiling.problem.reserve(blocks * warps.m * warps.n * warps.accumulator_bytes)
     return replace(tiling, problem=problem), partials
 

@@ -153,9 +153,9 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
         if line == 128 and 256 in knobs["tile_k_bytes"] and rows + columns <= 192 and lines > 1:
             yield conv | {"tile_k_bytes": 256}, (rows + columns) * 256, ceil_div(lines, 2)
         if isinstance(view.a, Image) and view.a.y.stride == 1 and view.a.y.taps > 1:
-            y, x = view.a.y, view.a.x
+            y, across, down = view.a.y, view.sizes.usual(view.a.x.outputs), view.sizes.usual(view.a.y.outputs)
             widths = [width for width in knobs["patch_width"][1:] if rows % width == 0]
-            width = min(widths, key=lambda w: ceil_div(x.outputs, w) * ceil_div(y.outputs, rows // w))
+            width = min(widths, key=lambda w: ceil_div(across, w) * ceil_div(down, rows // w))
             stage = (rows + (y.span - 1) * width + y.taps * columns) * line
             yield conv | {"tile_k_bytes": line, "patch_width": width}, stage, lines // y.taps
 
@@ -163,7 +163,7 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
 def _window_seeds(problem: Problem, knobs: Any) -> Iterator[Schedule]:
     """Tall patches, as a producer waits for memory once for each, and as many columns as fit."""
     assert isinstance(problem.a, Image)
-    height = problem.a.y.outputs
+    height = problem.sizes.usual(problem.a.y.outputs)
     even = {PATCH_WIDTH * ceil_div(height, ceil_div(height, most)) for most in (8, 16, 32)}
     columns = next(n for n in knobs["tile_q"] if n >= min(problem.n, 128))
     tiles = [(False, rows, columns) for rows in knobs["tile_p"]]

@@ -1,0 +1,144 @@
+"""What convolutions over two and over three axes have in common."""
+
+import math
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from pydantic import model_validator
+
+from warptune_schemas import dtypes
+from warptune_schemas.arguments import Argument
+from warptune_schemas.fields import MAX_EXTENT
+from warptune_schemas.formula import Length, evaluate
+from warptune_schemas.operation import Range
+from warptune_schemas.several_sizes import SeveralSizes
+from warptune_schemas.steps import Step
+
+
+class Convolution(SeveralSizes):
+    """Cross-correlation, as PyTorch computes it, then the epilogue."""
+
+    if TYPE_CHECKING:
+        # Subclasses declare these, in the order in which their JSON has them.
+        batch: int | Range
+        in_channels: int
+        out_channels: int
+        kernel: tuple[int, ...]
+        stride: tuple[int, ...]
+        padding: tuple[int, ...]
+        dilation: tuple[int, ...]
+        groups: int
+        layout: str
+        epilogue: tuple[Step, ...]
+
+    dynamic_field: ClassVar[str] = "batch"
+    axes: ClassVar[tuple[str, ...]]
+    """The fields that give the input's sides, outermost first."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if dtypes.is_subbyte(self.dtype):
+            raise ValueError(f"dtype {self.dtype} is for matmul only; {self.op} takes 8 bits or more")
+        for name, channels in (("in_channels", self.in_channels), ("out_channels", self.out_channels)):
+            if channels % self.groups:
+                raise ValueError(f"groups ({self.groups}) does not divide {name} ({channels})")
+        if self.gated and (self.groups > 1 or self.out_channels % 2):
+            raise ValueError("a gate halves the channels, so it needs one group and even out_channels")
+        longest = []
+        for axis, name in enumerate(self.axes):
+            side, margin = getattr(self, name), 2 * self.padding[axis]
+            least, most = (side.min, side.max) if isinstance(side, Range) else (side, side)
+            if (span := self._reach(axis)) > least + margin:
+                raise ValueError(
+                    f"kernel spans {span} pixels, more than the padded {name} of {least + margin}"
+                )
+            longest.append(most + margin)
+        if max(*self.extents, *longest) > MAX_EXTENT:
+            raise ValueError(f"output pixels, filter size and padded sides are each limited to {MAX_EXTENT}")
+        return self
+
+    def _reach(self, axis: int) -> int:
+        return self.dilation[axis] * (self.kernel[axis] - 1) + 1
+
+    @property
+    def has_formulas(self) -> bool:
+        return any(isinstance(getattr(self, name), Range) for name in self.axes)
+
+    def least(self, name: str) -> int:
+        axis = self.axes.index(name)
+        return max(1, self._reach(axis) - 2 * self.padding[axis])
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether each channel is a plane of its own, as in PyTorch's default layout."""
+        return not self.layout.endswith("c")
+
+    @property
+    def images(self) -> Length:
+        """The batch. Where it is the only range, this is its largest."""
+        return self.length("batch") if self.has_formulas else self.max_size
+
+    @property
+    def in_size(self) -> tuple[Length, ...]:
+        """The input's sides."""
+        return tuple(map(self.length, self.axes))
+
+    @property
+    def out_size(self) -> tuple[Length, ...]:
+        """The output's sides."""
+        return tuple(
+            (side + (2 * self.padding[axis] - self._reach(axis))) // self.stride[axis] + 1
+            for axis, side in enumerate(self.in_size)
+        )
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        rows = self.images * math.prod(self.out_size)
+        if self.has_formulas:
+            rows = evaluate(rows, self.sizes_at(self.max_size))
+        depth = math.prod(self.kernel) * self.in_channels // self.groups
+        return self.groups, rows, self.out_channels // self.groups, depth
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.epilogue
+
+    @property
+    def least_moved_bytes(self) -> int:
+        # A strided convolution need not read all of its input.
+        call = self.at(self.max_size)
+        return call.output.bytes_at(call.max_size)
+
+    def _shape(self, leading: Length, size: tuple[Length, ...], channels: int) -> tuple[int, ...]:
+        return (leading, channels, *size) if self.is_planar else (leading, *size, channels)
+
+    @property
+    def _size(self) -> Length:
+        return self.length("batch") if self.has_formulas else super()._size
+
+    @property
+    def _rows(self) -> Length:
+        return self._size * math.prod(self.out_size)
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        x = self._shape(self._size, self.in_size, self.in_channels)
+        weights = self._shape(self.out_channels, self.kernel, self.in_channels // self.groups)
+        return (
+            self._operand("x", *x),
+            self._operand("filter", *weights),
+            *(argument for argument, _ in self.step_arguments),
+        )
+
+    @property
+    def _columns(self) -> int:
+        return self.out_channels
+
+    def _result_shape(self, columns: int) -> tuple[int, ...]:
+        return self._shape(self._size, self.out_size, columns)
+
+    def __str__(self) -> str:
+        fields = self.model_dump(include={"kernel", "stride", "padding", "dilation", "groups", "layout"})
+        details = [f"{name}={value}".replace(" ", "") for name, value in fields.items()]
+        sizes = "x".join(str(getattr(self, name)) for name in self.range_fields)
+        limit = f"size={self.size}" if self.size else ""
+        return self._label(f"{sizes} {self.in_channels}->{self.out_channels}", *details, limit)

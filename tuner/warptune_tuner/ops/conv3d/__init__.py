@@ -1,0 +1,1 @@
+"""`conv3d`, which shares its parts with `conv2d`: they take any number of axes."""
