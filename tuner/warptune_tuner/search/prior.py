@@ -113,16 +113,18 @@ class Prior:
             return cls(winners=winners, trial_count=count)
         names = sorted({name for block in blocks for name in block.names})
         rounds, threads = min(300, 40 + count // 20), min(4, max(1, usable_cores() // 2))
-        train = functools.partial(ranker.train, threads=threads, **_TREES)
+
+        def train(own: Sequence[_Block], rounds: int, **settings: float) -> ranker.Ranker:
+            return ranker.train(_examples(own, names), rounds=rounds, threads=threads, **settings, **_TREES)
 
         def critic(number: int) -> tuple[bytes, float]:
-            examples = _examples([each for at, each in enumerate(blocks) if at % 5 != number], names)
-            trained = train(examples, rounds=rounds // 3, eta=0.2, seed=1 + number)
+            most = [each for at, each in enumerate(blocks) if at % 5 != number]
+            trained = train(most, rounds // 3, eta=0.2, seed=1 + number)
             return trained.trees(), trained.trust
 
         # XGBoost gains little from more than four threads, so spare cores train several models at once.
         with ThreadPoolExecutor(max(1, usable_cores() // 5), "fit") as trainers:
-            model = trainers.submit(lambda: train(_examples(blocks, names), rounds=rounds, eta=0.1))
+            model = trainers.submit(train, blocks, rounds, eta=0.1)
             critics = trainers.map(critic, range(_CRITICS * (len(blocks) >= _LEAST_WORKLOADS_FOR_CRITICS)))
             return cls(model.result(), names, winners, count, list(critics))
 
