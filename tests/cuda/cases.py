@@ -410,6 +410,9 @@ DIRECTED = {
         (20, "mma", {}),
         (70, "wgmma", {"cluster_p": 2})),
     "scaled-wgmma": case(matmul(150, 200, 400, E4M3, block_scale=128), "wgmma", tile_q=64, cluster_p=2),
+    "scaled-wgmma-wide": case(
+        matmul(270, 140, 400, E4M3, block_scale=128), "wgmma",
+        swap=False, tile_p=256, tile_q=128, tile_k_bytes=128, consumers=2, split_k=1, share_partial=True),
     "scaled-wgmma-swap": case(
         matmul(13, 300, 700, E4M3, steps="bias", block_scale=128), "wgmma",
         swap=True, tile_p=128, tile_q=16, tile_k_bytes=256, split_k=2),

@@ -360,3 +360,11 @@ def test_a_predicted_tile_contends_just_past_a_full_one():
         each.workload for each in with_prior if each.schedule in [trial.schedule for trial in history]
     }
     assert covers(workload, parts) and measured == set(parts)
+
+
+def test_a_new_knob_leaves_the_shipped_schedules_legal():
+    """Stored schedules lack it, so each template that lists it needs a default."""
+    samples = {(each.workload, each.schedule["template"]): each for each in search.shipped_trials("sm_90")}
+    for trial in samples.values():
+        plan = Space(trial.workload, trial.device).plan(trial.schedule)
+        assert not isinstance(plan, Rejected), f"{trial.workload}: {plan.reason}"

@@ -55,6 +55,8 @@ class MoeTemplate:
     def __init__(self, inner: Template) -> None:
         self._inner, self.name = inner, f"moe_{inner.name}"
         self.version = inner.version
+        own = getattr(inner, "defaults", {})
+        self.defaults = {prefix + name: value for prefix in _PREFIXES for name, value in own.items()}
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if not isinstance(workload, Moe):

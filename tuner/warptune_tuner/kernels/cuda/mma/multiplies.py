@@ -78,13 +78,21 @@ class PromotingMultiply(Multiply):
 
     @classmethod
     def own_knobs(cls, problem: Problem) -> Knobs:
-        return {"tile_k_bytes": (128, 256, 512)} if problem.scales else {}
+        return {"tile_k_bytes": (128, 256, 512), "share_partial": (False, True)} if problem.scales else {}
 
-    def registers(self, blocks: int) -> int:
+    @property
+    def shares_partial(self) -> bool:
+        """Whether a consumer's blocks take turns in one second accumulator, which lets a wider tile fit."""
+        return bool(self.knobs.get("share_partial"))
+
+    def registers(self, blocks: int) -> int | Rejected:
+        if self.shares_partial and blocks == 1:
+            return Rejected("one block has nothing to share its partial sums with")
         needed = (blocks + 1) * self.tiling.tile_n // 2
         if scales := scale_stage(self.tiling, 1):
-            # ptxas starts one block's multiply before it has scaled all of the last one's sums.
-            needed += scales.registers(blocks, self.tiling.tile_n // 8) + 16 * (blocks > 1)
+            # Given the chance, ptxas starts a block's multiply before it has scaled all the last one's sums.
+            overlaps = blocks > 1 and not self.shares_partial
+            needed += scales.registers(blocks, self.tiling.tile_n // 8) + 16 * overlaps
         return needed
 
     def step_cycles(self, is_alone: bool) -> float:

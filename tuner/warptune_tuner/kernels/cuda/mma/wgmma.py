@@ -118,6 +118,10 @@ class PromotingMultiplier(SharedMultiplier):
 
     in_flight = False
 
+    def __init__(self, loaders: Sequence[Loader], blocks: int, first_row: Expr, shares_partial: bool) -> None:
+        super().__init__(loaders, blocks, first_row)
+        self._partial = self._sums(len(self.accumulator[0])) if shares_partial else None
+
     def _sums(self, count: int) -> list[Expr]:
         return ir.zeros(count, "float32")
 
@@ -126,10 +130,12 @@ class PromotingMultiplier(SharedMultiplier):
         for k_block in range(self._context.k_blocks.count):
             factors = self._factors(number, k_block)
             for block, sums in enumerate(self.accumulator):
-                # Fresh each time: ptxas 13.0 drops the first of two multiplies into the same registers.
-                partial = ir.registers(len(sums), "float32")
+                # ptxas 13.0 drops the first of two multiplies into the same registers if it knows that the
+                # second overwrites them. So they are fresh, or else it is told so only at run time.
+                partial = self._partial or ir.registers(len(sums), "float32")
+                adds = self._partial is not None and number < 0
                 isa.ptx("wgmma.fence.sync.aligned")
-                self._issue([partial], stage, self._first_row + 64 * block, k_block, False)
+                self._issue([partial], stage, self._first_row + 64 * block, k_block, adds)
                 isa.ptx("wgmma.commit_group.sync.aligned")
                 isa.ptx("wgmma.wait_group.sync.aligned", 0)
                 isa.pin(partial)
@@ -208,5 +214,5 @@ def warpgroup_multiplier(
     if isinstance(multiply, DequantisingMultiply):
         return DequantisingMultiplier(loaders, blocks, first_row, multiply.k_steps)
     if isinstance(multiply, PromotingMultiply):
-        return PromotingMultiplier(loaders, blocks, first_row)
+        return PromotingMultiplier(loaders, blocks, first_row, multiply.shares_partial)
     return (RegisterMultiplier if multiply.packs_a else SharedMultiplier)(loaders, blocks, first_row)

@@ -231,7 +231,9 @@ class WgmmaTemplate:
     version = 2
     comparable_from = 1
     refits = staticmethod(wgmma_refits)
-    defaults: ClassVar[Schedule] = {"stage_residual": False, "prefetch_mb": 0, "prefetch_rows": False}
+    defaults: ClassVar[Schedule] = {
+        "stage_residual": False, "prefetch_mb": 0, "prefetch_rows": False, "share_partial": False,
+    }  # fmt: skip
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if device.capability != 90:

@@ -19,6 +19,8 @@ from warptune_tuner.kernels.views import Image, ceil_div, round_up
 _SHAPES = 16
 _LARGEST_TILE = 192 * 208
 _LARGEST_SCALED_TILE = 256 * 128
+_MOST_UNSHARED_SUMS = 128 * 112
+"""Of one consumer, with block scales. More fit its registers only with `share_partial`."""
 
 
 @dataclass(frozen=True)
@@ -236,6 +238,8 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                 1 + (shape.tile_m + shape.tile_n > 256)
             )
             reduction += table_room(problem)
+            sums = shape.tile_m * shape.tile_n // (1 if pingpong else consumers)
+            is_tight = "share_partial" in knobs and sums > _MOST_UNSHARED_SUMS
             seen = set()
             staged = "tma" if by_tma else "staged"
             stores: list[tuple[str, Schedule, int]] = [(staged, {}, 8192 * consumers), ("direct", {}, 0)]
@@ -255,6 +259,7 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                     **route,
                     **prefetch,
                     **residual,
+                    **({"share_partial": True} if is_tight else {}),
                     "template": "wgmma",
                     "swap": shape.swap,
                     "tile_p": shape.tile_m,
