@@ -280,9 +280,7 @@ def varied(
     seed: int, device: Device, avoid: set[Workload], kinds: Sequence[Kind] = KINDS
 ) -> Iterator[Workload]:
     """Distinct workloads without end, none in `avoid` or the benchmarks. The kinds take turns."""
-    files = (
-        Path(__file__).parents[1] / name for name in ("suite.json", "other-shapes.json", "suite-llm.json")
-    )
+    files = Path(__file__).parents[1].glob("*.json")
     groups = (group for file in files for group in json.loads(file.read_text()).values())
     taken = avoid | {parse_workload(fields) for group in groups for fields in group}
     rng = random.Random(seed)
