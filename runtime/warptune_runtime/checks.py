@@ -69,10 +69,10 @@ def check_arguments(manifest: Manifest, inputs: Sequence[Any], out: Any, workspa
     _check_placement(manifest, seen)
     m, arguments = DYNAMIC, manifest.arguments
     if (workload := manifest.record.workload).has_formulas:
-        call = _workload_of_call(workload, [seen[each.name].shape for each in arguments[:-1]])
-        arguments = (*call.inputs, call.output)
+        workload = _workload_of_call(workload, [seen[each.name].shape for each in arguments[:-1]])
+        arguments = (*workload.inputs, workload.output)
     for argument in arguments[: len(pairs)]:
-        m = _check_type(manifest, argument, seen[argument.name], m)
+        m = _check_type(workload, argument, seen[argument.name], m)
     if workspace is not None:
         found = seen["workspace"]
         if found.dtype != "uint8" or math.prod(found.shape) < manifest.workspace_bytes:
@@ -131,12 +131,11 @@ def _check_placement(manifest: Manifest, seen: dict[str, _Seen]) -> None:
             )
 
 
-def _check_type(manifest: Manifest, argument: Argument, found: _Seen, m: int) -> int:
+def _check_type(workload: Workload, argument: Argument, found: _Seen, m: int) -> int:
     """Returns m, once an argument has shown it."""
     name = argument.name
     if found.dtype != argument.dtype:
         raise ArgumentError(f"{name} must have dtype {argument.dtype}, not {found.dtype}")
-    workload = manifest.record.workload
     if m == DYNAMIC and DYNAMIC in argument.shape and len(found.shape) == len(argument.shape):
         assert workload.span
         m = found.shape[argument.shape.index(DYNAMIC)]
@@ -146,9 +145,7 @@ def _check_type(manifest: Manifest, argument: Argument, found: _Seen, m: int) ->
                 f"and {workload.dynamic_field} must be from {workload.span.min} to {workload.span.max}"
             )
     known = argument if m == DYNAMIC else argument.model_copy(update={"shape": argument.shape_at(m)})
-    if name in workload.broadcast:
-        known = Argument(name=name, dtype=argument.dtype, shape=workload.broadcast[name])
-        widest = known.shape_at(m)
+    if widest := workload.broadcast.get(name):
         if len(found.shape) != len(widest) or any(
             a not in (1, b) for a, b in zip(found.shape, widest, strict=True)
         ):

@@ -6,26 +6,29 @@ from pydantic import Field, model_validator
 
 from warptune_schemas.arguments import Argument
 from warptune_schemas.fields import AnyCase, Size
-from warptune_schemas.operation import Operation
+from warptune_schemas.formula import Length, evaluate, minimum
+from warptune_schemas.operation import Extent
+from warptune_schemas.several_sizes import SeveralSizes
 
 MAX_HEAD_DIM = 256
 
 
-class Attention(Operation):
+class Attention(SeveralSizes):
     """`softmax(q k^T / sqrt(head_dim)) v`, for each head of each sequence."""
 
     op: Annotated[Literal["attention"], AnyCase] = "attention"
-    batch: Size = 1
+    batch: Extent = 1
     heads: Size
     kv_heads: Size | None = None
-    queries: Size
-    keys: Size
+    queries: Extent
+    keys: Extent
     head_dim: Size
     causal: bool = False
     mask: Annotated[Literal["bool", "additive"] | None, AnyCase] = None
     softmax_scale: Annotated[float, Field(ge=2**-40, le=2**40)] | None = None
 
     dynamic_field: ClassVar[str] = "batch"
+    range_fields: ClassVar[tuple[str, ...]] = ("batch", "queries", "keys")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -60,40 +63,39 @@ class Attention(Operation):
         return self.softmax_scale or self.head_dim**-0.5
 
     @property
-    def largest(self) -> tuple[int, int, int]:
-        """The most sequences, queries and keys that a call may have."""
-        return self.batch, self.queries, self.keys
+    def lengths(self) -> tuple[Length, Length, Length]:
+        """The sequences, the queries and the keys of a call."""
+        return self.length("batch"), self.length("queries"), self.length("keys")
 
     @property
-    def smallest(self) -> tuple[int, int, int]:
-        """The fewest sequences, queries and keys that a call may have."""
-        return self.batch, self.queries, self.keys
+    def visible_keys(self) -> Length:
+        """A causal query sees no key beyond its own position."""
+        _, queries, keys = self.lengths
+        return minimum(queries, keys) if self.causal else keys
 
-    @property
-    def visible_keys(self) -> int:
-        """Of the largest call. A causal query sees no key beyond its own position."""
-        _, queries, keys = self.largest
-        return min(queries, keys) if self.causal else keys
+    def _usual(self, value: Length) -> int:
+        """In the call on which the workload is timed."""
+        return int(evaluate(value, self.sizes_at(self.max_size) if self.has_formulas else {}))
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
-        batch, queries, keys = self.largest
+        batch, queries, keys = map(self._usual, self.lengths)
         return batch * self.heads, queries, keys, self.head_dim
 
     @property
     def flops(self) -> int:
-        (batch, queries, _), keys = self.largest, self.visible_keys
-        pairs = queries * keys - self.causal * keys * (keys - 1) // 2
-        return 4 * batch * self.heads * pairs * self.head_dim
+        (heads, queries, _, depth), keys = self.extents, self._usual(self.visible_keys)
+        return 4 * heads * depth * (queries * keys - self.causal * keys * (keys - 1) // 2)
 
     @property
     def moved_bytes(self) -> int:
-        batch, _, keys = self.largest
-        return self.tensor_bytes - 4 * batch * (keys - self.visible_keys) * self.key_heads * self.head_dim
+        batch, _, keys = self.lengths
+        unseen = self._usual(batch * (keys - self.visible_keys))
+        return self.tensor_bytes - 4 * unseen * self.key_heads * self.head_dim
 
     @property
     def inputs(self) -> tuple[Argument, ...]:
-        batch, queries, keys = self.batch, self.queries, self.keys
+        batch, queries, keys = self.lengths
         tensors = [self._operand("q", batch, queries, self.heads, self.head_dim)]
         tensors += [self._operand(name, batch, keys, self.key_heads, self.head_dim) for name in "kv"]
         if self.mask:
@@ -102,7 +104,7 @@ class Attention(Operation):
         return tuple(tensors)
 
     def _result_shape(self, columns: int) -> tuple[int, ...]:
-        return self.inputs[0].shape
+        return *self.lengths[:2], self.heads, self.head_dim
 
     @property
     def strided(self) -> tuple[str, ...]:
@@ -110,10 +112,8 @@ class Attention(Operation):
 
     @property
     def broadcast(self) -> dict[str, tuple[int, ...]]:
-        if not self.mask:
-            return {}
-        batch, _, queries, keys = self.inputs[3].shape
-        return {"mask": (batch, self.heads, queries, keys)}
+        batch, queries, keys = self.lengths
+        return {"mask": (batch, self.heads, queries, keys)} if self.mask else {}
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
@@ -123,4 +123,5 @@ class Attention(Operation):
             "causal" * self.causal,
             f"{self.mask} mask" if self.mask else "",
             f"scale {self.softmax_scale:g}" if self.softmax_scale else "",
+            f"size={self.size}" if self.size else "",
         )

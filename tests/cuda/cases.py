@@ -519,6 +519,16 @@ DIRECTED = {
         attention(2, 3, 40, 50, 72, "bfloat16"), "attention_mma", "sm_80", stages=2, warp_rows=32),
     "attention-mma-causal-split": case(
         attention(1, 2, 70, 100, 16, causal=True), "attention_mma", splits=2, stages=3),
+    "attention-ranges": case(
+        attention({"min": 1, "max": 3}, 2, {"min": 1, "max": 99}, {"min": 1, "max": 300}, 8, causal=True,
+                  size={"min": 1, "max": 6000}),
+        "attention_wgmma", splits=2, merge="cluster", prefetch=1),
+    "attention-decode-range": case(
+        attention({"min": 1, "max": 3}, 2, 1, {"min": 1, "max": 100}, 8, kv_heads=1, mask="bool"),
+        "attention_wgmma", pack=2, splits=2),
+    "attention-mma-ranges": case(
+        attention(2, 1, {"min": 1, "max": 50}, {"min": 1, "max": 70}, 8, mask="additive"), "attention_mma",
+        "sm_86", stages=2),
     "attention-turing": case(
         attention(2, 2, 9, 200, 24, kv_heads=1, mask="bool"), "attention_mma", "sm_75",
         pack=2, tile_n=48, splits=2, queries="registers"),

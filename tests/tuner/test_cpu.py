@@ -21,6 +21,7 @@ from warptune_tuner.kernels.buckets import buckets
 from warptune_tuner.kernels.cpu.build import build
 from warptune_tuner.kernels.space import Space
 from warptune_tuner.kernels.template import Rejected
+from warptune_tuner.measure.bench import FixedSizes
 from warptune_tuner.measure.cpu import CpuBench
 
 # Three threads, whatever the host has, so that blocks are shared unevenly.
@@ -126,6 +127,12 @@ def contract():
     yield heads | {"head_dim": 72, "kv_heads": 2, "causal": True}
     yield heads | {"head_dim": 8, "mask": "bool", "dtype": "bfloat16"}
     yield heads | {"head_dim": 40, "mask": "additive", "causal": True, "softmax_scale": 0.3}
+    yield heads | {
+        "head_dim": 8,
+        "mask": "bool",
+        "keys": {"min": 1, "max": 30},
+        "batch": {"min": 1, "max": 3},
+    }
     yield from experts()
     yield from quantised_rows()
     yield from parts()
@@ -153,7 +160,7 @@ SMALL_HARD = [each for group in HARD.values() for each in map(parse_workload, gr
 def test_a_random_schedule_is_right(workload, tmp_path):
     ranges = [part.span for part in buckets(workload, CPU) if part.span]
     sizes = [m for each in ranges for m in (each.min, each.max)]
-    check = CpuBench().verify(workload, random_build(workload, tmp_path), sizes)
+    check = FixedSizes(CpuBench()).verify(workload, random_build(workload, tmp_path), sizes)
     assert check.error_to_bound <= 1
     if workload.result_dtype == "int32" and not workload.steps:
         assert check.error_to_bound == 0

@@ -166,8 +166,8 @@ class Selection:
     ] = None
     heads: Annotated[str | None, _field("attention: of the queries.")] = None
     kv_heads: Annotated[str | None, _field("attention: of the keys and values. Default: --heads.")] = None
-    queries: Annotated[str | None, _field("attention: in a sequence.")] = None
-    keys: Annotated[str | None, _field("attention: in a sequence.")] = None
+    queries: Annotated[str | None, _field("attention: in a sequence; or a range.")] = None
+    keys: Annotated[str | None, _field("attention: in a sequence; or a range.")] = None
     head_dim: Annotated[str | None, _field("attention: features of a head.")] = None
     causal: Annotated[bool | None, typer.Option("--causal", help="attention: a query sees no later key.")] = (
         None

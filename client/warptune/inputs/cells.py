@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 PAIRS = ("kernel", "stride", "padding", "dilation")
-_RANGES = {"m", "batch", "depth", "height", "width", "size"}
+_RANGES = {"m", "batch", "depth", "height", "width", "size", "queries", "keys"}
 _NUMBERS = {
     "m", "n", "k", "batch", "group_size", "height", "width", "in_channels", "out_channels", "groups", "count",
     "block_scale", "experts", "top_k", "hidden", "intermediate", "heads", "kv_heads", "queries", "keys",

@@ -13,7 +13,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import rates, reference_device
 from warptune_tuner.kernels.cuda.cost import LAUNCH_US
 from warptune_tuner.kernels.gemm import Gemm
-from warptune_tuner.kernels.lowering import is_one_product, lower
+from warptune_tuner.kernels.lowering import is_one_product, lower, lowering_of
 
 _CPU_EDGES = (4, 32, 256)
 _FIRST_ROWS = 8
@@ -87,6 +87,8 @@ def _buckets(workload: Workload, device: Device) -> tuple[Workload, ...]:
     low, high = workload.span.min, workload.span.max
     if not device.is_gpu:
         edges: Iterator[int] = iter(_CPU_EDGES)
+    elif own_edges := lowering_of(workload).edges:
+        edges = own_edges(workload)
     elif is_one_product(workload) and workload.repeats_with_size:
         edges = _gpu_edges(lower(workload), device)
     else:

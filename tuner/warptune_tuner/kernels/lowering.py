@@ -51,6 +51,8 @@ class Lowering(Generic[W]):
     """Returns how many values of k lie together in memory, where that is not all of them."""
     layers: Layers[W] | None = None
     """Set for an op of several products, which brings its own templates and its own `cpu` module."""
+    edges: Callable[[W], Iterator[int]] | None = None
+    """Returns where a GPU's buckets end, for an op whose size says too little to cut them finer."""
     has_own_cpu: bool = False
     """Whether an op of one product brings a `cpu` module too."""
     has_own_templates: Callable[[W], bool] | None = None

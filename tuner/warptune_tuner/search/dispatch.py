@@ -14,6 +14,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.trial import Candidate, Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.buckets import grid
+from warptune_tuner.kernels.lowering import lowering_of
 from warptune_tuner.kernels.space import Identity, identity, space_for
 from warptune_tuner.kernels.template import Rejected, favour
 from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
@@ -157,6 +158,8 @@ def contenders(
     pool = [each for each in _pool(seen) if identity(each.schedule) not in failed]
     measured, per_size = {identity(each.schedule) for each in pool}, workload.rows_per_size
     grids = {part: list(grid(part.span.min, part.span.max, per_size)) for part in seen if part.span}
+    if lowering_of(workload).edges:
+        grids = {part: sizes[-1:] for part, sizes in grids.items()}
     refits = {size: bucket in thorough for bucket, sizes in grids.items() for size in sizes}
     starts = [sizes[0] for bucket, sizes in grids.items() if prior.model and bucket in thorough and sizes[1:]]
     found = parallel(partial(_challengers, workload, device, pool, prior), starts)

@@ -116,7 +116,7 @@ def _values(attention: Attention, inputs: Sequence[Array], arithmetic: Arithmeti
 
 def _miniature(attention: Attention, hard: bool, arithmetic: Arithmetic) -> Miniature:
     """Sequences, heads and queries repeat. Causal queries cannot, so only a sample of them is known."""
-    batch, queries, keys = attention.largest
+    batch, queries, keys = attention.lengths
     period = MATRICES if keys * attention.head_dim <= _LONGEST_REPEATED else 1
     key_heads, length = min(attention.key_heads, period), queries if attention.causal else min(queries, ROWS)
     heads = {"heads": key_heads * attention.group, "kv_heads": key_heads}

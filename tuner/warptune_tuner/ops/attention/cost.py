@@ -34,13 +34,13 @@ class AttentionPlan:
     @cached_property
     def _terms(self) -> dict[str, float]:
         layout: Layout = self.layout
-        tiling, geometry, peak = layout.tiling, layout.geometry, rates(layout.device)
+        tiling, geometry, peak = layout.tiling.usual, layout.geometry, rates(layout.device)
         workload, sms = tiling.workload, usable_sms(layout.device, geometry.cluster)
         work = tiling.row_tiles * tiling.splits
         together = min(geometry.blocks_per_sm, ceil_div(work, sms))
         steps, waves = float(tiling.most_steps), float(ceil_div(work, sms))
         if workload.causal and waves > 1:
-            share = 1 - workload.visible_keys / workload.largest[1] / 2
+            share = 1 - workload.visible_keys / workload.lengths[1] / 2
             steps, waves = (
                 min(steps, steps * share + 0.5),
                 work / sms + (0.2 if tiling.longest_first else 0.6),
@@ -78,14 +78,15 @@ class AttentionPlan:
         return LAUNCH_US + _soft_maximum(*limits) + serial
 
     def features(self) -> Mapping[str, float]:
-        layout, tiling, total = self.layout, self.layout.tiling, self.estimate_us
-        covered = tiling.query_tiles * tiling.tile_m * tiling.key_tiles * tiling.tile_n
+        layout, tiling, total = self.layout, self.layout.tiling.usual, self.estimate_us
+        heads, queries, _, _ = tiling.workload.extents
+        covered = tiling.row_tiles * tiling.tile_m * tiling.key_tiles * tiling.tile_n
         shares = {
             name.replace("_us", "_share"): value / total if name.endswith("_us") else value
             for name, value in self._terms.items()
         }
         return shares | {
-            "tile_fill": tiling.workload.largest[1] * tiling.pack * tiling.workload.visible_keys / covered,
+            "tile_fill": heads * queries * tiling.workload.visible_keys / covered,
             "cluster": layout.geometry.cluster,
             "threads": layout.geometry.threads,
             "registers": self.registers,

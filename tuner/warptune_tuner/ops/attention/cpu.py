@@ -10,7 +10,7 @@ from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import decode
 from warptune_tuner.kernels.cpu.operands import Span, div, mod
 from warptune_tuner.kernels.views import Stride
-from warptune_tuner.ops.attention.layout import MASK, K, Q, V, call_sizes
+from warptune_tuner.ops.attention.layout import MASK, K, Q, V
 
 _HIDDEN = float("-inf")
 
@@ -118,7 +118,7 @@ class _Head:
 
 def _visit(kernel: Blocks, attention: Attention, thread: Expr) -> None:
     body, plan = kernel.body, kernel.plan
-    batch, queries, keys = (index(size.at(kernel.size)) for size in call_sizes(attention))
+    batch, queries, keys = map(kernel.call.length, attention.lengths)
     blocks = body.let(ceil_div(queries, plan.tile_m), "blocks")
     with body.loop("turn", ceil_div(blocks * batch * attention.heads - thread, plan.threads)) as turn:
         number = body.let(turn * plan.threads + thread)

@@ -1,12 +1,14 @@
 """How attention is cut into tiles, and where they lie in shared memory and the workspace."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from warptune_schemas.device import Device
+from warptune_schemas.formula import Length
 from warptune_schemas.workload import Attention
-from warptune_tuner.kernels.cuda.program import Geometry
-from warptune_tuner.kernels.views import Address, Linear, ceil_div, round_up
+from warptune_tuner.kernels.call_sizes import call_sizes
+from warptune_tuner.kernels.cuda.program import Geometry, Grid
+from warptune_tuner.kernels.views import Address, ceil_div, round_up
 
 Q, K, V, MASK = range(4)
 """The inputs' places in a call."""
@@ -15,10 +17,10 @@ PANEL_COLUMNS = 64
 """In shared memory, a tile is a row of swizzled panels, each with this many of a head's columns."""
 
 
-def call_sizes(attention: Attention) -> tuple[Linear, Linear, Linear]:
-    """The call's batch, queries and keys."""
-    q, k, *_ = attention.inputs
-    return Linear(q.shape[0]), Linear(q.shape[1]), Linear(k.shape[1])
+@lru_cache(maxsize=256)
+def usual_call(attention: Attention) -> Attention:
+    """The call of fixed sizes on which the workload is timed."""
+    return attention.at(attention.max_size)
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,17 @@ class Tiling:
     longest_first: bool
     """Whether all heads' longest tiles come first. Otherwise each head's tiles run together."""
 
+    def _most(self, value: Length) -> int:
+        return call_sizes(self.workload).most(value)
+
+    @cached_property
+    def usual(self) -> "Tiling":
+        """Of the call on which the workload is timed. Every other count here is the most of any call."""
+        return replace(self, workload=usual_call(self.workload)) if self.workload.has_formulas else self
+
     @cached_property
     def tile_queries(self) -> int:
-        return min(self.tile_m // self.pack, self.workload.largest[1])
+        return min(self.tile_m // self.pack, self._most(self.workload.lengths[1]))
 
     @property
     def rows(self) -> int:
@@ -51,17 +61,22 @@ class Tiling:
     def head_tiles(self) -> int:
         return self.workload.heads // self.pack
 
-    @property
-    def query_tiles(self) -> int:
-        return ceil_div(self.workload.largest[1], self.tile_queries)
+    @cached_property
+    def call_row_tiles(self) -> Length:
+        batch, queries, _ = self.workload.lengths
+        return batch * self.head_tiles * ceil_div(queries, self.tile_queries)
 
-    @property
+    @cached_property
     def row_tiles(self) -> int:
-        return self.workload.largest[0] * self.head_tiles * self.query_tiles
+        return self._most(self.call_row_tiles)
 
-    @property
-    def key_tiles(self) -> int:
+    @cached_property
+    def call_key_tiles(self) -> Length:
         return ceil_div(self.workload.visible_keys, self.tile_n)
+
+    @cached_property
+    def key_tiles(self) -> int:
+        return self._most(self.call_key_tiles)
 
     @property
     def most_steps(self) -> int:
@@ -71,8 +86,13 @@ class Tiling:
     def may_be_empty(self) -> bool:
         """Whether some block may find that it has no keys to visit."""
         workload = self.workload
-        fewest = 1 if workload.causal else ceil_div(workload.smallest[2], self.tile_n)
-        return bool(workload.mask) or fewest < self.splits
+        return bool(workload.mask) or (self.splits > 1 and (workload.causal or "keys" in workload.ranges))
+
+    def grid(self, blocks_per_tile: int, most: int | None = None) -> Grid:
+        """With `most`, blocks take several tiles."""
+        blocks = self.row_tiles * blocks_per_tile
+        needed = self.call_row_tiles * blocks_per_tile if self.workload.has_formulas else None
+        return Grid(min(blocks, most or blocks), needed=needed)
 
     @property
     def panels(self) -> int:
@@ -108,9 +128,9 @@ class Tiling:
         return ceil_div(self.tile_n, 32)
 
     @property
-    def summary_bytes(self) -> int:
+    def summary_bytes(self) -> Length:
         """Of one row tile's summary of the mask."""
-        return round_up(4 + 4 * self.key_tiles * (1 + self.key_words), 32) if self.workload.mask else 0
+        return 4 + self.call_key_tiles * (4 + 4 * self.key_words) if self.workload.mask else 0
 
     @property
     def summary_shared_bytes(self) -> int:
@@ -129,14 +149,14 @@ class Tiling:
     def summaries(self) -> Address:
         return Address(self.out + 1)
 
-    @property
+    @cached_property
     def partials(self) -> Address:
-        return Address(self.out + 1, self.row_tiles * self.summary_bytes)
+        return Address(self.out + 1, round_up(self._most(self.call_row_tiles * self.summary_bytes), 256))
 
     @property
     def workspace_bytes(self) -> int:
         partials = self.merges_later * self.row_tiles * self.rows * self.splits * self.partial_bytes
-        return self.partials.offset + partials
+        return int(self.partials.offset + partials)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """`attention` as its two products."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 from warptune_schemas.workload import Attention
 from warptune_tuner.kernels.gemm import Gemm
@@ -28,11 +30,17 @@ def _features(attention: Attention) -> dict[str, float]:
 
 def _shapes(attention: Attention) -> tuple[tuple[int, int], ...]:
     """A `cpu` thread holds the scores of one block of keys at a time, so only their product is blocked."""
-    return ((attention.largest[2], attention.head_dim),)
+    return ((attention.extents[2], attention.head_dim),)
 
 
 def _scratch_words(attention: Attention) -> dict[str, int]:
     return {"weighted": attention.head_dim, "softmax": 2}
 
 
-LOWERING = Lowering(_scores, _features, layers=Layers(_shapes, _scratch_words))
+def _edges(attention: Attention) -> Iterator[int]:
+    """Each length doubles from one to the next, starting at 64."""
+    lengths = len(attention.ranges.keys() - {"batch"})
+    return (2 ** (6 * lengths + step * max(1, lengths)) for step in itertools.count())
+
+
+LOWERING = Lowering(_scores, _features, layers=Layers(_shapes, _scratch_words), edges=_edges)

@@ -17,7 +17,7 @@ from warptune_schemas.device import Device
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
-from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch
+from warptune_tuner.kernels.cuda.program import Geometry, Launch
 from warptune_tuner.kernels.views import Stride
 from warptune_tuner.ops.attention.layout import MASK, Tiling
 from warptune_tuner.ops.attention.scheduler import Row, RowTile, Scheduler, tiles_of
@@ -54,6 +54,8 @@ class _Mask:
         self._hidden = _MINUS_INFINITY[workload.dtype] if self.additive else 0
         self._key_stride, by_query, by_head = (scheduler.kernel.stride(Stride(MASK, at)) for at in range(3))
         self.by_query, self.by_head = workload.causal or by_query > 0, by_head > 0
+        self.first_word = 1 + scheduler.kernel.length(scheduler.tiling.call_key_tiles)
+        """Of the bits in a summary."""
 
     def row(self, tile: RowTile, row: Row, first_key: Expr) -> tuple[Expr, Expr]:
         """The address of a row's element for `first_key`, and how many keys it may see from there on."""
@@ -79,10 +81,12 @@ class _Mask:
         return _is_set(element, 0x7FFF) if self.additive else ir.equal(element, u32(0))
 
     def summary(self, tile: RowTile) -> Expr:
-        tiling = self._scheduler.tiling
+        scheduler, tiling = self._scheduler, self._scheduler.tiling
         head_tile = tile.batch * tiling.head_tiles + ir.select(self.by_head, tile.head_tile, 0)
-        number = ir.wide(head_tile * tiling.query_tiles + tile.query_tile)
-        return ir.let(self._scheduler.kernel.pointer(tiling.summaries) + number * tiling.summary_bytes)
+        number = ir.wide(head_tile * scheduler.query_tiles + tile.query_tile)
+        return ir.let(
+            scheduler.kernel.pointer(tiling.summaries) + number * scheduler.kernel.wide(tiling.summary_bytes)
+        )
 
 
 class KeyTile:
@@ -97,7 +101,8 @@ class KeyTile:
     def has_unused(self) -> Expr:
         """Whether the tile has keys that the call has, and no query sees. They may hold NaN."""
         scheduler, workload = self._scheduler, self._tiling.workload
-        if not workload.causal or workload.largest[2] <= workload.smallest[1]:
+        is_fixed = ir.is_known(scheduler.keys) and ir.is_known(scheduler.queries)
+        if not workload.causal or (is_fixed and scheduler.keys <= scheduler.queries):
             return False
         end = ir.minimum(scheduler.keys, self.first_key + self._tiling.tile_n)
         return end > scheduler.queries
@@ -135,7 +140,7 @@ class MaskedKeyTile(KeyTile):
         (self._entry,) = isa.load_global(summary + ir.wide(4 + 4 * step), 4)
         number = ir.let(ir.cast("int32", self._entry >> u32(2)))
         super().__init__(scheduler, tile, number)
-        self._words = summary + ir.wide(4 * (1 + tiling.key_tiles + number * tiling.key_words))
+        self._words = summary + ir.wide(4 * (mask.first_word + number * tiling.key_words))
 
     @property
     def has_unused(self) -> Expr:
@@ -254,7 +259,7 @@ class _Summariser:
             pairs = [isa.load_shared(kernel.shared + 8 * (place + at), 8) for at in range(tiling.key_words)]
             for at, (used, _) in enumerate(pairs):
                 isa.store_global(
-                    summary + ir.wide(4 * (1 + tiling.key_tiles + place + at)), [used], 4, exists
+                    summary + ir.wide(4 * (self._mask.first_word + place + at)), [used], 4, exists
                 )
             live, unused, varies = (
                 reduce(operator.or_, words) > u32(0)
@@ -270,6 +275,5 @@ class _Summariser:
 
 
 def summary_launch(tiling: Tiling, device: Device) -> Launch:
-    grid = Grid(min(tiling.row_tiles, device.cores))
-    geometry = Geometry(grid, 32 * _SUMMARY_WARPS, tiling.summary_shared_bytes)
+    geometry = Geometry(tiling.grid(1, device.cores), 32 * _SUMMARY_WARPS, tiling.summary_shared_bytes)
     return define("summarise_mask", geometry, device.capability, lambda k: _Summariser(k, tiling).write())

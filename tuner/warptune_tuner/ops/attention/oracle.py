@@ -32,7 +32,7 @@ def _task(attention: Attention, inputs: Sequence[int]) -> _Task:
     task = _Task(*inputs[: len(attention.inputs)], type=type_code(attention.dtype), scale=attention.scale)
     task.additive, task.causal = attention.mask == "additive", attention.causal
     task.heads, task.key_heads, task.head_dim = attention.heads, attention.key_heads, attention.head_dim
-    task.batch, task.queries, task.keys = attention.largest
+    task.batch, task.queries, task.keys = attention.lengths
     task.score_error, task.sum_error = relative_errors(attention, task.keys, TENSOR_CORES)
     return task
 

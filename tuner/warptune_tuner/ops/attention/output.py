@@ -6,7 +6,7 @@ from functools import reduce
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
-from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch, Program
+from warptune_tuner.kernels.cuda.program import Geometry, Launch, Program
 from warptune_tuner.kernels.views import ceil_div
 from warptune_tuner.ops.attention.layout import LINE_BYTES, Layout
 from warptune_tuner.ops.attention.masks import summary_launch
@@ -176,7 +176,7 @@ def _merge_launch(layout: Layout) -> Launch:
         with ir.when(ir.all_of(number < scheduler.row_tiles, row < tiling.rows)):
             _merge(scheduler, tile, row, quad, lambda at, size: isa.load_global(start + ir.wide(at), size))
 
-    geometry = Geometry(Grid(tiling.row_tiles * blocks_per_tile), _MERGE_THREADS)
+    geometry = Geometry(tiling.grid(blocks_per_tile), _MERGE_THREADS)
     return define("merge_splits", geometry, layout.device.capability, body)
 
 

@@ -8,7 +8,7 @@ from warptune_tuner.kernels.cuda.dsl import ir
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.views import Address, Stride
-from warptune_tuner.ops.attention.layout import Tiling, call_sizes
+from warptune_tuner.ops.attention.layout import Tiling
 
 
 def tiles_of(count: Expr, size: int) -> Expr:
@@ -37,7 +37,9 @@ class RowTile:
 class Scheduler:
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         self.kernel, self.tiling = kernel, tiling
-        self.batch, self.queries, self.keys = (kernel.extent(size) for size in call_sizes(tiling.workload))
+        self.batch, self.queries, self.keys = (
+            ir.let(kernel.length(each)) for each in tiling.workload.lengths
+        )
         self.query_tiles = tiles_of(self.queries, tiling.tile_queries)
         self.row_tiles = ir.let(self.batch * self.query_tiles * tiling.head_tiles)
         self.persistent = tiling.row_tiles * tiling.splits > kernel.geometry.grid.blocks

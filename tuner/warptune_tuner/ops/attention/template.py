@@ -17,11 +17,11 @@ from warptune_tuner.kernels.cuda.arch import (
     usable_sms,
 )
 from warptune_tuner.kernels.cuda.cost import triggers
-from warptune_tuner.kernels.cuda.program import Geometry, Grid
+from warptune_tuner.kernels.cuda.program import Geometry
 from warptune_tuner.kernels.template import Knobs, Rejected
 from warptune_tuner.kernels.views import ceil_div, round_up
 from warptune_tuner.ops.attention.cost import AttentionPlan
-from warptune_tuner.ops.attention.layout import MmaLayout, Tiling, WgmmaLayout
+from warptune_tuner.ops.attention.layout import MmaLayout, Tiling, WgmmaLayout, usual_call
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LARGEST_CLUSTER = 8
@@ -30,7 +30,7 @@ _PRODUCER_REGISTERS = 24
 
 
 def _shared_knobs(attention: Attention, device: Device, widths: Sequence[int]) -> dict[str, Sequence[Knob]]:
-    keys, group = attention.visible_keys, attention.group
+    keys, group = usual_call(attention).visible_keys, attention.group
     return {
         "tile_n": widths[: 1 + sum(width < keys for width in widths)],
         "pack": [pack for pack in range(1, min(group, 64) + 1) if group % pack == 0],
@@ -49,10 +49,10 @@ def _tiling(attention: Attention, tile_m: int, knobs: Mapping[str, Any], device:
     )
     if tiling.pack > tile_m:
         return Rejected("more heads than a tile has rows")
-    if tiling.splits > tiling.key_tiles:
+    if tiling.splits > tiling.usual.key_tiles:
         return Rejected("more splits than tiles of keys")
     if tiling.splits > 1 and (
-        tiling.row_tiles > 4 * device.cores or tiling.workspace_bytes > _MOST_WORKSPACE_BYTES
+        tiling.usual.row_tiles > 4 * device.cores or tiling.workspace_bytes > _MOST_WORKSPACE_BYTES
     ):
         return Rejected("there is enough work without splitting the keys")
     if in_cluster and not 1 < tiling.splits <= _LARGEST_CLUSTER:
@@ -67,25 +67,25 @@ def _tiling(attention: Attention, tile_m: int, knobs: Mapping[str, Any], device:
 def _geometry(
     tiling: Tiling, threads: int, shared_bytes: int, per_sm: int, device: Device
 ) -> Geometry | Rejected:
-    work, cluster = tiling.row_tiles * tiling.splits, tiling.splits if tiling.in_cluster else 1
+    work, cluster = tiling.usual.row_tiles * tiling.splits, tiling.splits if tiling.in_cluster else 1
     if shared_bytes > (limit := shared_limit(device, per_sm)):
         return Rejected(f"needs {shared_bytes} B of shared memory, has {limit}")
     if threads * per_sm > thread_limit(device) or work <= usable_sms(device, cluster) * (per_sm - 2):
         return Rejected("more blocks than there are tiles or room for")
-    blocks = work if tiling.in_cluster else min(work, device.cores * per_sm)
-    return Geometry(Grid(blocks), threads, shared_bytes, cluster, per_sm)
+    grid = tiling.grid(tiling.splits, None if tiling.in_cluster else device.cores * per_sm)
+    return Geometry(grid, threads, shared_bytes, cluster, per_sm)
 
 
 def _even_widths(attention: Attention, widths: Sequence[Knob], wanted: Sequence[int]) -> list[int]:
     """For each wanted width, the least that covers the keys in as many tiles."""
-    keys = attention.visible_keys
+    keys = usual_call(attention).visible_keys
     least = (ceil_div(keys, ceil_div(keys, width)) for width in wanted)
     return sorted({min(int(each) for each in widths if int(each) >= size) for size in least})
 
 
 def _likely_splits(attention: Attention, tile_m: int, pack: int, knobs: Knobs, device: Device) -> list[Knob]:
     """None, and those that bring the work nearest to one, two or three blocks on each SM."""
-    batch, queries, _ = attention.largest
+    batch, queries, _ = usual_call(attention).lengths
     tiles = batch * attention.heads // pack * ceil_div(queries, max(1, tile_m // pack))
     fitting = (
         max(each for each in knobs["splits"] if each == 1 or int(each) * tiles <= blocks * device.cores)
@@ -103,7 +103,7 @@ class WgmmaAttention:
             return Rejected("not attention")
         if device.capability != 90:
             return Rejected("wgmma needs sm_90")
-        rows = workload.largest[1] * workload.group
+        rows = usual_call(workload).lengths[1] * workload.group
         return _shared_knobs(workload, device, range(32, 257, 16)) | {
             "consumers": tuple(range(1, min(4, ceil_div(rows, 64)) + 1)),
             "blocks_per_sm": (1, 2, 3, 4),
@@ -140,13 +140,14 @@ class WgmmaAttention:
         tiling = _tiling(workload, 64 * consumers, knobs, device)
         if isinstance(tiling, Rejected):
             return tiling
+        usual = tiling.usual
         overlaps, pingpong = knobs["overlap"] in ("own", "both"), knobs["overlap"] in ("pingpong", "both")
-        if (overlaps and tiling.most_steps == 1) or (pingpong and consumers == 1):
+        if (overlaps and usual.most_steps == 1) or (pingpong and consumers == 1):
             return Rejected("there is nothing to overlap")
-        if tiling.rows <= tiling.tile_m - 64:
+        if usual.rows <= tiling.tile_m - 64:
             return Rejected("a consumer would have no rows")
-        turns = 1 if tiling.in_cluster else ceil_div(tiling.row_tiles * tiling.splits, device.cores * per_sm)
-        if stages > turns * tiling.most_steps or knobs["query_stages"] > turns:
+        turns = 1 if tiling.in_cluster else ceil_div(usual.row_tiles * tiling.splits, device.cores * per_sm)
+        if stages > turns * usual.most_steps or knobs["query_stages"] > turns:
             return Rejected("more stages than there are tiles to fill them")
 
         in_registers = knobs["queries"] == "registers"
@@ -216,7 +217,9 @@ class MmaAttention:
             return tiling
         if tiling.tile_n % (threads // 8):
             return Rejected("the threads cannot share the copies of a tile evenly")
-        if knobs["stages"] > tiling.most_steps or (blocks > 1 and tiling.rows <= tiling.tile_m // 2):
+        if knobs["stages"] > tiling.usual.most_steps or (
+            blocks > 1 and tiling.usual.rows <= tiling.tile_m // 2
+        ):
             return Rejected("more stages or rows than can be filled")
         in_registers = knobs["queries"] == "registers"
         held = (tiling.tile_n + workload.head_dim) // 2 + 4 * tiling.k_steps * in_registers + 8

@@ -11,7 +11,7 @@ from warptune_tuner.kernels.cuda.pipeline.state import PipelineState
 from warptune_tuner.kernels.cuda.program import Program, TensorMap
 from warptune_tuner.kernels.views import Address, Linear, Stride
 from warptune_tuner.ops.attention import output
-from warptune_tuner.ops.attention.layout import LINE_BYTES, PANEL_COLUMNS, K, Q, V, WgmmaLayout, call_sizes
+from warptune_tuner.ops.attention.layout import LINE_BYTES, PANEL_COLUMNS, K, Q, V, WgmmaLayout
 from warptune_tuner.ops.attention.masks import KeyTile, KeyTiles
 from warptune_tuner.ops.attention.scheduler import RowTile, Scheduler
 from warptune_tuner.ops.attention.softmax import Softmax
@@ -25,7 +25,7 @@ class _Ring:
 
     def __init__(self, kernel: Kernel, layout: WgmmaLayout, tensor: int) -> None:
         tiling, workload = layout.tiling, layout.tiling.workload
-        batch, queries, keys = call_sizes(workload)
+        batch, queries, keys = map(Linear, workload.lengths)
         self._kernel, self._panels = kernel, tiling.panels
         if tensor == Q:
             self.stages, self._rows, box = (
