@@ -65,7 +65,7 @@ def contenders_for(name: str, options: argparse.Namespace) -> dict[str, Contende
     if options.serve:
         return {OURS: _ours({"pack": options.packs / f"{name}.pack", "quiet": not options.verbose})}
     found = {"compile": Contender(compile_fx)}
-    if not name.startswith(("resnet", "unet")):
+    if not name.startswith(("resnet", "unet", "convnext")):
         found["same attention"] = Contender(_simplified)
     if options.max_autotune:
         patches = list_mode_options("max-autotune-no-cudagraphs")
@@ -183,7 +183,7 @@ def run(name: str, options: argparse.Namespace, turns: Turns) -> None:
         # The tuner does not take turns with Inductor's own search.
         with _then_wait_for_all(turns) if options.max_autotune else contextlib.nullcontext():
             with torch.device(DEVICE):
-                case = CASES[name](Scale(options.layers, options.toy))
+                case = options.cases[name](Scale(options.layers, options.toy))
             calls = {"eager": partial(case.run, case.model)}
             with _autotuning_in_turn(turns.gpu):
                 add([title for title, each in contenders.items() if not each.is_ours])
@@ -211,9 +211,13 @@ def row(result: dict[str, Any]) -> str:
     return f"{result['name']}: {'; '.join(cells)}"
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(CASES)}")
+def main(
+    words: Sequence[str] | None = None,
+    cases: dict[str, Callable[[Scale], Case]] = CASES,
+    description: str = __doc__,
+) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(cases)}")
     parser.add_argument("--trials", type=int, help="for each workload")
     parser.add_argument("--layers", type=int, default=4, help="of a language model; default: %(default)s")
     parser.add_argument("--min-speedup", type=float, default=1.0, help="0 swaps every layer")
@@ -224,12 +228,12 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--toy", action="store_true", help="tiny models, to try this script on a CPU")
     parser.add_argument("--packs", type=Path, metavar="FOLDER", help="save each model's pack here")
     parser.add_argument("--serve", action="store_true", help="time the packs of --packs, beside eager only")
-    options = parser.parse_args(words)
+    options = parser.parse_args(words, argparse.Namespace(cases=cases))
     if options.serve and not options.packs:
         parser.error("--serve needs --packs")
-    if unknown := [name for name in options.names if name not in CASES]:
-        parser.error(f"there is no model {', '.join(unknown)}; there are {', '.join(CASES)}")
-    names, context = options.names or list(CASES), multiprocessing.get_context("spawn")
+    if unknown := [name for name in options.names if name not in cases]:
+        parser.error(f"there is no model {', '.join(unknown)}; there are {', '.join(cases)}")
+    names, context = options.names or list(cases), multiprocessing.get_context("spawn")
     print(
         f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, PyTorch {torch.__version__}",
         flush=True,

@@ -26,9 +26,9 @@ QWEN_3_30B = {
     "vocab_size": 151936, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
     "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
 }  # fmt: skip
-_TOY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+TOY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
 _TOY_DECODER = {
-    **_TOY, "hidden_size": GROUP, "intermediate_size": GROUP, "moe_intermediate_size": 16, "vocab_size": 64,
+    **TOY, "hidden_size": GROUP, "intermediate_size": GROUP, "moe_intermediate_size": 16, "vocab_size": 64,
     "num_key_value_heads": 2, "head_dim": 32, "num_experts": 8,
 }  # fmt: skip
 
@@ -47,7 +47,7 @@ class Case(NamedTuple):
     """What we run in its place. It has no kernels, so only the backend can run it."""
 
 
-def _language_model(sizes: dict, scale: Scale) -> nn.Module:
+def language_model(sizes: dict, scale: Scale) -> nn.Module:
     vocabulary = sizes["vocab_size"] * scale.layers // sizes["num_hidden_layers"] // 32 * 32
     cut = _TOY_DECODER if scale.toy else {"num_hidden_layers": scale.layers, "vocab_size": vocabulary}
     config = transformers.AutoConfig.for_model(**sizes | cut)
@@ -81,7 +81,7 @@ def _words(codes: torch.Tensor) -> torch.Tensor:
 
 def decode(sizes: dict, batch: int, scale: Scale, four_bit: bool = False) -> Case:
     """The last token of a static cache."""
-    model = _language_model(sizes, scale)
+    model = language_model(sizes, scale)
     config, length = model.config, 16 if scale.toy else CACHED_TOKENS
     cache = transformers.StaticCache(config, length)
     cache.early_initialization(batch, config.num_key_value_heads, config.head_dim, torch.bfloat16, DEVICE)
@@ -99,7 +99,7 @@ def decode(sizes: dict, batch: int, scale: Scale, four_bit: bool = False) -> Cas
 
 
 def prefill(scale: Scale) -> Case:
-    model = _language_model(LLAMA_3_8B, scale)
+    model = language_model(LLAMA_3_8B, scale)
     ids = torch.randint(model.config.vocab_size, (1, 16 if scale.toy else CACHED_TOKENS))
     return Case(model, lambda function: function(input_ids=ids, use_cache=False, logits_to_keep=1).logits)
 
@@ -110,12 +110,12 @@ def _encoder(model: nn.Module, x: torch.Tensor, dtype: torch.dtype) -> Case:
 
 
 def bert(scale: Scale) -> Case:
-    model = transformers.BertModel(transformers.BertConfig(**_TOY if scale.toy else {}))
+    model = transformers.BertModel(transformers.BertConfig(**TOY if scale.toy else {}))
     return _encoder(model, torch.randint(999, (8, 4 if scale.toy else 128)), torch.float16)
 
 
 def vit(scale: Scale) -> Case:
-    config = transformers.ViTConfig(**_TOY | {"image_size": 32} if scale.toy else {})
+    config = transformers.ViTConfig(**TOY | {"image_size": 32} if scale.toy else {})
     images = torch.randn(8, 3, config.image_size, config.image_size)
     return _encoder(transformers.ViTModel(config), images, torch.bfloat16)
 
