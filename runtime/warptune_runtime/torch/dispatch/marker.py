@@ -16,7 +16,7 @@ from warptune_runtime.errors import ArgumentError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.route import COMPILED
 from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
-from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.functions import FUNCTIONS, OWN_LAYERS, read_call
 

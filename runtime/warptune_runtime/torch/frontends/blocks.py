@@ -20,7 +20,7 @@ from warptune_runtime.torch.dispatch.obstacles import PLAIN, are_dense, obstacle
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.fidelity import Binding, bindings_of, is_faithful, still_hold
 from warptune_runtime.torch.frontends.interception import is_tracing_block, running
-from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import Call, example_of
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.graph import name_of_call, value_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import Call, NoPlanError
 from warptune_runtime.torch.ops.conv import Conv, PerAxis
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose

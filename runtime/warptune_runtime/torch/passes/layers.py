@@ -9,7 +9,7 @@ from torch import fx
 from warptune_runtime.torch.dispatch.coverage import Miss
 from warptune_runtime.torch.dispatch.marker import NO_TABLE, product
 from warptune_runtime.torch.dispatch.table import KernelTable, miss_for, tables
-from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.functions import FUNCTIONS, NAMES, read_call
 from warptune_runtime.torch.ops.linear import Linear

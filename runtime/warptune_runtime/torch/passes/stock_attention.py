@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.obstacles import GRADIENT
-from warptune_runtime.torch.ops.attention import COMPOSITES
+from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.passes.graph import modes_of, value_of
 from warptune_runtime.torch.passes.layouts import order_of, restrided
