@@ -42,7 +42,7 @@ inline Slice Described(uint64_t descriptor, unsigned rank, bool transposed, unsi
   uint32_t words[8];
   for (unsigned byte = 0; byte < 32; byte += size) {
     unsigned k = byte / 2;
-    unsigned at = transposed ? row / 64 * leading + k / 8 * stride + k % 8 * line + row % 64 * 2
+    unsigned at = transposed ? row * 2 / line * leading + k / 8 * stride + k % 8 * line + row * 2 % line
                              : row / 8 * stride + row % 8 * line + byte / 16 * along;
     memcpy(reinterpret_cast<char*>(words) + byte, Shared(Swizzle(start + at, line), size, size), size);
   }

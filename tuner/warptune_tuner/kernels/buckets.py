@@ -51,7 +51,7 @@ def _least_us(gemm: Gemm, device: Device, size: int) -> float:
     """A rough time of the best tile, which rises in steps as waves fill."""
     peak, (rows, columns, split), m = rates(device), _TILES, size * _rows_per_size(gemm)
     lines = gemm.k * dtypes.BITS[gemm.dtype] / 8 / 128
-    waves = np.ceil(gemm.batch * np.ceil(m / rows) * np.ceil(gemm.n / columns) * split / device.cores)
+    waves = np.ceil(gemm.products * np.ceil(m / rows) * np.ceil(gemm.n / columns) * split / device.cores)
     multiply = rows * columns * 64 / peak.macs_per_cycle
     step = np.maximum(multiply, (np.minimum(m, rows) + columns) * 2.4) + (rows + columns) / 2 + 20
     cycles = waves * (np.ceil(lines / split) * step + rows * columns * (0.36 - 0.3 / split))
@@ -65,7 +65,7 @@ def _gpu_edges(gemm: Gemm, device: Device) -> Iterator[int]:
     edge = max(1, int(first_rows // per_size))
     while True:
         yield edge
-        waves = gemm.batch * edge * per_size * gemm.n / (_WIDEST_TILE * device.cores)
+        waves = gemm.products * edge * per_size * gemm.n / (_WIDEST_TILE * device.cores)
         growth = next(factor for most, factor in _GROWTH if waves <= most)
         furthest = 2 * edge if edge * per_size < 64 or growth >= 2 else max(edge + 1, edge * 3 // 2)
         times = {

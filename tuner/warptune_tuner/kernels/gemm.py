@@ -121,13 +121,23 @@ class Gemm:
         """Of the multiply."""
         return self.b.dtype
 
+    @property
+    def taps(self) -> int:
+        """The most that one tile multiplies."""
+        return self.phases.most_taps if self.phases else self.b.taps
+
+    @property
+    def products(self) -> int:
+        """Those that have tiles of their own."""
+        return self.batch * (self.phases.count if self.phases else 1)
+
     def batches(self, operand: Operand) -> int:
         return self.groups.count if self.groups and operand.batch_stride != Linear(0) else self.batch
 
     @property
     def usual_batch(self) -> int:
         """With `usual_m`: the dense products that this is most like."""
-        return self.groups.usual_tiles(self.max_m, self.max_m) if self.groups else self.batch
+        return self.groups.usual_tiles(self.max_m, self.max_m) if self.groups else self.products
 
     @property
     def usual_m(self) -> int:

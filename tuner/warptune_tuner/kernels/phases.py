@@ -89,6 +89,12 @@ class Phases:
     def most_taps(self) -> int:
         return self.y.most_taps * self.x.most_taps
 
+    @property
+    def least_taps(self) -> int:
+        return math.prod(
+            axis.taps // axis.stride * (axis.tap_step == axis.stride) for axis in (self.y, self.x)
+        )
+
 
 class Phase:
     """One of the phases, whose number may be known only when the kernel runs."""

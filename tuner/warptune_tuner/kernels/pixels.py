@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from warptune_tuner.kernels.views import Image, Linear, Matrix, ceil_div, round_up
+from warptune_tuner.kernels.views import Image, Linear, Matrix, Window, ceil_div, round_up
 
 PATCH_SIDE = 8
 BLOCK_PIXELS = PATCH_SIDE**2
@@ -37,6 +37,13 @@ class Pixels(Matrix):
     def panels(self) -> int:
         """Of one tap."""
         return ceil_div(self.image.depth, self.panel_rows)
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether k passes through all of the image's pixels, in their order in memory."""
+        y, x = self.image.y, self.image.x
+        plain = all(axis == Window(axis.size, axis.step_bytes, axis.size) for axis in (y, x))
+        return plain and y.step_bytes == x.size * x.step_bytes
 
     @cached_property
     def k_major(self) -> bool:

@@ -185,7 +185,7 @@ class Window:
     def overhangs(self) -> bool:
         if self.padding > 0:
             return True
-        beyond = (self.outputs - 1) * self.stride + self.span - self.size
+        beyond = (self.outputs - 1) * self.stride + self.span - self.padding - self.size
         if isinstance(beyond, Formula):
             return bool(self.outputs != (self.size - self.span) // self.stride + 1)
         return bool(beyond > 0)

@@ -34,7 +34,7 @@ class CpuPlan(Blocking):
     def _cycles(self) -> tuple[float, float, float]:
         """Of multiplying, packing and storing, over all threads."""
         gemm = lower(self.workload)
-        batch, m = gemm.usual_batch, gemm.max_m * gemm.batch // gemm.usual_batch
+        batch, m = gemm.usual_batch, gemm.max_m * gemm.products // gemm.usual_batch
         issue = max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, 4)
         per_element = 2 + sum(STEPS[step].cost for step in self.workload.steps)
         multiply = packing = storing = 0.0

@@ -114,7 +114,7 @@ class Problem(Gemm):
 
     @property
     def k_bytes(self) -> int:
-        return self.b.taps * self.pitch * self.b.item_bytes
+        return self.taps * self.pitch * self.b.item_bytes
 
     def reserve(self, size: int) -> tuple["Problem", Address]:
         """Set `size` bytes of the workspace aside."""
@@ -138,7 +138,7 @@ class Problem(Gemm):
             job.target, source.dtype, source.rows, depth, *strides, taps, depth * item * (taps > 1)
         )
 
-    def _channels_last(self, source: Image, depth: int, x: Window) -> tuple["Problem", Image]:
+    def channels_last(self, source: Image, depth: int, x: Window) -> tuple["Problem", Image]:
         """Copy the pixels that the one-tap window `x` visits in each line."""
         z = source.z
         problem, job = self._copy(replace(source, z=z and z.copied, y=source.y.copied, x=x), depth)
@@ -162,7 +162,7 @@ class Problem(Gemm):
         problem, a, b = self, self.a, self.b
         depth = round_up(self.pitch, alignment // b.item_bytes)
         if copy_a and isinstance(a, Image):
-            problem, a = problem._channels_last(a, depth, a.x.copied)
+            problem, a = problem.channels_last(a, depth, a.x.copied)
         elif copy_a and isinstance(a, Matrix):
             problem, a = problem._dense(a, depth)
         if copy_b:
@@ -170,13 +170,22 @@ class Problem(Gemm):
         return replace(problem, a=a, b=b, pitch=max(a.depth, b.depth))
 
     def folded(self) -> "Problem | None":
-        """With each filter row as one tap, or None where that cannot help.
+        """With each filter row as one tap, or None where that cannot help."""
+        a = self.a
+        if not isinstance(a, Image) or self.products > 1 or self.b.gate_rows:
+            return None
+        if not (folded := self.with_folded_lines(a)):
+            return None
+        return replace(folded[0].with_filter_rows(folded[1].depth // a.x.taps), a=folded[1])
+
+    def with_folded_lines(self, a: Image) -> tuple["Problem", Image] | None:
+        """With a copy of the image in which each filter row is one tap.
 
         Three channels fill a sliver of a multiply. But once a line of the image has its padding written
         out, the pixels under a filter row are one contiguous run, and neighbouring runs merely overlap.
         """
-        a, b, item = self.a, self.b, self.b.item_bytes
-        if not isinstance(a, Image) or self.batch > 1 or a.x.taps == 1 or a.x.dilation > 1 or b.gate_rows:
+        item = a.item_bytes
+        if a.x.taps == 1 or a.x.dilation > 1:
             return None
         channels = round_up(a.depth, max(4, 16 // math.gcd(16, a.x.stride)) // item)
         if channels * item >= 64:
@@ -185,12 +194,13 @@ class Problem(Gemm):
         line_pixels = round_up((a.x.outputs - 1) * a.x.stride + a.x.taps, per_vector)
         if self.sizes.most(a.images * (a.z.size if a.z else 1) * a.y.size * line_pixels) >= 2**31:
             return None
-        problem, image = self._channels_last(
+        problem, image = self.channels_last(
             a, channels, Window(a.x.size, a.x.step_bytes, line_pixels, padding=a.x.padding)
         )
         depth = a.x.taps * channels
-        image = replace(image, x=Window(a.x.outputs, a.x.stride * channels * item, a.x.outputs), depth=depth)
-        return replace(problem.with_filter_rows(channels), a=image)
+        return problem, replace(
+            image, x=Window(a.x.outputs, a.x.stride * channels * item, a.x.outputs), depth=depth
+        )
 
     def with_filter_rows(self, channels: int) -> "Problem":
         """With a copy of the filter that has each of its rows as one tap, and `channels` to a pixel."""

@@ -27,7 +27,7 @@ from warptune_tuner.ops.conv2d.stencil_layout import StencilLayout
 _DEEPEST_GROUP = 8
 _LARGEST_GROUP = 128
 """In input channels times output channels."""
-_MOST_PRODUCTS = 3200
+MOST_PRODUCTS = 3200
 """A thread's are all unrolled, and so bound the time to compile."""
 _MOST_STAGED = 32
 _SEED_PATCHES = (
@@ -44,7 +44,7 @@ class StencilPlan(StencilLayout):
         per_line = 2 * len(tiling.line_loads) + self.line_words + conversions
         weights = tiling.k * ceil_div(tiling.channels, 4) * (1 if self.holds_weights else tiling.height)
         per_output = 1 + sum(STEPS[step].cost for step in tiling.conv.steps)
-        products = tiling.k * (2 if dtypes.is_integer(tiling.conv.dtype) else 1)
+        products = tiling.products * (2 if dtypes.is_integer(tiling.conv.dtype) else 1)
         return tiling.outputs * (products + per_output) + lines * per_line + weights + 5 * tiling.staged + 80
 
     @cached_property
@@ -100,6 +100,7 @@ class StencilPlan(StencilLayout):
 class StencilTemplate:
     name = "stencil"
     version = 1
+    tiling_type, plan_type = StencilTiling, StencilPlan
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if not isinstance(workload, Conv2d):
@@ -144,25 +145,29 @@ class StencilTemplate:
                     "trigger": "ready",
                 }
 
-    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> StencilPlan | Rejected:
-        assert isinstance(workload, Conv2d)
-        knobs: Mapping[str, Any] = schedule
+    def tiling(self, workload: Conv2d, knobs: Mapping[str, Any]) -> StencilTiling | Rejected:
         channels, most, threads = knobs["thread_channels"], knobs["channel_threads"], 32 * knobs["warps"]
         parts = workload.out_channels // channels
         if most > threads or most >= 2 * parts:
             return Rejected("more threads across the channels than there is room or need for")
         across = ceil_div(parts, ceil_div(parts, most))
-        tiling = StencilTiling(
+        tiling = self.tiling_type(
             workload, channels, knobs["thread_height"], knobs["thread_width"], across, threads
         )
-        if tiling.outputs * tiling.k > _MOST_PRODUCTS or tiling.staged > _MOST_STAGED:
-            return Rejected("too much work for one thread")
         margin = max(workload.stride) * max(tiling.height, tiling.width) + 2 * max(workload.padding)
         patches, *sides = map(tiling.sizes.most, (tiling.patches, *workload.in_size))
         if max(tiling.grid.blocks, patches + threads, max(sides) + margin) > MAX_EXTENT:
             return Rejected("too large for 32-bit indices")
-        plan = StencilPlan(tiling, device, knobs["trigger"])
-        if plan.registers > register_limit(threads, 1):
+        return tiling
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> StencilPlan | Rejected:
+        assert isinstance(workload, Conv2d)
+        if isinstance(tiling := self.tiling(workload, schedule), Rejected):
+            return tiling
+        if tiling.outputs * tiling.products > MOST_PRODUCTS or tiling.staged > _MOST_STAGED:
+            return Rejected("too much work for one thread")
+        plan = self.plan_type(tiling, device, str(schedule["trigger"]))
+        if plan.registers > register_limit(tiling.threads, 1):
             return Rejected(f"needs {plan.registers} registers")
         if plan.geometry.shared_bytes > device.shared_bytes:
             return Rejected("the weights do not fit")

@@ -85,5 +85,4 @@ LOWERING = Lowering(
     _features,
     line_values=lambda conv: conv.out_channels // conv.groups,
     has_own_cpu=True,
-    has_own_templates=lambda conv: True,
 )

@@ -30,7 +30,16 @@ def _gradient(conv: Conv2dWgrad, tensor: int, columns: int) -> Output:
     return filter_view(Address(tensor), conv.result_dtype, conv.extents[1], columns)
 
 
+class WgradProduct(Conv2dWgrad):
+    """The product within one of the op's own plans, which a general template serves."""
+
+    def placed(self) -> Gemm:
+        raise NotImplementedError
+
+
 def _wgrad(conv: Conv2dWgrad) -> Gemm:
+    if isinstance(conv, WgradProduct):
+        return conv.placed()
     x, dy = map(Pixels.of, images_of(conv))
     return gemm_with_steps(conv, conv.groups, x, dy, partial(_gradient, conv), {})
 
@@ -49,5 +58,5 @@ LOWERING = Lowering(
     _features,
     line_values=lambda conv: conv.in_channels // conv.groups,
     has_own_cpu=True,
-    has_own_templates=lambda conv: True,
+    has_own_templates=lambda conv: not isinstance(conv, WgradProduct),
 )

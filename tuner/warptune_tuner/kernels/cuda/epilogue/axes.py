@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from warptune_tuner.kernels.cuda.dsl import ir
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile, patch_origin
+from warptune_tuner.kernels.cuda.scheduler.phases import PhaseTile
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
+from warptune_tuner.kernels.phases import Phase
 from warptune_tuner.kernels.views import Image, Output
 
 
@@ -50,16 +53,24 @@ def _patch(kernel: Kernel, tiling: Tiling, tile: Expr) -> Callable[[Expr], tuple
     return pixel
 
 
+def _in_phase(phase: Phase, origin: Expr, rows: Expr, position: Expr) -> tuple[Expr, Expr]:
+    (image, y, x), down, across = phase.pixel(origin + position), phase.phases.y, phase.phases.x
+    inside = (axis.size % axis.stride == 0 or at < axis.size for at, axis in ((y, down), (x, across)))
+    return (image * down.size + y) * across.size + x, ir.all_of(origin + position < rows, *inside)
+
+
 def _rows(kernel: Kernel, tiling: Tiling, work: WorkTile, output: Output) -> Axis:
     problem, tile = tiling.problem, work.n if tiling.swap else work.m
     origin, m = tile * tiling.tile_rows, kernel.extent(problem.a.rows)
     if problem.groups:
         return _run(work.first_row + origin, work.end_row, False, kernel.stride(output.row_step))
-    if not tiling.patch_width and not output.plane_stride:
+    if not (tiling.patch_width or output.plane_stride or problem.phases):
         return _run(
             origin, m, not problem.dynamic and m % tiling.cluster_rows == 0, kernel.stride(output.row_step)
         )
     pixel = _patch(kernel, tiling, tile) if tiling.patch_width else lambda at: (origin + at, origin + at < m)
+    if isinstance(work, PhaseTile):
+        pixel = partial(_in_phase, work.phase, origin, m)
 
     def place(position: Expr) -> Place:
         index, valid = pixel(position)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import ClassVar
 
 from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.cuda.load.pixel_stage import PixelStage
 from warptune_tuner.kernels.cuda.load.weight_stage import BLOCK_BYTES, WeightStage
 from warptune_tuner.kernels.cuda.load.window_stage import (
     PATCH_WIDTH,
@@ -15,6 +16,7 @@ from warptune_tuner.kernels.cuda.load.window_stage import (
 )
 from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
+from warptune_tuner.kernels.pixels import BLOCK_PIXELS, Pixels
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.kernels.views import (
     GATE_RUN,
@@ -128,6 +130,30 @@ class PatchLayout(OperandLayout):
     """A rectangle of pixels for all the taps of a filter column, by TMA."""
 
 
+class MirroredLayout(TransposedLayout):
+    """Panels of a filter whose taps run backwards in memory."""
+
+
+class PhaseRowLayout(RowLayout):
+    """The taps of a filter that one phase multiplies."""
+
+
+class PhaseIm2colLayout(Im2colLayout):
+    """A run of pixels for each tap of one phase."""
+
+
+class PixelRunLayout(TransposedLayout):
+    """Panels of channels, with k along pixels that lie one after another."""
+
+
+class PixelIm2colLayout(TransposedLayout):
+    """Panels of channels, each with k along the pixels that its tap reads."""
+
+
+class PixelPatchLayout(TransposedLayout):
+    """Panels of channels, with k over a square of pixels. The taps of a filter column overlap."""
+
+
 class PackedLayout(OperandLayout):
     """4-bit values as they lie in memory, which the multiply widens in registers."""
 
@@ -190,7 +216,7 @@ def staged_row_bytes(problem: Problem) -> int:
 
 def is_transposed(operand: Operand, rows: int) -> bool:
     """Whether `ldmatrix` will transpose this operand's tile."""
-    return operand.transposable and operand.taps == 1 and (rows % 64 == 0 or rows in (8, 16, 32))
+    return operand.transposable and (rows % 64 == 0 or rows in (8, 16, 32))
 
 
 def splits_sectors(operand: Operand) -> bool:
@@ -216,7 +242,7 @@ def suits_cp_async(problem: Problem) -> bool:
     # Only TMA rounds to tfloat32 as it loads.
     if problem.dtype == "tfloat32" or is_widened(problem.dtype) or isinstance(problem.b, Quantised):
         return False
-    if problem.groups or problem.scales:
+    if problem.groups or problem.scales or problem.phases:
         return False
     if isinstance(problem.a, Image):
         return plane_vector_bytes(problem.a) >= 4
@@ -236,7 +262,7 @@ def in_halves(operand: Operand) -> bool:
 def _addressable(operand: Operand, line_bytes: int) -> bool:
     if isinstance(operand, Quantised):
         return True
-    if operand.transposable and operand.taps == 1:
+    if operand.transposable:
         return line_bytes == 128
     # Groups share one channel axis, so a k block must not reach into the next group.
     shared_axis = isinstance(operand, Image) and operand.batch_stride.base != 0
@@ -273,6 +299,34 @@ def tma_problem(
 def im2col_corners(image: Image) -> tuple[int, ...]:
     windows = image.windows
     return *(-each.padding for each in windows), *(each.padding - (each.span - 1) for each in windows)
+
+
+def phase_corners(image: Image) -> tuple[int, int, int, int]:
+    """The windows are as many as a phase has pixels, however far its taps reach."""
+    x, y = image.x, image.y
+    return -x.padding, -y.padding, x.outputs - x.padding - x.size, y.outputs - y.padding - y.size
+
+
+def _im2col_objection(image: Image, corners: tuple[int, ...]) -> Rejected | None:
+    # The axes share 16 bits, for a corner and for a tap's offset.
+    reach = 2 ** (16 // len(image.windows))
+    fits = all(-reach <= 2 * corner < reach for corner in corners)
+    if fits and all(window.stride <= 8 and window.span <= reach for window in image.windows):
+        return None
+    return Rejected("TMA's im2col mode cannot reach this padding, stride or dilation")
+
+
+def _pixel_layout(pixels: Pixels, rows: int, sharers: int, k_blocks: KBlocks) -> OperandLayout | Rejected:
+    stage, image, count = PixelStage(pixels, rows), pixels.image, k_blocks.count
+    if objection := stage.objection(sharers):
+        return Rejected(objection)
+    sizes = stage.size, stage.size * count, stage.boxes * stage.box_bytes * count
+    fields = pixels, rows, sharers, BLOCK_PIXELS // sharers, *sizes
+    if pixels.in_patches:
+        return PixelPatchLayout(*fields)
+    if pixels.is_one_run:
+        return PixelRunLayout(*fields)
+    return _im2col_objection(image, im2col_corners(image)) or PixelIm2colLayout(*fields)
 
 
 def _patch_layout(
@@ -317,7 +371,9 @@ def plan_operand(
         stage = WeightStage(operand, rows, k_blocks.count * k_blocks.line_bytes // BLOCK_BYTES)
         sizes = stage.k_block_bytes, round_up(stage.size, 1024), stage.size
         return PreparedLayout(operand, rows, 1, rows, *sizes)
-    windows = window_stage(tiling)
+    if isinstance(operand, Pixels):
+        return _pixel_layout(operand, rows, sharers, k_blocks)
+    windows, phases = window_stage(tiling), tiling.problem.phases
     if windows and isinstance(operand, Image):
         return Rejected("windows do not go by cp.async") if by_cp_async else _window_layout(tiling, windows)
     if operand.gathered:
@@ -340,7 +396,8 @@ def plan_operand(
         return WideningLayout(operand, rows, 1, rows, k_block, size, size)
     if not operand.k_major:
         size = panels * k_blocks.count
-        return TransposedLayout(operand, rows, sharers, PANEL_ROWS, panels, size, size)
+        kind = MirroredLayout if operand.taps > 1 or phases else TransposedLayout
+        return kind(operand, rows, sharers, PANEL_ROWS, panels, size, size)
     if rows % ((2 * GATE_RUN if operand.gate_rows else 8) * sharers):
         return Rejected("the tile cannot be shared in whole runs of rows")
     if in_halves(operand):
@@ -352,6 +409,8 @@ def plan_operand(
         fields = operand, rows, sharers, box, k_block, size, size // rows * box * sharers
         if operand.gate_rows or operand.parts:
             return (PartsLayout if operand.parts else GatedRowLayout)(*fields)
+        if phases:
+            return PhaseRowLayout(*fields)
         if windows and tiling.column_clusters == 1:
             return ResidentLayout(*fields)
         # Beside quantised weights even a few rows of zeros would take a good part of TMA's time.
@@ -360,9 +419,7 @@ def plan_operand(
         return (DynamicRowLayout if exact and not tiling.problem.groups else RowLayout)(*fields)
     if tiling.patch_width:
         return _patch_layout(operand, rows, sharers, k_blocks, tiling.patch_width)
-    # The axes share 16 bits, for a corner and for a tap's offset.
-    reach = 2 ** (16 // len(operand.windows))
-    fits = all(-reach <= 2 * corner < reach for corner in im2col_corners(operand))
-    if not fits or any(window.stride > 8 or window.span > reach for window in operand.windows):
-        return Rejected("TMA's im2col mode cannot reach this padding, stride or dilation")
-    return Im2colLayout(operand, rows, sharers, rows // sharers, k_block, size, size)
+    if rejected := _im2col_objection(operand, (phase_corners if phases else im2col_corners)(operand)):
+        return rejected
+    im2col = PhaseIm2colLayout if phases else Im2colLayout
+    return im2col(operand, rows, sharers, rows // sharers, k_block, size, size)

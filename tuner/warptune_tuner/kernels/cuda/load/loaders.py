@@ -1,6 +1,7 @@
 """The loader that fills each layout of a stage."""
 
 from warptune_tuner.kernels.cuda.load import layout
+from warptune_tuner.kernels.cuda.load.pixels import PixelIm2colLoader, PixelPatchLoader, PixelRunLoader
 from warptune_tuner.kernels.cuda.load.producer_threads import (
     CpAsyncLoader,
     GatherLoader,
@@ -19,6 +20,11 @@ from warptune_tuner.kernels.cuda.load.tma import (
     ResidentLoader,
     RowLoader,
     TransposedLoader,
+)
+from warptune_tuner.kernels.cuda.load.transposed_filter import (
+    MirroredLoader,
+    PhaseIm2colLoader,
+    PhaseRowLoader,
 )
 from warptune_tuner.kernels.cuda.load.weights import BulkWeightLoader
 from warptune_tuner.kernels.cuda.load.windows import WindowLoader
@@ -40,4 +46,10 @@ LOADERS: dict[type[layout.OperandLayout], type[Loader]] = {
     layout.GatherLayout: GatherLoader,
     layout.WindowLayout: WindowLoader,
     layout.ResidentLayout: ResidentLoader,
+    layout.MirroredLayout: MirroredLoader,
+    layout.PhaseRowLayout: PhaseRowLoader,
+    layout.PhaseIm2colLayout: PhaseIm2colLoader,
+    layout.PixelRunLayout: PixelRunLoader,
+    layout.PixelIm2colLayout: PixelIm2colLoader,
+    layout.PixelPatchLayout: PixelPatchLoader,
 }

@@ -101,12 +101,14 @@ class Loader:
             within, leading, stride = k_bytes * PANEL_ROWS, PANEL_ROWS * line, 1024
         else:
             within, leading, stride = k_bytes, 16, 8 * line
-        low = (
-            stage
-            + row * (line // 16)
-            + ((k_block * self.layout.k_block_stride + within) // 16 + (leading // 16 << 16))
-        )
-        return ir.cast("uint64", u32(low)) | ir.cast("uint64", stride // 16 << 32) | _mode(line)
+        within += k_block * self.layout.k_block_stride
+        return swizzled_descriptor(stage + row * (line // 16), within, leading, stride, line)
+
+
+def swizzled_descriptor(start: Expr, offset: int, leading: int, stride: int, line_bytes: int) -> Expr:
+    """`start` is in units of 16 bytes, and the rest are in bytes."""
+    low = start + (offset // 16 + (leading // 16 << 16))
+    return ir.cast("uint64", u32(low)) | ir.cast("uint64", stride // 16 << 32) | _mode(line_bytes)
 
 
 def _mode(line_bytes: int) -> Expr:

@@ -276,10 +276,15 @@ class TransposedLoader(TmaLoader):
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
         first_k = self._part * (self._k_block_items // self.layout.sharers)
         for index in range(self.context.k_blocks.count):
-            k = self.context.k_block(step, index)[1] * self._k_block_items + first_k
+            tap, position = self.context.k_block(step, index)
+            others = self._after_row(position * self._k_block_items + first_k, tap)
             for row in range(0, self.layout.rows, PANEL_ROWS):
                 place = target + index * self.layout.k_block_stride + (row + first_k) * 128
-                self._copy(place, [self.origin[0] + row, k, self.origin[1]], barrier)
+                self._copy(place, [self.origin[0] + row, *others], barrier)
+
+    def _after_row(self, k: Expr, tap: Expr) -> list[Expr]:
+        """The coordinates on the other axes."""
+        return [k, self.origin[1]]
 
 
 class _ImageLoader(TmaLoader):
@@ -329,13 +334,16 @@ class Im2colLoader(_ImageLoader):
         self._aim(work.batch, number, outputs)
 
     def load(self, target: Expr, step: Expr, barrier: Expr) -> None:
-        image = self._image
         target += self._part * self.layout.box_rows * self.context.k_blocks.line_bytes
         for index in range(self.context.k_blocks.count):
             tap, position = self.context.k_block(step, index)
-            offsets = tuple(tap_offsets(image, tap))
-            at = [self._channel + position * self._k_block_items, *self._at, self._number]
+            channel, offsets = self._tap(self._channel + position * self._k_block_items, tap)
+            at = [channel, *self._at, self._number]
             self._copy(target + index * self.layout.k_block_stride, at, barrier, offsets)
+
+    def _tap(self, channel: Expr, tap: Expr) -> tuple[Expr, tuple[Expr, ...]]:
+        """The channel to start at, and the tap's offsets."""
+        return channel, tuple(tap_offsets(self._image, tap))
 
 
 class PatchLoader(_ImageLoader):

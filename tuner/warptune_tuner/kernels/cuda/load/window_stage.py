@@ -28,7 +28,7 @@ def window_line_bytes(problem: Gemm) -> int:
     image = problem.a
     if not isinstance(image, Image) or image.z:
         return 0
-    if problem.batch > 1 or problem.b.gate_rows or problem.fixed_order:
+    if problem.products > 1 or problem.b.gate_rows or problem.fixed_order:
         return 0
     # Only TMA rounds to tfloat32 as it loads.
     if dtypes.BITS[problem.dtype] not in (8, 16) or image.x.taps == 1 or image.x.dilation > 1:

@@ -13,6 +13,7 @@ from warptune_tuner.kernels.cuda.epilogue import reduction
 from warptune_tuner.kernels.cuda.epilogue.fragments import Epilogue
 from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
 from warptune_tuner.kernels.cuda.load.copies import LINE_BYTES, CopyLoader, LongCopyLoader, TransposingLoader
+from warptune_tuner.kernels.cuda.load.gradient_readers import reader_for
 from warptune_tuner.kernels.cuda.load.layout import is_transposed
 from warptune_tuner.kernels.cuda.load.reader import Reader
 from warptune_tuner.kernels.cuda.load.repack import prelude
@@ -77,9 +78,7 @@ class _Block:
     def multiply(self, loader: Loader) -> None:
         plan, problem = self.plan, self.tiling.problem
         reach = self.tiling.steps * plan.tile_k_bytes * plan.warps.k // problem.b.item_bytes
-        readers = [
-            Reader(self.kernel, x, self.tile.batch, problem.pitch, reach) for x in self.tiling.operands
-        ]
+        readers = [reader_for(self.kernel, x, self.tile, problem.pitch, reach) for x in self.tiling.operands]
         origins = [self.tile.m * self.tiling.tile_m, self.tile.n * self.tiling.tile_n]
         origins[self.tiling.swap] += self.tile.first_row
         if plan.staged:

@@ -220,7 +220,7 @@ class _Pipeline:
         position = PipelineState(self.stages)
         turn, turns = (group, roles.consumers) if roles.pingpong else (0, 1)
         turn_phase = ir.variable(ir.select(ir.equal(turn, 0), 1, 0))
-        position.skip(turn * tiling.steps)
+        position.skip(self.scheduler.steps_before(turn, turns))
         with self.scheduler.tiles(turn, turns) as tile:
             epilogue.aim(tile)
             kernel.wait_for_previous()
@@ -230,7 +230,7 @@ class _Pipeline:
                 isa.barrier_wait(self.turns + 8 * turn, turn_phase)
                 ir.assign(turn_phase, turn_phase ^ 1)
             accumulator = self._multiply(position, tile, first_row, self.turns + 8 * ir.mod(turn + 1, turns))
-            position.skip((turns - 1) * tiling.steps)
+            position.skip(self.scheduler.steps_after(tile, turns))
             self._finish(epilogue, interleaved(accumulator, tiling.swap) if self.in_halves else accumulator)
         epilogue.end()
 

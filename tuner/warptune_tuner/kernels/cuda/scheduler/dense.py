@@ -60,6 +60,14 @@ class TileScheduler:
             across = ir.select(ir.equal(ir.mod(band, 2), 0), across, wide - 1 - across)
         return band * group + down, across
 
+    def steps_before(self, turn: Expr, turns: int) -> Expr:
+        """Of the block's tiles before its `turn`th, where consumers take them in `turns`."""
+        return turn * self.tiling.steps
+
+    def steps_after(self, tile: WorkTile, turns: int) -> Expr:
+        """Of the block's tiles between this one and the same consumer's next."""
+        return (turns - 1) * self.tiling.steps
+
     @contextmanager
     def own_tile(self) -> Iterator[WorkTile]:
         """For a block that does not persist."""
@@ -81,7 +89,7 @@ class TileScheduler:
             yield self.tile(self.first_index)
             return
         # The launcher shrinks the grid for a small m only when every cluster tile still gets its own blocks.
-        cluster_tiles = self._clusters_m * self._clusters_n * self.tiling.problem.batch
+        cluster_tiles = self._clusters_m * self._clusters_n * self.tiling.problem.products
         with ir.loop(self.first_index + turn * self._stride, cluster_tiles, turns * self._stride) as index:
             yield self.tile(index)
 

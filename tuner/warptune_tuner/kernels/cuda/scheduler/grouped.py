@@ -9,6 +9,7 @@ from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.scheduler.dense import TileScheduler, WorkTile
+from warptune_tuner.kernels.cuda.scheduler.phases import PhaseScheduler
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.views import ceil_div
 
@@ -117,4 +118,5 @@ class GroupedScheduler(TileScheduler):
 def scheduler_for(kernel: Kernel, tiling: Tiling, table_at: int) -> TileScheduler:
     if tiling.problem.groups:
         return GroupedScheduler(kernel, tiling, kernel.shared + table_at)
-    return TileScheduler(tiling, kernel.geometry.grid.blocks, kernel.block, kernel.extent(tiling.rows))
+    scheduler = PhaseScheduler if tiling.problem.phases else TileScheduler
+    return scheduler(tiling, kernel.geometry.grid.blocks, kernel.block, kernel.extent(tiling.rows))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from warptune_schemas import dtypes
 from warptune_schemas.formula import Length, divisor
@@ -136,7 +137,22 @@ class StencilTiling:
         span, at_once = self.staging_pass
         return ceil_div(self.k, span) * ceil_div(self.block_channels, at_once)
 
-    def source(self, axis: int, output: int, tap: int) -> int:
+    @property
+    def upsampling(self) -> tuple[int, int]:
+        """Outputs for each input pixel, down and across. A tap has a source for only one of them."""
+        return 1, 1
+
+    @property
+    def products(self) -> float:
+        """Of one output, on average."""
+        return self.k / math.prod(self.upsampling)
+
+    def users(self, y: int) -> list[tuple[int, int]]:
+        """Each line of the patch that reads this input line, with its tap."""
+        pairs = product(range(self.height), range(self.conv.kernel[0]))
+        return [(line, tap) for line, tap in pairs if self.source(0, line, tap) == y]
+
+    def source(self, axis: int, output: int, tap: int) -> int | None:
         """The input line or column under a tap, counted from the patch's first output times the stride."""
         conv = self.conv
         return output * conv.stride[axis] + tap * conv.dilation[axis] - conv.padding[axis]
@@ -146,12 +162,11 @@ class StencilTiling:
 
     @cached_property
     def _reaches(self) -> list[list[int]]:
-        return [
-            sorted(
-                {self.source(axis, at, tap) for at in range(size) for tap in range(self.conv.kernel[axis])}
-            )
+        sources = (
+            {self.source(axis, at, tap) for at in range(size) for tap in range(self.conv.kernel[axis])}
             for axis, size in enumerate((self.height, self.width))
-        ]
+        )
+        return [sorted(each for each in axis if each is not None) for axis in sources]
 
     @property
     def load_bytes(self) -> int:

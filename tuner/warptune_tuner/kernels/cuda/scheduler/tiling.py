@@ -119,7 +119,7 @@ class Tiling:
 
     @cached_property
     def cluster_tiles(self) -> int:
-        return self.problem.batch * self.row_clusters * self.column_clusters
+        return self.problem.products * self.row_clusters * self.column_clusters
 
     @property
     def most_cluster_tiles(self) -> int:
@@ -137,14 +137,16 @@ class Tiling:
         blocks = min(self.most_cluster_tiles, most_clusters) * self.cluster_size
         if self.problem.groups or not self.problem.dynamic:
             return Grid(blocks)
-        abreast = self.problem.batch * self.column_clusters * self.cluster_size
+        abreast = self.problem.products * self.column_clusters * self.cluster_size
         if not self.rows.per_m:
             return Grid(blocks, needed=ceil_div(self.rows.base, self.cluster_rows) * abreast)
         return Grid(blocks, self.cluster_rows, abreast, self.rows.per_m)
 
     def objection(self, device: Device) -> str | None:
         """Why this tiling is illegal, or does just what another does."""
-        if self.split_k > self.steps:
+        phases = self.problem.phases
+        least_steps = max(1, self.steps * phases.least_taps // phases.most_taps) if phases else self.steps
+        if self.split_k > least_steps:
             return "more splits than steps of k"
         if (
             max(self.most_cluster_tiles * self.cluster_size, self.most_rows, self.steps * self.split_k)

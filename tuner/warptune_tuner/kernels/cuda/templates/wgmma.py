@@ -111,7 +111,7 @@ def _tiling(
     problem = tma_problem(workload, line_bytes, knobs.get("fold", False), by_cp_async)
     if problem is None:
         return Rejected("these filter rows cannot be folded")
-    taps, count = problem.b.taps, knobs["tile_k_bytes"] // line_bytes
+    taps, count = problem.taps, knobs["tile_k_bytes"] // line_bytes
     depth_bytes = staged_row_bytes(problem)
     per_tap = ceil_div(depth_bytes, line_bytes)
     if line_bytes < 128 and (depth_bytes % 128 == 0 or depth_bytes > 512):
@@ -277,6 +277,8 @@ class WgmmaTemplate:
             knobs["order"] = ("channels", "taps")
             knobs["fold"] = (False, True) if problem.folded() else (False,)
             knobs["fold"] += ("shared",) * bool(window_line_bytes(problem))
+        if problem.phases:
+            knobs |= {"patch_width": (0,), "order": ("channels",)}
         listed = whole_row_knobs(problem, knobs) if problem.needs_whole_rows else knobs
         return unsupported_types(workload, device) or listed
 

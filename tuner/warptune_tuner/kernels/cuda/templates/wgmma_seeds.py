@@ -139,9 +139,11 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
     for fold in (each for each in knobs.get("fold", (False,)) if each != "shared"):
         view = (problem.folded() if fold else None) or problem
         depth = staged_row_bytes(view)
-        line = 128 if depth > 64 or view.a.transposable or view.b.transposable else 64 if depth > 32 else 32
+        # A filter is small enough to be repacked for a short line.
+        transposed = view.a.transposable or (view.b.transposable and view.b.taps == 1)
+        line = 128 if depth > 64 or transposed else 64 if depth > 32 else 32
         line = max(line, knobs["tile_k_bytes"][0])
-        lines = view.b.taps * ceil_div(depth, line)
+        lines = view.taps * ceil_div(depth, line)
         conv: Schedule = {"patch_width": 0, "order": "channels", "fold": fold} if "fold" in knobs else {}
         if "widen" in knobs:
             yield {"tile_k_bytes": line, "widen": "shared"}, (rows + columns) * line, lines
@@ -154,7 +156,7 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
         yield conv | {"tile_k_bytes": line}, (rows + columns) * line, lines
         if line == 128 and 256 in knobs["tile_k_bytes"] and rows + columns <= 192 and lines > 1:
             yield conv | {"tile_k_bytes": 256}, (rows + columns) * 256, ceil_div(lines, 2)
-        if isinstance(view.a, Image) and view.a.y.stride == 1 and view.a.y.taps > 1:
+        if isinstance(view.a, Image) and view.a.y.stride == 1 and view.a.y.taps > 1 and not view.phases:
             y, across, down = view.a.y, view.sizes.usual(view.a.x.outputs), view.sizes.usual(view.a.y.outputs)
             widths = [width for width in knobs["patch_width"][1:] if rows % width == 0]
             width = min(widths, key=lambda w: ceil_div(across, w) * ceil_div(down, rows // w))
