@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import dataclass
+from functools import partial
 
 from tests.cuda.harness import BY_NAME
 from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 
+from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
 from warptune_schemas.experts import GroupedMatmul, Moe
 from warptune_schemas.trial import Candidate
 from warptune_schemas.workload import Attention, Conv2d, Conv3d, Matmul, MatmulChain
@@ -20,6 +22,10 @@ USUAL = {
     "mma_direct": {"tile_q": 16},
     "chain": {"warps": 2},
     "stencil": {"warps": 2},
+    "stencil_dgrad": {"warps": 2},
+    "stencil_wgrad": {"warps": 2},
+    "wgrad_wgmma": {"tile_q": 64, "stages": 2, "panel_rows": 64, "waves": 1},
+    "wgrad_mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2, "waves": 1},
     "attention_wgmma": {},
     "attention_mma": {"warps": 2},
 }
@@ -114,13 +120,16 @@ def stem(workload, line_bytes, **knobs):
     return case(workload, "wgmma", fold="shared", patch_width=8, tile_k_bytes=line_bytes, **knobs)
 
 
-def conv(size, /, channels, kernel, dtype="float16", out=None, steps="", **fields):
+def conv(size, /, channels, kernel, dtype="float16", out=None, steps="", kind=Conv2d, **fields):
     """`size` has the batch and two or three sides. A pair among them is a range."""
-    kind = Conv3d if len(size) == 4 else Conv2d
+    kind, names = (Conv3d, Conv3d.range_fields) if len(size) == 4 else (kind, Conv2d.range_fields)
     sizes = ({"min": each[0], "max": each[1]} if isinstance(each, tuple) else each for each in size)
-    fields |= dict(zip(kind.range_fields, sizes, strict=True))
+    fields |= dict(zip(names, sizes, strict=True))
     fields |= {"in_channels": channels[0], "out_channels": channels[1]}
     return kind(kernel=kernel, dtype=dtype, out_dtype=out, epilogue=steps.split(), **fields)
+
+
+dgrad, wgrad = partial(conv, kind=Conv2dDgrad), partial(conv, kind=Conv2dWgrad)
 
 
 def chain(m, k, widths, dtype, activation, out=None):
@@ -482,6 +491,41 @@ DIRECTED = {
         moe(12, 4, 2, 160, 96, weight_dtype="nvfp4", gate_up_epilogue=("scale", "bias", "relu2")), "mma"),
     "w8a8-moe-unscaled": layer_case(
         moe(6, 3, 2, 80, 48, "int8", out_dtype="float32", quantise_from="float16"), "mma"),
+    "dgrad-patch": case(
+        dgrad((2, 9, 8), (64, 64), 3, "bfloat16", steps="bias relu", padding=1), "wgmma",
+        tile_q=64, patch_width=8, cluster_p=2, store="staged"),
+    "dgrad-cropped": case(dgrad((2, 5, 7), (16, 3), 3, padding=(3, 1)), "wgmma", fold=True, tile_k_bytes=32),
+    "dgrad-phases": case(
+        dgrad((3, 17, 18), (24, 72), 3, steps="residual", stride=2, padding=1), "wgmma",
+        consumers=2, pingpong=True, store="staged"),
+    "dgrad-empty-phases": case(
+        dgrad(({"min": 1, "max": 3}, 7, 8), (10, 20), (1, 3), "tfloat32", steps="bias", stride=(2, 4),
+              dilation=(1, 2), groups=2, layout="nchw"), "wgmma", tile_k_bytes=64, tile_q=8),
+    "dgrad-mma-phases": case(
+        dgrad((2, 7, 9), (16, 40), (4, 5), steps="row_scale", stride=(2, 3), padding=1), "mma", "sm_80",
+        split_k=2),
+    "dgrad-stencil": case(
+        dgrad((2, 9, 10), (8, 12), 3, steps="bias", stride=2, padding=1, groups=4), "stencil_dgrad",
+        thread_channels=2, thread_width=4, channel_threads=4),
+    "wgrad-run": case(
+        wgrad((2, 9, 9), (72, 40), 1, steps="residual"), "wgrad_wgmma", waves=0, split_k=2, store="tma"),
+    "wgrad-im2col": case(
+        wgrad(({"min": 1, "max": 5}, 15, 16), (32, 24), (2, 3), "bfloat16", "float32", "scaled_residual",
+              stride=2, padding=1), "wgrad_wgmma",
+        swap=True, tile_q=96, panel_rows=32, cluster_q=2),
+    "wgrad-patch": case(
+        wgrad((2, 8, 16), (64, 16), (3, 2), padding=(1, 1), dilation=(1, 2)), "wgrad_wgmma",
+        tile_p=192, tile_q=16, consumers=3, patches=True, store="tma"),
+    "wgrad-stem": case(
+        wgrad((2, 16, 32), (3, 64), 7, "bfloat16", stride=2, padding=3), "wgrad_wgmma",
+        swap=True, tile_q=224, panel_rows=32, fold=True, patches=True),
+    "wgrad-mma-planes": case(
+        wgrad((3, 11, 10), (16, 32), 2, padding=1, groups=2, layout="nchw"), "wgrad_mma", "sm_80", waves=3),
+    "wgrad-mma-tfloat32": case(wgrad((2, 7, 6), (5, 9), 3, "tfloat32", dilation=2), "wgrad_mma", "sm_80"),
+    "wgrad-stencil": case(
+        wgrad(({"min": 1, "max": 3}, 9, 10), (6, 6), (4, 3), "bfloat16", padding=1, groups=6),
+        "stencil_wgrad", thread_channels=2, thread_height=3, thread_width=4, channel_threads=2, filter_rows=2),
+    "turing-wgrad": case(wgrad((2, 12, 12), (3, 16), 3, padding=1), "wgrad_mma", "sm_75", fold=True),
     "turing-float16": case(
         matmul(70, 45, 200, steps="bias relu residual", b_layout="kn"), "mma", "sm_75", split_k=2),
     "turing-transposed": case(

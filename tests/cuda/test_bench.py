@@ -65,6 +65,7 @@ def test_an_honest_kernel_is_timed_and_passes_every_check(bench, sabotaged):
         "grouped-wgmma-swap", "grouped-wgmma-scaled", "moe-mma", "moe-mma-scaled", "parts-gate",
         "w8a8-wgmma", "w8a8-wgmma-parts-gate", "w8a8-wgmma-repacked", "w8a8-direct", "w8a8-grouped",
         "w8a8-moe-wgmma", "w8a8-moe-mma", "w8a8-moe-no-gate", "moe-mma-as-stored", "moe-mma-interleaved",
+        "dgrad-stencil", "dgrad-empty-phases", "wgrad-im2col", "wgrad-mma-planes",
     ],
 )  # fmt: skip
 def test_the_reference_on_the_device_agrees_with_numpy(gpu, name):
@@ -107,7 +108,7 @@ def test_neither_reference_takes_an_unknown_step_for_another(emulated):
         "moe-wgmma-weights", "moe-mma-scaled", "parts-wgmma", "parts-gate-swap", "parts-weights",
         "parts-weights-gate", "parts-dynamic", "w8a8-wgmma-swap-split", "w8a8-wgmma-parts-gate",
         "w8a8-invariant", "w8a8-mma-split", "w8a8-direct", "w8a8-moe-wgmma", "w8a8-moe-wgmma-by-pair",
-        "w8a8-moe-unscaled", "moe-invariant",
+        "w8a8-moe-unscaled", "moe-invariant", "dgrad-empty-phases", "wgrad-stencil",
     ],
 )  # fmt: skip
 def test_a_sound_kernel_passes_the_full_check_on_slices_too(gpu, built_for, monkeypatch, name):

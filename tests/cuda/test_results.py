@@ -4,7 +4,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from tests.cuda.cases import CASES, DIRECTED, case, conv, matmul, stem
+from tests.cuda.cases import CASES, DIRECTED, case, conv, dgrad, matmul, stem, wgrad
 from tests.cuda.harness import BY_NAME, run, run_and_compare
 
 from warptune_runtime.reference.inputs import make_inputs
@@ -40,7 +40,7 @@ def test_the_directed_cases_take_every_path():
     assert all(True in used(knob) for knob in ("swap", "pingpong", "fold", "repack", "streaming"))
     assert {type(each) for plan in plans for each in getattr(plan, "layouts", ())} == set(LOADERS)
     splits = {each.schedule["template"] for each in candidates if each.schedule.get("split_k", 1) > 1}
-    assert splits == {"wgmma", "mma", "mma_direct"}
+    assert splits == {"wgmma", "mma", "mma_direct", "wgrad_wgmma"}
     assert {each.workload.dtype for each in candidates} == set(get_args(DType))
     assert {each.workload.result_dtype for each in candidates} == set(get_args(OutDType))
     assert {step for each in candidates for step in each.workload.steps} == set(get_args(Step))
@@ -81,6 +81,12 @@ SPOILED = {
         np.s_[:, :, 11],
         np.s_[:, :, 3:6],
     ),
+    "other-phases": (
+        case(dgrad((1, 9, 9), (8, 8), 3, stride=2, padding=1), "wgmma", tile_q=8),
+        np.s_[:, 2, 2],
+        np.s_[:, 3:6, 3:6],
+    ),
+    "next-channel-wgrad": (case(wgrad((1, 6, 6), (8, 24), 3), "wgrad_wgmma"), np.s_[..., 5], np.s_[5]),
     "next-unit-stem": (stem(conv((1, 4, 12), (8, 8), 3), 64, stages=1), np.s_[:, :, 6], np.s_[:, :, 4:7]),
 }
 

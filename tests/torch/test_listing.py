@@ -23,7 +23,8 @@ def test_resnet_50_has_its_known_layers():
 
 def test_listing_sees_inside_any_module_and_names_what_it_skips():
     model = nn.Sequential(
-        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.ConvTranspose1d(3, 3, 2, dilation=2)
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        nn.ConvTranspose1d(3, 3, 2, 1, 0, 1, dilation=2),
     )
     listing = warptune.workloads(model, torch.randn(2, 3, 8), dtype="bf16")
     found = {str(entry.workload): entry.names for entry in listing}

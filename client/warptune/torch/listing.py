@@ -27,9 +27,6 @@ from warptune_runtime.torch.weights.linear import QuantisedLinear
 from warptune_schemas.dtypes import canonical_dtype
 from warptune_schemas.quantisable import scale_blocks
 
-TRANSPOSED = (
-    "it is transposed, so its filter must be rearranged, and the workload's channels shuffled into pixels"
-)
 _MATMULS = {
     "mm": 0, "bmm": 0, "mv": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_addmm_activation": 1,
     "_scaled_mm": 0,
@@ -162,26 +159,25 @@ class _Recorder(private.TorchDispatchMode):
         except SkipError as error:
             return self._skip(str(error))
         value = _Value(None, found.channels)
-        if TRANSPOSED not in found.differences:  # What follows that layer comes after the shuffle.
-            self.values[result] = value
+        self.values[result] = value
         return self.found.append((self.scope[-1], found, value))
 
 
 def _conv(args: Sequence[Any], result: Tensor) -> Layer:
     x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = args
     if transposed:
-        return _transposed(x, weight, (stride, padding, output_padding, groups, dilation))
-    fields = conv_fields(x.shape, weight.shape, stride, padding, dilation, groups)
+        fields = _transposed(x, weight, (stride, padding, output_padding, groups, dilation))
+    else:
+        fields = conv_fields(x.shape, weight.shape, stride, padding, dilation, groups)
     fields["layout"] = "nhwc" if _is_channels_last(x, result) else "nchw"
     return Layer(fields, dtype_name(x.dtype), steps=[] if bias is None else ["bias"])
 
 
-def _transposed(x: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> Layer:
+def _transposed(x: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> dict[str, Any]:
     try:
-        fields = ConvTranspose(x, weight, None, *geometry).transposition().fields()
+        return ConvTranspose(x, weight, None, *geometry).fields() | {"batch": len(x)}
     except NoPlanError as error:
         raise SkipError(str(error)) from None
-    return Layer(fields | {"batch": len(x)}, dtype_name(x.dtype), differences=[TRANSPOSED])
 
 
 def _is_channels_last(x: Tensor, out: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import warptune
 from warptune.torch import MissWarning, tuner
+from warptune_runtime.reference.results import expected
 from warptune_runtime.torch import load_pack, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.ops.base import NoPlanError
@@ -133,25 +134,25 @@ def test_lines_stay_channels_last_between_convolutions():
     assert_same(compiled, model, x)
 
 
-def test_the_shuffled_convolution_is_the_transposed_one_for_every_small_geometry():
+def test_the_workload_is_the_transposed_convolution_for_every_small_geometry():
     count = 0
-    for size, kernel, stride, padding, extra in itertools.product((1, 4), range(1, 6), *[range(4)] * 3):
+    for size, kernel, stride, padding, extra, dilation in itertools.product(
+        (1, 4), range(1, 5), *[range(4)] * 3, (1, 2)
+    ):
         x, weight, bias = [
-            torch.randint(-4, 5, each).double() for each in ((2, 4, size, 3), (4, 3, kernel, 3), (6,))
+            torch.randint(-4, 5, each).half() for each in ((2, 4, size, 3), (4, 3, kernel, 3), (6,))
         ]
-        geometry = (stride, 2), (padding, 1), (extra, 1), 2, 1
+        geometry = (stride, 2), (padding, 1), (extra, 1), 2, (dilation, 1)
         try:
-            layer = ConvTranspose(x, weight, bias, *geometry).transposition()
+            key = ConvTranspose(x, weight, bias, *geometry).plans()[0].key
         except NoPlanError:
             continue
-        pixels = functional.conv2d(
-            x, layer.filter(weight), None, 1, layer.fields()["padding"], 1, layer.groups
-        )
-        for is_planar in (False, True):
-            expected = functional.conv_transpose2d(x, weight, bias, *geometry)
-            assert torch.equal(layer.shuffled(pixels, bias, is_planar), expected)
+        wanted = functional.conv_transpose2d(x.double(), weight.double(), bias.double(), *geometry)
+        values, _ = expected(key.workload.with_span(1, 2), [each.numpy() for each in (x, weight, bias)])
+        assert torch.equal(torch.from_numpy(values), wanted)
+        assert torch.equal(key.fallback([x.double(), weight.double(), bias.double()]), wanted)
         count += 1
-    assert count > 150
+    assert count > 200
 
 
 class Decoder(nn.Module):
@@ -161,7 +162,7 @@ class Decoder(nn.Module):
             nn.ConvTranspose2d(4, 6, 4, 2, 1, bias=False),
             nn.ConvTranspose2d(6, 4, 3, 2, 1, groups=2),
         )
-        self.norm, self.line = nn.BatchNorm2d(6), nn.ConvTranspose1d(4, 2, 8, 4, 2)
+        self.norm, self.line = nn.BatchNorm2d(6), nn.ConvTranspose1d(4, 2, 8, 4, 2, dilation=3)
 
     def forward(self, x):
         images = self.odd(self.norm(self.even(x)).relu(), output_size=(12, 7))
@@ -177,7 +178,35 @@ def test_transposed_convolutions_are_served(door, memory_format):
     assert_same(fast, model, x)
 
 
-def test_a_unet_shuffles_as_it_concatenates():
+def test_a_transposed_convolution_takes_the_steps_after_it():
+    model, x = settled(Decoder(), 2, 4, 3, 2)
+    assert ("batch_norm", "relu") in {
+        each.workload.steps for each in optimize(model, x).warptune_report.swapped
+    }
+
+
+def test_an_infinity_reaches_only_the_pixels_under_a_transposed_filter():
+    model, x = settled(nn.ConvTranspose2d(2, 3, 3, 2, 1, 1), 1, 2, 5, 5)
+    fast = optimize(twin_of(model), x)
+    x[0, 0, 2, 2] = torch.inf
+    out = fast(x)
+    assert coverage(fast)["served"] and not out.isnan().any()
+    assert torch.equal(out.isinf(), model(x).isinf()) and out.isinf().sum() == 3 * 9
+
+
+def test_a_pack_with_a_conv2d_for_a_transposed_layer_still_opens(tmp_path):
+    """That is how packs held such a layer: with output channels for each pixel of a stride."""
+    stand_in, x = settled(
+        nn.Conv2d(4, 24, 2, padding=1, bias=False), 2, 4, 3, 2, memory_format=torch.channels_last
+    )
+    model = nn.ConvTranspose2d(4, 6, 3, 2, 1).half().eval()
+    fast = load_pack(twin_of(model), save_pack(optimize(stand_in, x), tmp_path / "old.pack"))
+    assert not fast.warptune_report.swapped
+    with pytest.warns(MissWarning):
+        assert torch.equal(fast(x), model(x))
+
+
+def test_a_unet_runs_no_other_kernel_for_its_transposed_layers():
     model, x = settled(networks.UNet(16, 1), 2, 3, 8, 8)
     found, compiled = launches(model, x)
     # The input, the pool, the concatenation and the output.
@@ -188,7 +217,7 @@ def test_a_unet_shuffles_as_it_concatenates():
 @pytest.mark.parametrize(
     ("layer", "shape", "reason"),
     [
-        (nn.ConvTranspose2d(2, 2, 3, dilation=2), (1, 2, 3, 3), "dilated"),
+        (nn.ConvTranspose2d(2, 2, 3, output_padding=1, dilation=2), (1, 2, 3, 3), "output padding"),
         (nn.ConvTranspose1d(2, 2, 3), (2, 5), "no batch axis"),
     ],
 )
@@ -204,9 +233,9 @@ def test_a_transposed_convolution_is_listed_as_the_workload_that_serves_it():
     model, x = settled(Decoder(), 2, 4, 3, 2)
     listing = warptune.workloads(model, x)
     assert {each.names[0]: str(each.workload) for each in listing}["even"] == (
-        "conv2d 2x3x2 4->24 float16 kernel=2 padding=1"
+        "conv2d_dgrad 2x6x4 6->4 float16 kernel=4 stride=2 padding=1 layout=nchw"
     )
-    assert not listing.skipped and {each.name for each in listing.differences} == {"even", "odd", "line"}
+    assert not listing.skipped and not listing.differences
 
 
 def layouts(fast):

@@ -24,7 +24,8 @@ from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.ops.base import LayerKey, Product
 from warptune_runtime.torch.ops.conv import ConvKey
-from warptune_runtime.torch.ops.conv_backward import ConvGradientKey
+from warptune_runtime.torch.ops.conv_backward import ConvWgradKey
+from warptune_runtime.torch.ops.conv_transpose import ConvDgradKey
 from warptune_runtime.torch.ops.linear import LinearKey
 from warptune_runtime.torch.ops.linear_backward import LinearWgradKey
 from warptune_runtime.torch.ops.moe import MoeKey
@@ -33,8 +34,8 @@ from warptune_schemas.workload import Workload
 KEYS: dict[str, type[LayerKey]] = {
     "matmul": LinearKey,
     "conv2d": ConvKey,
-    "conv2d_dgrad": ConvGradientKey,
-    "conv2d_wgrad": ConvGradientKey,
+    "conv2d_dgrad": ConvDgradKey,
+    "conv2d_wgrad": ConvWgradKey,
     "moe": MoeKey,
 }
 """By the op of the workload."""

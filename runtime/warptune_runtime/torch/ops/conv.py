@@ -40,6 +40,11 @@ def pair(value: PerAxis, axes: int, height: int) -> tuple[int, ...]:
     return (height, values[0]) if axes == 1 else (values[0], values[-1])
 
 
+def most_images(options: Options, sizes: Iterable[int], default: int | None, elements: int) -> int:
+    """The largest batch to tune for, where an image's larger tensor has so many elements."""
+    return options.max_batch or max([default or min(MAX_BATCH, _MAX_ELEMENTS // elements), 1, *sizes])
+
+
 def as_images(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
 
@@ -175,7 +180,7 @@ class ConvKey(EpilogueKey):
         elements = max(conv.in_channels, conv.out_channels // math.prod(conv.stride)) * math.prod(
             conv.in_size
         )
-        return options.max_batch or max([default or min(MAX_BATCH, _MAX_ELEMENTS // elements), 1, *sizes])
+        return most_images(options, sizes, default, elements)
 
     def allows_tf32(self, device: torch.device) -> bool:
         return device.type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
@@ -187,15 +192,14 @@ class ConvKey(EpilogueKey):
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         conv, is_nhwc = self.workload, self.workload.layout == "nhwc"
         inputs = [each.permute(0, 3, 1, 2) if is_nhwc and each.dim() == 4 else each for each in inputs]
-        bias, geometry = (
-            inputs[2] if "bias" in conv.steps else None,
-            (conv.stride, conv.padding, conv.dilation),
-        )
-        result = Conv(
-            inputs[0], inputs[1], bias, *geometry, conv.groups, self.epilogue_of(inputs)
-        ).on_pytorch()
+        bias = inputs[2] if "bias" in conv.steps else None
+        result = self._call(inputs[0], inputs[1], bias, self.epilogue_of(inputs)).on_pytorch()
         result = result.permute(0, 2, 3, 1) if is_nhwc else result
         return result if out is None else out.copy_(result)
+
+    def _call(self, x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Call:
+        conv = self.workload
+        return Conv(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups, epilogue)
 
 
 @dataclass

@@ -19,10 +19,10 @@ from warptune_runtime.torch.ops.base import (
     workload_of,
 )
 from warptune_runtime.torch.ops.conv import Conv, ConvKey, as_images, channels_last, gives_planes, pair
-from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
+from warptune_runtime.torch.ops.conv_transpose import ConvDgradKey, ConvTranspose
 from warptune_runtime.torch.ops.epilogue import EpilogueKey
 from warptune_runtime.torch.options import Options
-from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
+from warptune_schemas.conv2d_gradients import Conv2dWgrad
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups")
 
@@ -83,7 +83,8 @@ class ConvGradient(NamedTuple):
             in_channels=channels, out_channels=outputs, dtype=workload_dtype(self.x),
             out_dtype=dtype_name(self.dtype), **self.geometry(),
         )  # fmt: skip
-        return [ConvGradientPlan(ConvGradientKey(workload), images, tuple(self.operand.shape))]
+        key = (ConvWgradKey if self.is_wgrad else ConvDgradKey)(workload)
+        return [ConvGradientPlan(key, images, tuple(self.operand.shape))]
 
     def on_pytorch(self) -> Tensor:
         stride, padding, dilation, groups = map(self.geometry().get, _GEOMETRY)
@@ -96,10 +97,10 @@ class ConvGradient(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ConvGradientKey(EpilogueKey):
-    """Its inputs are dy, then the filter or x, with the workload's axes."""
+class ConvWgradKey(EpilogueKey):
+    """Its inputs are dy and x, with the workload's axes."""
 
-    workload: Conv2dDgrad | Conv2dWgrad
+    workload: Conv2dWgrad
 
     too_large: ClassVar[str] = ConvKey.too_large
 
@@ -110,14 +111,12 @@ class ConvGradientKey(EpilogueKey):
         return ConvKey(self.workload.forward).allows_tf32(device)
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-        workload, (dy, other) = self.workload, inputs
-        is_wgrad = isinstance(workload, Conv2dWgrad)
+        workload = self.workload
         # PyTorch reads only the shape and the memory format of the operand whose gradient it computes.
-        operand = dy.new_empty(workload.with_span(1, 1).output.shape_at(len(dy)))
-        dy, other, operand = (each.permute(0, 3, 1, 2) for each in (dy, other, operand))
-        x, weight = (other, operand) if is_wgrad else (operand, other)
+        tensors = *inputs, inputs[0].new_empty(workload.output.shape)
+        dy, x, weight = (each.permute(0, 3, 1, 2) for each in tensors)
         conv = Conv(x, weight, None, *(getattr(workload, name) for name in _GEOMETRY))
-        result = ConvGradient(dy, conv, is_wgrad, getattr(torch, workload.result_dtype)).on_pytorch()
+        result = ConvGradient(dy, conv, True, getattr(torch, workload.result_dtype)).on_pytorch()
         return result.permute(0, 2, 3, 1) if out is None else out.copy_(result.permute(0, 2, 3, 1))
 
 

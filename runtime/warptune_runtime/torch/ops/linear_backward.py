@@ -19,7 +19,7 @@ from warptune_runtime.torch.ops.base import (
     workload_dtype,
     workload_of,
 )
-from warptune_runtime.torch.ops.conv_backward import ConvGradientKey
+from warptune_runtime.torch.ops.conv_backward import ConvWgradKey
 from warptune_runtime.torch.ops.linear import Linear, is_transposed
 from warptune_runtime.torch.options import Options
 from warptune_schemas.workload import Matmul
@@ -90,7 +90,7 @@ class LinearWgradKey(LayerKey):
 
 
 @dataclass(frozen=True)
-class AnyRowsWgradKey(ConvGradientKey):
+class AnyRowsWgradKey(ConvWgradKey):
     """A matmul's k cannot vary, so a varying number of rows is a batch of images of one pixel."""
 
     too_large = LayerKey.too_large

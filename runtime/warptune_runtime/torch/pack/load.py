@@ -24,6 +24,7 @@ from warptune_runtime.torch.weights import torchao
 from warptune_runtime.torch.weights.checkpoints import load_checkpoint
 from warptune_runtime.torch.weights.linear import QuantisedLayer, quantised_layers
 from warptune_schemas.bundle import BundleError
+from warptune_schemas.conv2d_gradients import Conv2dDgrad
 from warptune_schemas.weights import LAYOUT_VERSION
 from warptune_schemas.workload import Conv2d, Matmul
 
@@ -83,7 +84,7 @@ def _needs_block(choice: Choice) -> bool:
 
 def _is_fused(choice: Choice) -> bool:
     workload = choice.kernel.workload
-    return isinstance(workload, Conv2d) or (
+    return isinstance(workload, Conv2d | Conv2dDgrad) or (
         isinstance(workload, Matmul) and not {"bias", "scale", "tensor_scale"}.issuperset(workload.steps)
     )
 
@@ -94,12 +95,17 @@ def _fitting(module: nn.Module, choices: Sequence[Choice]) -> list[Choice]:
     return [choice for choice in choices if any(_fits(choice, module, weight) for weight in weights)]
 
 
+def _is_outdated(choice: Choice, module: nn.Module) -> bool:
+    """Older packs have a `conv2d` for a transposed layer. It shows that the pack is this model's."""
+    return isinstance(choice.kernel.workload, Conv2d) and getattr(module, "transposed", False) is True
+
+
 def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
     workload, taken = choice.kernel.workload, choice.kernel.arguments[1:5]
-    if isinstance(workload, Conv2d):
-        # A transposed layer's filter is rearranged.
-        is_transposed = getattr(module, "transposed", False) and workload.in_channels == len(weight)
-        fits = weight.dim() > 2 and (is_transposed or math.prod(taken[0].shape) == weight.numel())
+    if _is_outdated(choice, module):
+        fits = choice.kernel.arguments[0].shape[-1] == len(weight)
+    elif isinstance(workload, Conv2d | Conv2dDgrad):
+        fits = weight.dim() > 2 and math.prod(taken[0].shape) == weight.numel()
     elif torchao.is_torchao(weight):
         fits = (
             isinstance(workload, Matmul)
@@ -140,12 +146,13 @@ def _decisions(
     for name, part in model.named_modules():
         if isinstance(part, QuantisedLayer | nn.Embedding):
             continue
-        if choices := [each for each in fitting[part] if id(each) not in failed]:
+        usable = [each for each in fitting[part] if not _is_outdated(each, part)]
+        if choices := [each for each in usable if id(each) not in failed]:
             yield decision_for(
                 name or "model", min(choices, key=lambda each: (not each.spans, _is_fused(each)))
             )
-        elif fitting[part]:
-            yield _failure(name or "model", fitting[part][0], source)
+        elif usable:
+            yield _failure(name or "model", usable[0], source)
         elif isinstance(part, eager.LAYERS) or private.is_experts(type(part)):
             yield Decision(name or "model", None, False, source.missing)
 

@@ -10,6 +10,7 @@ from torch import fx
 from torch.nn import functional
 
 from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
 from warptune_runtime.torch.passes.graph import is_call, only_user
@@ -39,7 +40,7 @@ _DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d]
 def with_epilogues(match: Match, claimed: Collection[fx.Node]) -> list[Match]:
     """The match with each epilogue that it could have, from the longest to none."""
     found = [match]
-    for read in (_norm, _sum, activation) if isinstance(match.call, Linear | Conv) else ():
+    for read in (_norm, _sum, activation) if isinstance(match.call, Linear | Conv | ConvTranspose) else ():
         if longer := _extended(found[-1], read, claimed):
             found.append(longer)
     return found[::-1]

@@ -32,7 +32,10 @@ class PhaseScheduler(TileScheduler):
         # A block must meet every phase in turn, or some blocks would get all the long ones.
         shift = next(each for each in itertools.count() if math.gcd(self._stride + each, phases.count) == 1)
         if shift and self.persistent:
-            number = ir.mod(number + ir.div(index - number, self._stride) * shift, phases.count)
+            number = ir.mod(
+                number + ir.div(ir.div(index, phases.count) * phases.count, self._stride) * shift,
+                phases.count,
+            )
         phase = Phase(phases, ir.let(number), _divide)
         steps = ir.div(phase.taps * self.tiling.steps + (phases.most_taps - 1), phases.most_taps)
         return phase, ir.let(T.max(steps, 1))
