@@ -25,7 +25,7 @@ USUAL = {
     "stencil_dgrad": {"warps": 2},
     "stencil_wgrad": {"warps": 2},
     "wgrad_wgmma": {"tile_q": 64, "stages": 2, "panel_rows": 64, "waves": 1},
-    "wgrad_mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2, "waves": 1},
+    "wgrad_mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2},
     "attention_wgmma": {},
     "attention_mma": {"warps": 2},
 }
@@ -520,11 +520,12 @@ DIRECTED = {
         wgrad((2, 16, 32), (3, 64), 7, "bfloat16", stride=2, padding=3), "wgrad_wgmma",
         swap=True, tile_q=224, panel_rows=32, fold=True, patches=True),
     "wgrad-mma-planes": case(
-        wgrad((3, 11, 10), (16, 32), 2, padding=1, groups=2, layout="nchw"), "wgrad_mma", "sm_80", waves=3),
+        wgrad((3, 11, 10), (16, 32), 2, padding=1, groups=2, layout="nchw"), "wgrad_mma", "sm_80", waves=2),
     "wgrad-mma-tfloat32": case(wgrad((2, 7, 6), (5, 9), 3, "tfloat32", dilation=2), "wgrad_mma", "sm_80"),
     "wgrad-stencil": case(
         wgrad(({"min": 1, "max": 3}, 9, 10), (6, 6), (4, 3), "bfloat16", padding=1, groups=6),
-        "stencil_wgrad", thread_channels=2, thread_height=3, thread_width=4, channel_threads=2, filter_rows=2),
+        "stencil_wgrad", thread_channels=2, thread_height=3, thread_width=4, channel_threads=2,
+        filter_rows=2),
     "turing-wgrad": case(wgrad((2, 12, 12), (3, 16), 3, padding=1), "wgrad_mma", "sm_75", fold=True),
     "turing-float16": case(
         matmul(70, 45, 200, steps="bias relu residual", b_layout="kn"), "mma", "sm_75", split_k=2),

@@ -86,7 +86,11 @@ SPOILED = {
         np.s_[:, 2, 2],
         np.s_[:, 3:6, 3:6],
     ),
-    "next-channel-wgrad": (case(wgrad((1, 6, 6), (8, 24), 3), "wgrad_wgmma"), np.s_[..., 5], np.s_[5]),
+    "next-channel-wgrad": (
+        case(wgrad((1, 6, 6), (8, 24), 3), "wgrad_wgmma", waves=0, stages=1),
+        np.s_[..., 5],
+        np.s_[5],
+    ),
     "next-unit-stem": (stem(conv((1, 4, 12), (8, 8), 3), 64, stages=1), np.s_[:, :, 6], np.s_[:, :, 4:7]),
 }
 

@@ -38,6 +38,7 @@ class WgradStencilPlan:
     tiling: StencilTiling
     """Of the forward pass, with only the filter rows that one block sums."""
     device: Device
+    trigger: str
 
     @property
     def bands(self) -> int:
@@ -140,6 +141,7 @@ class WgradStencilPlan:
             "registers": self.registers,
             "load_vector_bytes": tiling.load_bytes,
             "run_bytes": tiling.run_bytes,
+            "trigger": costs.TRIGGERS.index(self.trigger),
             "steps": self._turns,
             "slices": self.slices.count,
             "instructions_per_product": self._instructions / (tiling.outputs * tiling.k),
@@ -163,8 +165,7 @@ class WgradStencilTemplate:
         rows = [
             count for count in range(1, min(16, workload.kernel[0]) + 1) if workload.kernel[0] % count == 0
         ]
-        knobs = {name: values for name, values in forward.items() if name != "trigger"}
-        return unsupported_types(workload, device) or knobs | {"warps": (1, 2, 4, 8), "filter_rows": rows}
+        return unsupported_types(workload, device) or {**forward, "warps": (1, 2, 4, 8), "filter_rows": rows}
 
     def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
         knobs: Any = self.knobs(workload, device)
@@ -179,7 +180,7 @@ class WgradStencilTemplate:
             if height in knobs["thread_height"] and width in knobs["thread_width"] and not alone:
                 sizes = {"thread_channels": channels, "thread_height": height, "thread_width": width}
                 block = {"channel_threads": across, "warps": warps, "filter_rows": rows}
-                yield {"template": self.name, **sizes, **block}
+                yield {"template": self.name, **sizes, **block, "trigger": "ready"}
 
     def plan(self, workload: Workload, schedule: Schedule, device: Device) -> WgradStencilPlan | Rejected:
         assert isinstance(workload, Conv2dWgrad)
@@ -190,7 +191,7 @@ class WgradStencilTemplate:
         forward = workload.forward.model_copy(update=band | {"dtype": workload.dtype})
         if isinstance(tiling := StencilTemplate().tiling(forward, knobs), Rejected):
             return tiling
-        plan = WgradStencilPlan(workload, tiling, device)
+        plan = WgradStencilPlan(workload, tiling, device, knobs["trigger"])
         if tiling.outputs * tiling.products > MOST_PRODUCTS or plan.registers > register_limit(
             tiling.threads, 1
         ):

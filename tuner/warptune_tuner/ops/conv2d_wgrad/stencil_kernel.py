@@ -30,8 +30,9 @@ class _WgradStencil(Patch):
             ir.let(self.first_channel + part * tiling.channels),
             kernel.extent(tiling.call_patches),
         )
+        kernel.launch_next(self.plan.trigger == "start")
         kernel.wait_for_previous()
-        kernel.launch_next()
+        kernel.launch_next(self.plan.trigger == "ready")
         busy = ir.all_of(
             kernel.thread < tiling.across * tiling.block_patches, channel < self.conv.out_channels
         )
@@ -39,6 +40,7 @@ class _WgradStencil(Patch):
         with ir.when(busy), ir.loop(first, patches, step) as index:
             self._aim(index)
             self._add_patch(channel)
+        kernel.launch_next(self.plan.trigger == "loaded")
         for start in range(0, self.plan.sums, SUMS_AT_ONCE):
             self._add_threads(start, self.sums[start : start + SUMS_AT_ONCE])
 
