@@ -499,7 +499,7 @@ DIRECTED = {
         dgrad((3, 17, 18), (24, 72), 3, steps="residual", stride=2, padding=1), "wgmma",
         consumers=2, pingpong=True, store="staged"),
     "dgrad-empty-phases": case(
-        dgrad(({"min": 1, "max": 3}, 7, 8), (10, 20), (1, 3), "tfloat32", steps="bias", stride=(2, 4),
+        dgrad(((1, 3), 7, 8), (10, 20), (1, 3), "tfloat32", steps="bias", stride=(2, 4),
               dilation=(1, 2), groups=2, layout="nchw"), "wgmma", tile_k_bytes=64, tile_q=8),
     "dgrad-mma-phases": case(
         dgrad((2, 7, 9), (16, 40), (4, 5), steps="row_scale", stride=(2, 3), padding=1), "mma", "sm_80",
@@ -510,7 +510,7 @@ DIRECTED = {
     "wgrad-run": case(
         wgrad((2, 9, 9), (72, 40), 1, steps="residual"), "wgrad_wgmma", waves=0, split_k=2, store="tma"),
     "wgrad-im2col": case(
-        wgrad(({"min": 1, "max": 5}, 15, 16), (32, 24), (2, 3), "bfloat16", "float32", "scaled_residual",
+        wgrad(((1, 5), 15, 16), (32, 24), (2, 3), "bfloat16", "float32", "scaled_residual",
               stride=2, padding=1), "wgrad_wgmma",
         swap=True, tile_q=96, panel_rows=32, cluster_q=2),
     "wgrad-patch": case(
@@ -523,7 +523,7 @@ DIRECTED = {
         wgrad((3, 11, 10), (16, 32), 2, padding=1, groups=2, layout="nchw"), "wgrad_mma", "sm_80", waves=2),
     "wgrad-mma-tfloat32": case(wgrad((2, 7, 6), (5, 9), 3, "tfloat32", dilation=2), "wgrad_mma", "sm_80"),
     "wgrad-stencil": case(
-        wgrad(({"min": 1, "max": 3}, 9, 10), (6, 6), (4, 3), "bfloat16", padding=1, groups=6),
+        wgrad(((1, 3), 9, 10), (6, 6), (4, 3), "bfloat16", padding=1, groups=6),
         "stencil_wgrad", thread_channels=2, thread_height=3, thread_width=4, channel_threads=2,
         filter_rows=2),
     "turing-wgrad": case(wgrad((2, 12, 12), (3, 16), 3, padding=1), "wgrad_mma", "sm_75", fold=True),

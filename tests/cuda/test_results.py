@@ -87,7 +87,7 @@ SPOILED = {
         np.s_[:, 3:6, 3:6],
     ),
     "next-channel-wgrad": (
-        case(wgrad((1, 6, 6), (8, 24), 3), "wgrad_wgmma", waves=0, stages=1),
+        case(wgrad((2, 9, 9), (8, 24), 3), "wgrad_wgmma", waves=0),
         np.s_[..., 5],
         np.s_[5],
     ),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from warptune_tuner.kernels.views import Image, Linear, Matrix, Window, ceil_div, round_up
+from warptune_tuner.kernels.views import Image, Linear, Matrix, ceil_div, round_up
 
 PATCH_SIDE = 8
 BLOCK_PIXELS = PATCH_SIDE**2
@@ -42,7 +42,7 @@ class Pixels(Matrix):
     def is_one_run(self) -> bool:
         """Whether k passes through all of the image's pixels, in their order in memory."""
         y, x = self.image.y, self.image.x
-        plain = all(axis == Window(axis.size, axis.step_bytes, axis.size) for axis in (y, x))
+        plain = all(axis == axis.copied for axis in (y, x))
         return plain and y.step_bytes == x.size * x.step_bytes
 
     @cached_property

@@ -86,7 +86,9 @@ class _SliceSum:
         def tensor(number: int, dtype: str, step: int) -> Neighbourhood:
             item = dtypes.item_bytes(dtype)
             address = kernel.pointer(Address(number)) + wide(element) * wide(item * step)
-            return Neighbourhood(address, dtype, (step, 0, 0), 0, self._width * item, lambda y, x: True)
+            return Neighbourhood(
+                kernel, address, dtype, (step, 0, 0), 0, self._width * item, lambda y, x: True
+            )
 
         operands = [
             tensor(number, conv.inputs[number].dtype, int(reach == "element"))

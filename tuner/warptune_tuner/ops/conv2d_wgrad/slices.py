@@ -11,7 +11,7 @@ from warptune_tuner.kernels.cuda.problem import Problem, problem_of
 from warptune_tuner.kernels.gemm import Gemm
 from warptune_tuner.kernels.lowering import lower
 from warptune_tuner.kernels.pixels import Pixels
-from warptune_tuner.kernels.views import Address, Image, Linear, Window, round_up
+from warptune_tuner.kernels.views import Address, Image, Linear, round_up
 from warptune_tuner.ops.conv2d_wgrad.lowering import WgradProduct, filter_view, images_of
 
 
@@ -30,8 +30,7 @@ def _in_whole_vectors(copies: Problem, image: Image, groups: int) -> tuple[Probl
     if image.item_bytes != 2 or (image.k_major and image.alignment == 16) or (groups > 1 and image.depth % 8):
         return copies, image
     whole = replace(image, depth=image.depth * groups, batch_stride=Linear(0))
-    line = Window(image.x.size, image.x.step_bytes, image.x.size)
-    copies, copy = copies.channels_last(whole, round_up(whole.depth, 8), line)
+    copies, copy = copies.channels_last(whole, round_up(whole.depth, 8), image.x.copied)
     return copies, replace(copy, depth=image.depth, batch_stride=Linear(2 * image.depth * (groups > 1)))
 
 

@@ -25,8 +25,8 @@ class PhaseReader(Reader):
             return Column(
                 ir.let(offset + wide(self._phase.filter_tap(tap)) * wide(operand.tap_stride)), valid
             )
-        y, x = map(ir.let, self._phase.offsets(tap))
-        return Column(ir.let(offset + self._pixel(y, x)), valid, 0, y, x)
+        at = [ir.let(each) for each in reversed(self._phase.offsets(tap))]
+        return Column(ir.let(offset + self._pixel(at)), valid, 0, at)
 
 
 class PixelReader(Reader):
@@ -43,13 +43,13 @@ class PixelReader(Reader):
         channel, tap = ir.digits(ir.minimum(index, self.rows - 1), pixels.panels * pixels.panel_rows)
         channel = ir.minimum(channel, depth - 1)
         column = self._image.column(tap * depth + (channel if last is None else channel & -8))
-        return Row(ir.let(column.offset), column.y, column.x)
+        return Row(ir.let(column.offset), column.at)
 
     def column(self, k: Expr, extra: int = 0) -> Column:
         within, block = ir.digits(k + extra, BLOCK_PIXELS)
         pixel = ir.let((block * self._pixels.slices + self._slice) * BLOCK_PIXELS + within)
         row = self._image.row(pixel)
-        return Column(row.address, ir.let(pixel < self._image.rows), 0, row.y, row.x)
+        return Column(row.address, ir.let(pixel < self._image.rows), 0, row.at)
 
     def locate(self, row: Row, column: Column) -> tuple[Expr, Expr]:
         return self._image.locate(row, column)

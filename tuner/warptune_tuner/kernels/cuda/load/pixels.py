@@ -4,6 +4,7 @@ from warptune_tuner.kernels.cuda.dsl import ir
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.load.layout import OperandLayout, im2col_corners
 from warptune_tuner.kernels.cuda.load.pixel_stage import PixelStage
+from warptune_tuner.kernels.cuda.load.reader import first_pixel
 from warptune_tuner.kernels.cuda.load.stage import LoadContext, swizzled_descriptor
 from warptune_tuner.kernels.cuda.load.tma import TmaLoader
 from warptune_tuner.kernels.cuda.program import TensorMap
@@ -29,7 +30,7 @@ class _PixelLoader(TmaLoader):
         axes: list[tuple[Linear, int]],
         box: tuple[int, ...],
         steps: tuple[int, ...] = (),
-        corners: tuple[int, int, int, int] | None = None,
+        corners: tuple[int, ...] | None = None,
     ) -> TensorMap:
         """`axes` and `box` are those after the channels."""
         pixels, context = self._pixels, self.context
@@ -73,8 +74,7 @@ class _PixelLoader(TmaLoader):
         return [block * BLOCK_PIXELS + self._part * self.layout.box_rows]
 
     def _window(self, x: Expr, y: Expr, number: Expr) -> list[Expr]:
-        across, down = self._image.x, self._image.y
-        return [ir.let(x * across.stride - across.padding), ir.let(y * down.stride - down.padding), number]
+        return [*first_pixel(self._image, (x, y)), number]
 
     def _load_box(self, target: Expr, box: _Box, origin: list[Expr], barrier: Expr) -> None:
         self._copy(target, [box[0], *origin], barrier)

@@ -67,7 +67,7 @@ class PhaseIm2colLoader(_InPhases, Im2colLoader):
     def tensor_map(self) -> TensorMap:
         return replace(super().tensor_map(), corners=phase_corners(self._image))
 
-    def _tap(self, channel: Expr, tap: Expr) -> tuple[Expr, tuple[Expr, Expr]]:
+    def _tap(self, channel: Expr, tap: Expr) -> tuple[Expr, tuple[Expr, ...]]:
         assert self._phase
         channel, tap = self._within_phase(channel, tap, self._axes()[0][0].base)
         down, across = self._phase.offsets(tap)

@@ -125,7 +125,7 @@ class Tiling:
     def most_cluster_tiles(self) -> int:
         if groups := self.problem.groups:
             return groups.most_tiles(self.max_rows, self.cluster_rows) * self.column_clusters
-        return self.problem.batch * ceil_div(self.most_rows, self.cluster_rows) * self.column_clusters
+        return self.problem.products * ceil_div(self.most_rows, self.cluster_rows) * self.column_clusters
 
     @property
     def table_entries(self) -> int:
