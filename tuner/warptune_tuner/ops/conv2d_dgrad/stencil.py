@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from warptune_schemas.conv2d import Conv2d
 from warptune_schemas.conv2d_gradients import Conv2dDgrad
@@ -30,7 +31,8 @@ def _transposed(conv: Conv2dDgrad) -> Transposed:
     height, width = conv.out_size
     sizes = {"height": height, "width": width, "stride": (1, 1)}
     channels = {"in_channels": conv.out_channels, "out_channels": conv.in_channels}
-    return Transposed.model_construct(**dict(conv) | sizes | channels | {"op": "conv2d"}, gradient=conv)
+    fields: dict[str, Any] = dict(conv) | sizes | channels | {"op": "conv2d"}
+    return Transposed.model_construct(**fields, gradient=conv)
 
 
 class DgradTiling(StencilTiling):
@@ -51,7 +53,9 @@ class DgradTiling(StencilTiling):
     def load_bytes(self) -> int:
         if not self.planar:
             return super().load_bytes
-        return math.gcd(16, math.gcd(self.conv.width, self.width // self.upsampling[1]) * self.item_bytes)
+        return math.gcd(
+            16, math.gcd(self.conv.in_size[1], self.width // self.upsampling[1]) * self.item_bytes
+        )
 
 
 class DgradStencilPlan(StencilPlan):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from warptune_schemas.conv2d_gradients import Conv2dWgrad
 from warptune_schemas.device import Device
@@ -79,7 +80,7 @@ class Slices:
 
     @property
     def partial_bytes(self) -> int:
-        return 4 * self.count * self.conv.out_channels * self.x.rows.base
+        return 4 * self.count * self.conv.out_channels * int(self.x.rows.base)
 
     @property
     def partials(self) -> Address:
@@ -98,15 +99,16 @@ class Slices:
 
 
 class _Product(WgradProduct):
-    slices: object
+    slices: Any
 
     def placed(self) -> Gemm:
-        assert isinstance(self.slices, Slices)
-        return self.slices.gemm(self)
+        slices: Slices = self.slices
+        return slices.gemm(self)
 
 
 @lru_cache(maxsize=4096)
 def product_of(slices: Slices) -> WgradProduct:
     """The workload that a general template plans."""
     steps = slices.conv.epilogue if slices.writes_output else ()
-    return _Product.model_construct(**dict(slices.conv) | {"epilogue": steps}, slices=slices)
+    fields: dict[str, Any] = dict(slices.conv) | {"epilogue": steps}
+    return _Product.model_construct(**fields, slices=slices)
