@@ -1,6 +1,8 @@
 """A convolution of images, with an epilogue."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from warptune_schemas.convolution import Convolution
 from warptune_schemas.fields import AnyCase, MarginPair, Size, SizePair
@@ -24,6 +26,28 @@ class Conv2d(Convolution):
     groups: Size = 1
     layout: Annotated[Literal["nhwc", "nchw"], AnyCase] = "nhwc"
     epilogue: Epilogue = ()
+    norm_groups: Size | None = None
+    """For `group_stats`: the groups of channels that a GroupNorm of the output has."""
 
     axes: ClassVar[tuple[str, ...]] = ("height", "width")
     range_fields: ClassVar[tuple[str, ...]] = ("batch", *axes)
+    norm_steps: ClassVar[frozenset[str]] = frozenset({"group_stats"})
+
+    @model_validator(mode="after")
+    def _consistent_stats(self) -> Self:
+        if ("group_stats" in self.steps) != bool(self.norm_groups):
+            raise ValueError("group_stats and norm_groups go together")
+        if not self.norm_groups:
+            return self
+        if self.out_channels % self.norm_groups:
+            raise ValueError(
+                f"norm_groups ({self.norm_groups}) does not divide out_channels ({self.out_channels})"
+            )
+        if self.ranges or self.is_planar or self.groups > 1:
+            raise ValueError("group_stats needs fixed sizes, layout nhwc and groups 1")
+        if self.gated or self.result_dtype not in ("float16", "bfloat16"):
+            raise ValueError("group_stats needs an output in float16 or bfloat16, and no gate")
+        return self
+
+    def without_norms(self) -> Self:
+        return super().without_norms().model_copy(update={"norm_groups": None}) if self.norm_groups else self

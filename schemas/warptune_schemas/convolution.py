@@ -127,6 +127,7 @@ class Convolution(SeveralSizes):
             self._operand("x", *x),
             self._operand("filter", *weights),
             *(argument for argument, _ in self.step_arguments),
+            *self.further_outputs,
         )
 
     @property
@@ -137,7 +138,9 @@ class Convolution(SeveralSizes):
         return self._shape(self._size, self.out_size, columns)
 
     def __str__(self) -> str:
-        fields = self.model_dump(include={"kernel", "stride", "padding", "dilation", "groups", "layout"})
+        fields = self.model_dump(
+            include={"kernel", "stride", "padding", "dilation", "groups", "layout", "norm_groups"}
+        )
         details = [f"{name}={value}".replace(" ", "") for name, value in fields.items()]
         sizes = "x".join(str(getattr(self, name)) for name in self.range_fields)
         limit = f"size={self.size}" if self.size else ""

@@ -43,7 +43,7 @@ class Matmul(Quantisable):
     """If set, `b` and any bias before a gate come as separate tensors, for this many columns each."""
 
     dynamic_field: ClassVar[str] = "m"
-    takes_row_steps: ClassVar[bool] = True
+    norm_steps: ClassVar[frozenset[str]] = ROW_STEPS
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

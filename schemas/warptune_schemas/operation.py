@@ -23,7 +23,7 @@ from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.fields import InSpelling, OutSpelling, Size
 from warptune_schemas.formula import Length
-from warptune_schemas.steps import GATES, ROW_STEPS, STEP_ARGUMENTS, STEP_OUTPUTS, SUM_RUN, Reach, Step
+from warptune_schemas.steps import GATES, NORM_STEPS, STEP_ARGUMENTS, STEP_OUTPUTS, SUM_RUN, Reach, Step
 from warptune_schemas.weights import WeightLayout
 
 
@@ -78,7 +78,8 @@ class Operation(BaseModel):
     """The field that a range would make dynamic. Its value is a call's size."""
     routed: ClassVar[bool] = False
     """Whether an input chooses each row's weights."""
-    takes_row_steps: ClassVar[bool] = False
+    norm_steps: ClassVar[frozenset[str]] = frozenset()
+    """Those of `NORM_STEPS` that its epilogue may have."""
 
     @property
     @abstractmethod
@@ -101,12 +102,19 @@ class Operation(BaseModel):
     @property
     def further_outputs(self) -> tuple[Argument, ...]:
         """The tensors that the last step fills."""
+        if STEP_OUTPUTS.keys().isdisjoint(self.steps):
+            return ()
         shape = self.output.shape
+        shapes = {
+            "element": shape,
+            "row": (*shape[:-1], shape[-1] // SUM_RUN),
+            "column": (shape[0], 2, shape[-1]),
+        }
         return tuple(
             Argument(
                 name=each.name,
                 dtype=self.result_dtype if each.dtype == "result" else each.dtype,
-                shape=(*shape[:-1], shape[-1] // SUM_RUN) if each.by_run else shape,
+                shape=shapes[each.reach],
             )
             for step in self.steps
             for each in STEP_OUTPUTS.get(step, ())
@@ -145,6 +153,11 @@ class Operation(BaseModel):
     def dequantised(self) -> Self:
         """The same with plain weights."""
         return self
+
+    def without_norms(self) -> Self:
+        """The same without the steps that write further outputs, or read another kernel's."""
+        kept = tuple(step for step in self.steps if step not in NORM_STEPS)
+        return self if kept == self.steps else self.model_copy(update={"epilogue": kept})
 
     def joined(self) -> Self:
         """The same with its weights in one tensor."""
@@ -351,8 +364,8 @@ class Operation(BaseModel):
 
     @model_validator(mode="after")
     def _possible_steps(self) -> Self:
-        if not self.takes_row_steps and (steps := ROW_STEPS.intersection(self.steps)):
-            raise ValueError(f"{min(steps)} is a step of matmul, and not of {self.op}")
+        if steps := NORM_STEPS.intersection(self.steps) - self.norm_steps:
+            raise ValueError(f"the epilogue of {self.op} cannot have {min(steps)}")
         return self
 
     @model_serializer(mode="wrap")

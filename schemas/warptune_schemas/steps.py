@@ -10,7 +10,7 @@ from warptune_schemas.fields import AnyCase, at_most
 Step = Literal[
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual", "batch_norm",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
-    "rms_norm", "layer_norm", "rms_weight", "rms_scale",
+    "rms_norm", "layer_norm", "rms_weight", "rms_scale", "group_stats",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
 Reach = Literal["column", "row", "tensor", "element"]
@@ -56,6 +56,7 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "layer_norm": (_NORM_WEIGHT, StepArgument("norm_bias", "column", "result"), _EPSILON),
     "rms_weight": (_NORM_WEIGHT,),
     "rms_scale": (StepArgument("mean_squares", "row", by_run=True), _EPSILON),
+    "group_stats": (_EPSILON,),
 }
 
 _NORMED = StepArgument("out_normed", "element", "result")
@@ -66,13 +67,15 @@ STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
         StepArgument("out_weighted", "element", "result"),
         StepArgument("out_mean_squares", "row", by_run=True),
     ),
+    "group_stats": (StepArgument("out_stats", "column"),),
 }
 """The output steps. Each leaves `out` as it is, and writes these further outputs from its rounded values.
 
 The launchers know a further output by the `out_` in its name.
 """
-ROW_STEPS = frozenset({*STEP_OUTPUTS, "rms_scale"})
-"""The steps that reduce along rows."""
+NORM_STEPS = frozenset({*STEP_OUTPUTS, "rms_scale"})
+"""The steps that reduce, which only some ops have."""
+ROW_STEPS = NORM_STEPS - {"group_stats"}
 
 
 def row_tile_widths(n: int) -> tuple[int, ...]:

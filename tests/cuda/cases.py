@@ -595,6 +595,15 @@ DIRECTED = {
         swap=True, tile_q=48, split_k=2),
     "rms-scale-gated": case(
         matmul(3, 96, 2304, "bfloat16", steps="rms_scale bias swiglu", parts=(48, 48)), "mma_direct"),
+    "group-stats-patches": case(
+        conv((2, 9, 10), (64, 72), 3, steps="bias residual group_stats", padding=1, norm_groups=4), "wgmma",
+        swap=True, patch_width=8, store="staged"),
+    "group-stats-whole": case(
+        conv((2, 8, 12), (16, 128), 1, "bfloat16", steps="group_stats", norm_groups=32), "wgmma",
+        swap=True, tile_p=128, tile_q=96, tile_k_bytes=32, store="tma", cluster_q=4, stages=1),
+    "group-stats-mma": case(
+        conv((1, 7, 9), (24, 40), 3, steps="bias group_stats", norm_groups=1), "mma", "sm_75",
+        swap=True, warps_q=2, split_k=2),
     "dynamic-invariant": bucketed(
         matmul({"min": 1, "max": 140}, 48, 200, "bfloat16", steps="scale bias", batch_invariant=True),
         (8, "wgmma", {"swap": True, "tile_q": 8}),

@@ -13,7 +13,7 @@ from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.processor import can_run
 from warptune_schemas import dtypes
 from warptune_schemas.operation import Range
-from warptune_schemas.steps import GATES, ROW_STEPS, Step
+from warptune_schemas.steps import GATES, NORM_STEPS, Step
 from warptune_schemas.weights import FORMATS
 from warptune_schemas.workload import Matmul, parse_workload
 from warptune_tuner.devices import device_for
@@ -73,7 +73,7 @@ def parts():
         yield each | {"weight_dtype": "uint4", "group_size": 32}
 
 
-def row_steps():
+def norm_steps():
     product = {"op": "matmul", "m": {"min": 1, "max": 21}, "n": 80, "k": 48, "dtype": "bfloat16"}
     yield product | {"epilogue": ["bias", "residual", "layer_norm"], "dtype": "float16", "parts": [8, 72]}
     yield product | {
@@ -84,12 +84,16 @@ def row_steps():
     }
     yield product | {"epilogue": ["rms_scale", "residual", "rms_weight"], "weight_dtype": "int4"}
     yield product | {"epilogue": ["rms_scale", "bias", "swiglu"]}
+    yield {
+        "op": "conv2d", "batch": 3, "height": 7, "width": 5, "in_channels": 6, "out_channels": 42,
+        "kernel": 3, "dtype": "float16", "epilogue": ["bias", "group_stats"], "norm_groups": 7,
+    }  # fmt: skip
 
 
 def contract():
-    yield from row_steps()
+    yield from norm_steps()
     rng = random.Random(0)
-    steps = [step for step in typing.get_args(Step) if step not in GATES | ROW_STEPS]
+    steps = [step for step in typing.get_args(Step) if step not in GATES | NORM_STEPS]
     outputs = ["float32", "float16", "bfloat16", "float8_e4m3fn", "int8"]
     for number, dtype in enumerate(typing.get_args(dtypes.DType)):
         sizes = {axis: rng.randint(1, 150) for axis in "mnk"}

@@ -22,6 +22,8 @@ Read = Callable[[int, int, int], bytes]
 """Takes a tensor's place in the call, an offset and a count of bytes."""
 
 _BAND_ELEMENTS = 2**17
+_TREE_ERROR = 64 * FLOAT32_ROUNDING
+"""Of a sum whose terms are added in short runs, and those in a tree."""
 
 
 def _norm(x: Array, weight: Array, bias: Array | None, epsilon: Array) -> list[Bounded]:
@@ -40,6 +42,14 @@ def _rms_weight(x: Array, weight: Array) -> list[Bounded]:
     return [(x * weight, np.zeros_like(x)), (means, means * SUM_RUN * FLOAT32_ROUNDING)]
 
 
+def _group_stats(x: Array, epsilon: Array) -> Bounded:
+    """The mean and the inverse deviation, as a column. Kernels sum distances from one of the values."""
+    mean, variance, reach = x.mean(), x.var() + epsilon.item(), np.ptp(x)
+    shift = (abs(mean) + reach) * _TREE_ERROR
+    slack = (reach * reach * _TREE_ERROR + 2 * reach * shift) / variance
+    return np.array([[mean], [variance**-0.5]]), np.array([[shift], [variance**-0.5 * (slack + RSQRT_ERROR)]])
+
+
 _STEPS: dict[str, Callable[..., list[Bounded]]] = {
     "rms_norm": lambda x, weight, epsilon: _norm(x, weight, None, epsilon),
     "layer_norm": _norm,
@@ -47,7 +57,7 @@ _STEPS: dict[str, Callable[..., list[Bounded]]] = {
 }
 
 
-def _bands(m: int, n: int, most_elements: int | None) -> Iterator[range]:
+def _bands(most_elements: int | None, m: int, n: int) -> Iterator[range]:
     """Runs of rows: all of them, or some that are spread out and end with the last, ragged tiles."""
     height = max(1, _BAND_ELEMENTS // n)
     count = math.ceil(m / height)
@@ -56,35 +66,66 @@ def _bands(m: int, n: int, most_elements: int | None) -> Iterator[range]:
         yield range(math.ceil(first), min(m, math.ceil(first) + height))
 
 
+class _Tensors:
+    """A call's tensors, each as a matrix of its last axis."""
+
+    def __init__(self, workload: Workload, read: Read) -> None:
+        self._arguments, self._read = (*workload.inputs, workload.output), read
+        self.places = places = workload.further_places
+        first = places.start - len(STEP_ARGUMENTS[workload.steps[-1]])
+        self.operands = [self.rows(at, range(1)).astype(np.float64) for at in range(first, places.start)]
+
+    def rows(self, at: int, rows: range) -> Array:
+        dtype, width = numpy_dtype(self._arguments[at].dtype), self._arguments[at].shape[-1]
+        row_bytes = width * dtype.itemsize
+        content = self._read(at, rows.start * row_bytes, len(rows) * row_bytes)
+        return np.frombuffer(content, dtype).reshape(-1, width)
+
+    def compare(self, at: int, rows: range, result: Bounded, taken: tuple[Array, Array]) -> float:
+        """`result` is for the rows and columns that `taken` picks from these rows."""
+        argument, grid = self._arguments[at], np.ix_(*taken)
+        indices = np.broadcast_arrays(rows.start + grid[0], grid[1])
+        try:
+            return compare(self.rows(at, rows)[grid], *stored(*result, argument.dtype), indices)
+        except WrongResultError as error:
+            raise WrongResultError(f"in {argument.name}, {error}") from None
+
+
+def _row_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: int | None) -> Iterator[float]:
+    for rows in _bands(most_elements, *workload.output.shape_at(m)):
+        out = tensors.rows(tensors.places.stop, rows).astype(np.float64)
+        # A row that has overflowed has no right norm.
+        if len(known := np.flatnonzero(np.isfinite(out).all(-1))):
+            results = _STEPS[workload.steps[-1]](out[known], *tensors.operands)
+            for at, result in zip(tensors.places, results, strict=True):
+                yield tensors.compare(at, rows, result, (known, np.arange(result[0].shape[1])))
+
+
+def _group_errors(
+    workload: Workload, m: int, tensors: _Tensors, most_elements: int | None
+) -> Iterator[float]:
+    """With a limit, it takes the first and the last group of the last image."""
+    images, *sides, channels = workload.output.shape_at(m)
+    pixels, count = math.prod(sides), getattr(workload, "norm_groups", 1)
+    is_sampled = most_elements and images * pixels * channels > most_elements
+    for image in range(images - 1 if is_sampled else 0, images):
+        out = tensors.rows(tensors.places.stop, range(image * pixels, (image + 1) * pixels))
+        for group in {0, count - 1} if is_sampled else range(count):
+            columns = np.arange(channels).reshape(count, -1)[group]
+            x = out[:, columns[0] : columns[-1] + 1].astype(np.float64)
+            if np.isfinite(x).all():
+                values, errors = _group_stats(x, *tensors.operands)
+                result = values.repeat(len(columns), 1), errors.repeat(len(columns), 1)
+                rows = range(2 * image, 2 * image + 2)
+                yield tensors.compare(tensors.places.start, rows, result, (np.arange(2), columns))
+
+
 def compare_further(workload: Workload, m: int, read: Read, most_elements: int | None = None) -> float:
     """The largest error in the further outputs, as a fraction of its bound. Raises `WrongResultError`."""
-    if not (places := workload.further_places):
+    if not workload.further_outputs:
         return 0.0
-    arguments, step, worst = (*workload.inputs, workload.output), workload.steps[-1], 0.0
-
-    def rows_of(at: int, rows: range | None = None) -> Array:
-        dtype, width = numpy_dtype(arguments[at].dtype), arguments[at].shape[-1]
-        rows, row_bytes = rows or range(1), width * dtype.itemsize
-        content = read(at, rows.start * row_bytes, len(rows) * row_bytes)
-        return np.frombuffer(content, dtype).reshape(-1, width).astype(np.float64)
-
-    operands = [rows_of(at) for at in range(places.start - len(STEP_ARGUMENTS[step]), places.start)]
-    for rows in _bands(workload.output.shape_at(m)[0], workload.output.shape[-1], most_elements):
-        out = rows_of(places.stop, rows)
-        # A row that has overflowed has no right norm.
-        known = np.flatnonzero(np.isfinite(out).all(-1))
-        for at, result in zip(
-            places, _STEPS[step](out[known], *operands) if len(known) else (), strict=False
-        ):
-            values, bounds = stored(*result, arguments[at].dtype)
-            indices: Sequence[Array] = np.broadcast_arrays(
-                *np.ix_(rows.start + known, np.arange(values.shape[1]))
-            )
-            try:
-                worst = max(worst, compare(rows_of(at, rows)[known], values, bounds, indices))
-            except WrongResultError as error:
-                raise WrongResultError(f"in {arguments[at].name}, {error}") from None
-    return worst
+    errors = _group_errors if workload.steps[-1] == "group_stats" else _row_errors
+    return max(errors(workload, m, _Tensors(workload, read), most_elements), default=0.0)
 
 
 def compare_further_arrays(workload: Workload, m: int, arrays: Sequence[Array]) -> float:

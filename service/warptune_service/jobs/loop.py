@@ -158,10 +158,18 @@ class JobRun:
         seconds = self._request.seconds
         return seconds is not None and self._seconds_used >= seconds and self._can_conclude()
 
+    def _relatives(self) -> list[Trial]:
+        """For a layer with a norm fused in, the trials of the plain layer."""
+        if (plain := self._workload.without_norms()) == self._workload:
+            return []
+        stored = self._patiently(partial(self._store.trials.history, [plain], self.claim.device))
+        return [trial for _, trial in stored]
+
     def _search(self) -> int:
         """Measure batches until the budget is spent, and return the trials per bucket that were given."""
         budget, searcher = self._budget(), self._context.searcher
         self._patiently(partial(searcher.prior, self.claim.device.arch))
+        relatives = self._relatives()
         while not self._is_out_of_time():
             workers = self._context.pool.idle(self._demand) or self._context.pool.fitting(self._demand)[:1]
             started = time.monotonic()
@@ -175,6 +183,7 @@ class JobRun:
                 batch=capacity * min(_MOST_BATCHES, 1 + len(self._buckets) // 5),
                 per_bucket=capacity,
                 sizes=self._request.sizes,
+                relatives=() if self._history else relatives,
                 seed=int(self._workload.key[:7], 16),
                 stop_early=self._request.trials is None and not self._request.force,
             )

@@ -11,7 +11,7 @@ from warptune_schemas.weights import BLOCK_K, UNIT_ROWS
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.call_sizes import CallSizes, call_sizes
 from warptune_tuner.kernels.phases import Phases
-from warptune_tuner.kernels.steps import OutputStep
+from warptune_tuner.kernels.steps import GroupStep, OutputStep
 from warptune_tuner.kernels.views import Address, Linear, Matrix, Operand, Output, Quantised
 
 
@@ -47,6 +47,19 @@ class Further:
     elements: Output
     run_means: Address | None
     """float32, as [row, run of columns]."""
+
+
+@dataclass(frozen=True)
+class ColumnGroups:
+    """An output step that reduces along columns: over the rows of an image, and a group of neighbours."""
+
+    step: GroupStep
+    operands: tuple[StepOperand, ...]
+    target: Address
+    """float32, as [image, each of the step's two values, column]."""
+    images: int
+    count: int
+    """Of groups."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +113,7 @@ class Gemm:
     step_operands: tuple[StepOperand, ...] = ()
     """In the order of use. Before a gate, each step has them for the gating sum and then for the other."""
     further: Further | None = None
+    column_groups: ColumnGroups | None = None
     bit_op: str | None = None
     gates_neighbours: bool = False
     """Whether each even column gates the next. Otherwise, with a gate, `b.gate_rows` pairs the columns."""
@@ -187,7 +201,7 @@ class Gemm:
     @property
     def steps(self) -> tuple[str, ...]:
         """Those that make `out`."""
-        return self.workload.steps[:-1] if self.further else self.workload.steps
+        return self.workload.steps[:-1] if self.further or self.column_groups else self.workload.steps
 
     @property
     def needs_whole_rows(self) -> bool:

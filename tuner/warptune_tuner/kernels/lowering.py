@@ -10,8 +10,8 @@ from warptune_schemas.quantisable import SCALE_BLOCK, Quantisable, scale_blocks
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.gemm import BlockScales, Further, Gemm, RowQuantisation, StepOperand
-from warptune_tuner.kernels.steps import STEPS, OutputStep
+from warptune_tuner.kernels.gemm import BlockScales, ColumnGroups, Further, Gemm, RowQuantisation, StepOperand
+from warptune_tuner.kernels.steps import STEPS, GroupStep, OutputStep
 from warptune_tuner.kernels.views import (
     GATE_RUN,
     Address,
@@ -147,6 +147,10 @@ def gemm_with_steps(
     if not (places := workload.further_places):
         return Gemm(workload, batch, a, b, output, operands)
     step, first = STEPS[workload.steps[-1]], len(operands) - len(STEP_ARGUMENTS[workload.steps[-1]])
+    if isinstance(step, GroupStep):
+        sizes = workload.output.shape[0], getattr(workload, "norm_groups", 1)
+        groups = ColumnGroups(step, operands[first:], Address(places[0]), *sizes)
+        return Gemm(workload, batch, a, b, output, operands[:first], column_groups=groups)
     assert isinstance(step, OutputStep)
     elements = replace(layout(places[0], columns), strided=False)
     further = Further(step, operands[first:], elements, Address(places[1]) if step.run_term else None)

@@ -35,7 +35,7 @@ class Step:
 
 
 class Moments(NamedTuple):
-    """Of one row of the output."""
+    """Of one row of the output, or one group of its columns."""
 
     mean: Expr
     """0 unless the step asks for centred moments."""
@@ -51,6 +51,11 @@ class OutputStep(Step):
     """If set, `apply` takes the `Moments` of the element's whole row before its operands."""
     run_term: Callable[[Expr], Expr] | None = None
     """If set, a second further output has the mean of this over each run of `SUM_RUN` columns."""
+
+
+@dataclass(frozen=True)
+class GroupStep(Step):
+    """A last step. `apply` takes the `Moments` of a group of columns in one image, and gives two values."""
 
 
 # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision in the negative tail.
@@ -103,6 +108,7 @@ STEPS: dict[str, Step] = {
     # An RMSNorm's factor for a row commutes with the next product, so these two are its halves.
     "rms_weight": OutputStep(lambda f, x, weight: x * weight, 5, run_term=lambda x: x * x),
     "rms_scale": Step(lambda f, x, mean_square, epsilon: x * f.rsqrt(mean_square + epsilon), 1),
+    "group_stats": GroupStep(lambda f, group, epsilon: (group.mean, f.rsqrt(group.variance + epsilon)), 4),
 }
 
 

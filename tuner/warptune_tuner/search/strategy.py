@@ -15,6 +15,7 @@ from warptune_tuner.kernels.registry import check_supported
 from warptune_tuner.kernels.space import identity, space_for
 from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
 from warptune_tuner.search.dispatch import contenders
+from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.parallel_map import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest, observations
 
@@ -30,6 +31,7 @@ _PLANS_PER_PREDICTION = 300
 _PLANS_FOR_FEW = 300
 _LEAST_PLANS_TO_CLIMB = 75
 _LEAST_BATCH = 4
+_INHERITED = 4
 _FINALISTS = 4
 _ROUTED_FINALISTS = 6
 _FINALIST_SLOWDOWN = 1.15
@@ -96,6 +98,16 @@ def _search_turn(
     return [] if stop_early and search.exhausted() else search.pick(turn.count, turn.explore)
 
 
+def _inherited(workload: Workload, device: Device, relatives: Sequence[Trial]) -> list[Candidate]:
+    """The plain workload's fastest schedules that are legal here as they stand."""
+    if workload.span or not relatives:
+        return []
+    plain, space = space_for(workload.without_norms(), device), space_for(workload, device)
+    ranked = (each.point.schedule for each in fastest(observations(plain, relatives))[: 2 * _INHERITED])
+    legal = [schedule for schedule in ranked if plan_point(space, schedule)]
+    return [Candidate(workload=workload, schedule=schedule) for schedule in legal[:_INHERITED]]
+
+
 def propose(
     workload: Workload,
     device: Device,
@@ -110,6 +122,7 @@ def propose(
     among: Sequence[Schedule] | None = None,
     sizes: Sequence[int] | None = None,
     per_bucket: int | None = None,
+    relatives: Sequence[Trial] = (),
     parallel: Map = map,
 ) -> list[Candidate]:
     """Up to `batch` new candidates; none when the search is done. Equal arguments give equal answers.
@@ -117,9 +130,12 @@ def propose(
     `trials` is the budget of each bucket, and `explore` the share of a batch that ignores the model's choice.
     `among` limits the search to given schedules, for replaying recorded trials.
     `sizes` is as for `budgets`, and `per_bucket` the most candidates of one bucket.
+    `relatives` are trials of `workload.without_norms()`, whose fastest schedules are tried first.
     `parallel` may search the buckets side by side, which changes no answer.
     """
     prior, seen = prior or Prior(), _seen(workload, device, history)
+    if not any(seen.values()) and (inherited := _inherited(workload, device, relatives)):
+        return inherited[: min(batch, trials)]
     untried = sum(not observed for observed in seen.values())
     # Every bucket gets a few trials first, so that a job which runs out of time has a kernel for each.
     share = max(2, batch // untried) if untried else batch

@@ -6,6 +6,7 @@ from warptune_schemas.steps import SUM_RUN
 from warptune_tuner.kernels.cpu.blocks import Blocks
 from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import Functions, decode, encode
+from warptune_tuner.kernels.cpu.operands import div, mod
 from warptune_tuner.kernels.steps import Moments
 
 
@@ -33,3 +34,24 @@ def write_further_outputs(kernel: Blocks, row: Expr) -> None:
         with body.loop("run", n // SUM_RUN) as run:
             mean = body.mean(SUM_RUN, lambda at: term(value(run * SUM_RUN + at)))
             body.store(call.buffers[further.run_means.tensor], row * (n // SUM_RUN) + run, mean)
+
+
+def write_group_values(kernel: Blocks, image: Expr) -> None:
+    """From an image of `out` that this thread has finished."""
+    body, call, out, groups = kernel.body, kernel.call, kernel.gemm.output, kernel.gemm.column_groups
+    assert groups
+    pixels, width = kernel.gemm.max_m // groups.images, out.columns // groups.count
+    with body.loop("group", groups.count) as group:
+
+        def value(at: Expr) -> Expr:
+            row, column = image * pixels + div(at, width), group * width + mod(at, width)
+            return body.let(decode(kernel.out[call.position(out, index(0), row, column)], out.dtype))
+
+        mean = body.mean(pixels * width, value)
+        moments = Moments(mean, body.mean(pixels * width, lambda at: (x := value(at) - mean) * x))
+        operands = [call.buffers[each.address.tensor][0] for each in groups.operands]
+        values = [body.let(each) for each in groups.step.apply(Functions(), moments, *operands)]
+        with body.loop("column", width) as column:
+            for line, result in enumerate(values):
+                at = (image * len(values) + line) * out.columns + group * width + column
+                body.store(call.buffers[groups.target.tensor], at, result)

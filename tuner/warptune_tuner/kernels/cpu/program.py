@@ -9,7 +9,7 @@ from tvm import tirx
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cpu.blocking import Blocking
 from warptune_tuner.kernels.cpu.blocks import Blocks, ceil_div, pointer_to, span
-from warptune_tuner.kernels.cpu.further import write_further_outputs
+from warptune_tuner.kernels.cpu.further import write_further_outputs, write_group_values
 from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import memory_dtype
 from warptune_tuner.kernels.cpu.operands import Span, div, mod
@@ -39,6 +39,8 @@ def program(plan: Blocking, name: str) -> Any:
         op_part(plan.workload.op, "cpu")(kernel, plan.workload, params[-1])
     elif kernel.gemm.groups:
         _visit_groups(kernel, params[-1])
+    elif kernel.gemm.column_groups:
+        _visit_images(kernel, params[-1], kernel.gemm.column_groups.images)
     elif kernel.gemm.further:
         _visit_rows(kernel, params[-1])
     else:
@@ -69,6 +71,20 @@ def _visit_rows(kernel: Blocks, thread: Expr) -> None:
             kernel.whole_block(index(0), rows, strip)
         with kernel.body.loop("row", rows.count) as row:
             write_further_outputs(kernel, kernel.body.let(rows.start + row))
+
+
+def _visit_images(kernel: Blocks, thread: Expr, images: int) -> None:
+    """A thread takes whole images, as it sums their columns afterwards."""
+    plan, body, pixels = kernel.plan, kernel.body, kernel.gemm.max_m // images
+    with body.loop("turn", ceil_div(images - thread, plan.threads)) as turn:
+        image = body.let(turn * plan.threads + thread, "image")
+        with (
+            body.loop("block", ceil_div(pixels, plan.tile_m)) as block,
+            body.loop("strip", ceil_div(kernel.gemm.n, plan.tile_n)) as strip,
+        ):
+            rows = span(body, block, plan.tile_m, index(pixels))
+            kernel.whole_block(index(0), Span(image * pixels + rows.start, rows.count), strip)
+        write_group_values(kernel, image)
 
 
 def _visit_groups(kernel: Blocks, thread: Expr) -> None:

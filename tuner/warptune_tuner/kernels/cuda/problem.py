@@ -89,6 +89,16 @@ class QuantiseRows:
 
 
 @dataclass(frozen=True)
+class ColumnPartials:
+    """Where warps leave their columns' moments: 16 bytes each, as [image, column, run of rows]."""
+
+    address: Address
+    run_rows: int
+    runs: int
+    """In one image."""
+
+
+@dataclass(frozen=True)
 class Problem(Gemm):
     pitch: int = 0
     """Items along k from one tap to the next. An operand's own depth may be smaller."""
@@ -96,6 +106,7 @@ class Problem(Gemm):
     bit_counts: tuple[BitCount, ...] = ()
     quantise: Quantise | None = None
     quantise_rows: QuantiseRows | None = None
+    column_partials: ColumnPartials | None = None
     workspace_bytes: int = 0
 
     @property

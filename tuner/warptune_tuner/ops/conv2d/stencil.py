@@ -105,6 +105,8 @@ class StencilTemplate:
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if not isinstance(workload, Conv2d):
             return Rejected("not a convolution")
+        if workload.further_outputs:
+            return Rejected("it writes no further outputs")
         if workload.gated:
             return Rejected("a thread would need channels from both halves")
         depth, n = workload.in_channels // workload.groups, workload.extents[2]

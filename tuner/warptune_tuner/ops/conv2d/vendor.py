@@ -1,12 +1,14 @@
 """The vendor's ways to compute a convolution: cuDNN through PyTorch, channels-last."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from warptune_schemas import dtypes
 from warptune_schemas.workload import Conv, Workload
+from warptune_tuner.measure.cuda.vendor.norms import before_a_norm
 from warptune_tuner.measure.cuda.vendor.pytorch import pytorch_way
 from warptune_tuner.measure.cuda.vendor.race import Race, Vendor, with_fields
 from warptune_tuner.measure.cuda.vendor.ways import Way
@@ -58,6 +60,8 @@ def autotuned_ways(conv: Workload, function: Callable[..., Any]) -> list[Way]:
 
 
 def _ways(race: Race, conv: Conv, sample: Sequence[int]) -> list[Way]:
+    if groups := getattr(conv, "norm_groups", None):
+        return before_a_norm(conv, sample, partial(_ways, race), groups)
     return race.with_pointwise(conv, sample, lambda each, _: cudnn_ways(each))
 
 

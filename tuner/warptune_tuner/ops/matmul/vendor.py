@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from warptune_schemas import dtypes
-from warptune_schemas.steps import STEP_OUTPUTS
 from warptune_schemas.workload import Matmul, Workload
 from warptune_tuner.measure.cuda.gpu import Gpu
 from warptune_tuner.measure.cuda.vendor.cublaslt import cublaslt_ways
+from warptune_tuner.measure.cuda.vendor.norms import before_a_norm
 from warptune_tuner.measure.cuda.vendor.pytorch import pytorch_way, tensor_at
 from warptune_tuner.measure.cuda.vendor.quantiser import compiled_quantiser
 from warptune_tuner.measure.cuda.vendor.race import Race, Vendor, in_16_bits, with_fields
@@ -132,26 +131,9 @@ def _after_quantising(race: Race, workload: Matmul, sample: Sequence[int]) -> li
     return [Way(f"compiled quantising + {each.library}", partial(both, each)) for each in products]
 
 
-def _before_a_norm(race: Race, workload: Matmul, sample: Sequence[int]) -> list[Way]:
-    """Each way of the product is followed by PyTorch's norm. That of `rms_weight` is the whole RMSNorm."""
-    plain, out = with_fields(workload, epilogue=workload.steps[:-1]), workload.output
-    count, is_centred = len(plain.inputs), workload.steps[-1] == "layer_norm"
-
-    def both(product: Way, addresses: Sequence[int]) -> None:
-        product.call([*addresses[:count], addresses[-1]])
-        operands = [
-            tensor_at(at, out.dtype, (workload.n,)) for at in addresses[count : count + 1 + is_centred]
-        ]
-        norm = functional.layer_norm if is_centred else functional.rms_norm
-        norm(tensor_at(addresses[-1], out.dtype, out.shape), [workload.n], *operands)
-
-    products = _ways(race, plain, [*sample[:count], sample[-1]])
-    return [Way(f"{each.library} + PyTorch's norm", partial(both, each)) for each in products]
-
-
 def _ways(race: Race, workload: Matmul, sample: Sequence[int]) -> list[Way]:
-    if STEP_OUTPUTS.keys() & workload.steps:
-        return _before_a_norm(race, workload, sample)
+    if workload.further_outputs:
+        return before_a_norm(workload, sample, partial(_ways, race))
     if workload.quantises_rows:
         return _after_quantising(race, workload, sample)
     return race.with_pointwise(workload, sample, partial(_whole, race.gpu))

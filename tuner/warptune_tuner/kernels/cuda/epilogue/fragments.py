@@ -14,6 +14,7 @@ from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.axes import Cursor, Place, TileAxes
+from warptune_tuner.kernels.cuda.epilogue.columns import ColumnSums
 from warptune_tuner.kernels.cuda.epilogue.further import FurtherOutputs
 from warptune_tuner.kernels.cuda.epilogue.layout import Store, residual_registers
 from warptune_tuner.kernels.cuda.epilogue.neighbours import neighbouring_sums
@@ -182,14 +183,21 @@ class Epilogue:
         self._aims = {each: replace(aim, n=aim.axes.n(n)) for each, aim in self._aims.items()}
 
     def finish(self, accumulator: Accumulator) -> None:
-        if not self._further:
-            for chunk in self._finished_chunks(accumulator):
-                self._store.write(self._out.axes, chunk)
-            return
-        self._further.take(chunks := list(self._finished_chunks(accumulator)))
-        for chunk in chunks:
-            self._store.write(self._out.axes, chunk)
-        self._further.write(chunks, self._further_held)
+        chunks, axes = self._finished_chunks(accumulator), self._out.axes
+        if self._further:
+            self._further.take(held := list(chunks))
+            for chunk in held:
+                self._store.write(axes, chunk)
+            self._further.write(held, self._further_held)
+        elif self._tiling.problem.column_groups:
+            sums = ColumnSums(self._kernel, self._tiling, self._span, axes)
+            for chunk in chunks:
+                self._store.write(axes, chunk)
+                sums.add(chunk)
+            sums.write()
+        else:
+            for chunk in chunks:
+                self._store.write(axes, chunk)
 
     def _finished_chunks(self, accumulator: Accumulator) -> Iterator[Chunk]:
         if self._aims and self._tiling.flipped and not self._holds_residuals and not self._staged:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from warptune_schemas.steps import SUM_RUN
-from warptune_tuner.kernels.cuda.problem import Problem
+from warptune_tuner.kernels.cuda.problem import ColumnPartials, Problem
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.template import Rejected
-from warptune_tuner.kernels.views import round_up
+from warptune_tuner.kernels.views import ceil_div, round_up
 
 STORES = ("direct", "direct8", "direct16", "staged", "tma")
 """From registers: as they lie, or shuffled into 8- or 16-byte vectors. Through shared memory: by the
@@ -72,6 +72,20 @@ def plan_store(choice: str, tiling: Tiling, fragments: int, capability: int) -> 
         if line_bytes >= 8 * item and fragments * 8 * item % line_bytes == 0:
             return Store(choice, widest, line_bytes // (8 * item), rows, line_bytes, 1)
     return Rejected("the tile is too narrow to stage")
+
+
+def with_column_partials(tiling: Tiling, run_rows: int) -> Tiling | Rejected:
+    """With room for the moments of any groups of columns. A warp holds `run_rows` of the output's rows."""
+    if not (groups := tiling.problem.column_groups):
+        return tiling
+    if not tiling.swap:
+        return Rejected("a column is summed within a quad, so the rows must lie along N")
+    rows = tiling.max_rows // groups.images
+    if groups.images > 1 and rows % run_rows:
+        return Rejected("a warp's rows must lie in one image")
+    runs = ceil_div(rows, run_rows)
+    problem, address = tiling.problem.reserve(16 * groups.images * tiling.problem.n * runs)
+    return replace(tiling, problem=replace(problem, column_partials=ColumnPartials(address, run_rows, runs)))
 
 
 def moment_bytes(tiling: Tiling, blocks: int) -> int:

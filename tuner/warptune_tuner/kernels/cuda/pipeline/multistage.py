@@ -10,6 +10,7 @@ from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.epilogue import reduction
+from warptune_tuner.kernels.cuda.epilogue.columns import group_launches
 from warptune_tuner.kernels.cuda.epilogue.fragments import Epilogue
 from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
 from warptune_tuner.kernels.cuda.load.copies import LINE_BYTES, CopyLoader, LongCopyLoader, TransposingLoader
@@ -265,4 +266,5 @@ def mma_program(plan: Multistage, loader: Loader = CopyLoader) -> Program:
         launches.append(
             _launch("reduce", geometry, plan, whole, 0, lambda block: block.add_partials(tiling.split_k))
         )
+    launches += group_launches(tiling.problem, cost.device)
     return Program(tiling.problem.workload, tuple(launches), tiling.problem.workspace_bytes, strided=True)

@@ -6,6 +6,7 @@ from typing import Protocol
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
+from warptune_tuner.kernels.cuda.epilogue.columns import group_launches
 from warptune_tuner.kernels.cuda.epilogue.fragments import Accumulator, Epilogue, interleaved
 from warptune_tuner.kernels.cuda.epilogue.reduction import ClusterReduction
 from warptune_tuner.kernels.cuda.epilogue.rows import ClusterMoments
@@ -300,4 +301,5 @@ def warp_specialized_program(plan: WarpSpecialized, make_multiplier: MakeMultipl
         "multiply", cost.geometry, 90, lambda kernel: _Pipeline(kernel, plan, make_multiplier).write()
     )
     before = prelude(problem, cost.device, plan.prefetches_rows)
-    return Program(problem.workload, (*before, main), problem.workspace_bytes, strided=True)
+    launches = *before, main, *group_launches(problem, cost.device)
+    return Program(problem.workload, launches, problem.workspace_bytes, strided=True)

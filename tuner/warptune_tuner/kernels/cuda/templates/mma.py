@@ -22,7 +22,12 @@ from warptune_tuner.kernels.cuda.arch import (
     unsupported_types,
 )
 from warptune_tuner.kernels.cuda.cost import Cost, triggers
-from warptune_tuner.kernels.cuda.epilogue.layout import STORES, epilogue_registers, plan_store
+from warptune_tuner.kernels.cuda.epilogue.layout import (
+    STORES,
+    epilogue_registers,
+    plan_store,
+    with_column_partials,
+)
 from warptune_tuner.kernels.cuda.load.layout import is_transposed, splits_sectors
 from warptune_tuner.kernels.cuda.load.scale_stage import scale_stage
 from warptune_tuner.kernels.cuda.load.weight_stage import (
@@ -138,7 +143,7 @@ class MmaTemplate:
             m, n = (problem.n, problem.usual_m) if swap else (problem.usual_m, problem.n)
             tiles = problem.usual_batch * ceil_div(m, tile_m) * ceil_div(n, tile_n)
             smallest = (tile_m, tile_n) == shapes[0][:2]
-            needless = swap and n > min(m, 512) and not workload.weights
+            needless = swap and n > min(m, 512) and not (workload.weights or problem.column_groups)
             if needless or (not smallest and (tile_m >= 2 * m + 16 or tile_n >= 2 * n + 8)):
                 continue
             filling = max(
@@ -209,7 +214,8 @@ class MmaTemplate:
             return Rejected("more stages than steps")
         if tiling.split_k > 1 and tiling.cluster_tiles > 8 * device.cores:
             return Rejected("enough tiles without a split")
-        return tiling, warps
+        summed = with_column_partials(tiling, 8 * fragments)
+        return summed if isinstance(summed, Rejected) else (summed, warps)
 
     def _registers(self, tiling: Tiling, warps: Warps, line_bytes: int, loads: int) -> int:
         eights = 2 * warps.blocks + warps.fragments
@@ -290,7 +296,8 @@ class MmaTemplate:
             step_bytes=rows * step_k_bytes,
             step_l2_bytes=rows * step_k_bytes,
             step_cycles=self._step_cycles(tiling, warps, step_k_bytes, loads, device),
-            extra_launches=bool(problem.repacks or problem.quantise) + (partials is not None),
+            extra_launches=bool(problem.repacks or problem.quantise or problem.column_groups)
+            + (partials is not None),
         )
         return MmaPlan(
             cost,

@@ -24,6 +24,7 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
     moment_bytes,
     plan_store,
     residual_registers,
+    with_column_partials,
     with_residual,
 )
 from warptune_tuner.kernels.cuda.load.layout import (
@@ -135,8 +136,11 @@ def _tiling(
     tiling = Tiling(problem, *shape, *cluster, knobs["group"], width, knobs.get("multicast", True))
     if tiling.cluster_size > _MAX_CLUSTER:
         return Rejected(f"a cluster has at most {_MAX_CLUSTER} blocks")
-    objection = tiling.objection(device)
-    return Rejected(objection) if objection else (tiling, KBlocks(line_bytes, count, per_tap, taps_first))
+    if objection := tiling.objection(device):
+        return Rejected(objection)
+    if isinstance(summed := with_column_partials(tiling, tiling.tile_n), Rejected):
+        return summed
+    return summed, KBlocks(line_bytes, count, per_tap, taps_first)
 
 
 def _roles(tiling: Tiling, multiply: Multiply, knobs: Mapping[str, Any]) -> Roles | Rejected:

@@ -46,7 +46,7 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
     lines = ceil_div(problem.k_bytes * (2 if is_widened(problem.dtype) else 1), 128)
     largest = _LARGEST_SCALED_TILE if problem.scales else _LARGEST_TILE
     best: dict[tuple[bool, int, bool], list[_Shape]] = {}
-    for swap, tile_m in product((False, True), knobs["tile_p"]):
+    for swap, tile_m in product((True,) if problem.column_groups else (False, True), knobs["tile_p"]):
         m, n = (problem.n, problem.usual_m) if swap else (problem.usual_m, problem.n)
         halved = swap and in_halves(problem.b)
         if tile_m >= m + 64 * (1 + halved) or (halved and tile_m % 128):
@@ -54,6 +54,9 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
         seen = set()
         for tile_n in knobs["tile_q"]:
             if not swap and tile_n // 8 % problem.sums_per_output:
+                continue
+            # Such tiles neither straddle two images nor split a patch's lines.
+            if problem.column_groups and tile_n & (tile_n - 1):
                 continue
             tiles_m, tiles_n = ceil_div(m, tile_m), ceil_div(n, tile_n)
             if tile_m * tile_n > largest or (tiles_n in seen and tile_n % 64) or tile_n >= n + 64:
