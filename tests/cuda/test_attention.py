@@ -21,7 +21,7 @@ from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.verification import verify
 
 SCHEDULES = {
-    "wgmma": {"template": "attention_wgmma", "pack": 2, "overlap": "own", "stages": 2},
+    "wgmma": {"template": "attention_wgmma", "pack": 2, "overlap": "own", "stages": 2, "tile_n": 32},
     "mma": {"template": "attention_mma", "pack": 2, "splits": 2, "tile_n": 32},
 }
 
@@ -127,6 +127,17 @@ def test_scores_of_any_size_and_in_any_order_give_the_softmax(gpu, built_for, sc
         got = assert_right(gpu, workload, built, [q, k, v])
     np.testing.assert_array_equal(got[:, -1], v[:, -1].repeat(2, axis=1))
     np.testing.assert_array_equal(got[:, -2], v[:, 0].repeat(2, axis=1))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_rows_bits_do_not_depend_on_the_other_rows_of_its_tile(gpu, built_for, schedule):
+    """A tile's spare rows hold whatever was in shared memory."""
+    chosen = grouped(schedule)
+    workload, built = chosen.workload, built_for(chosen)
+    q, k, v = make_inputs(workload, 2, np.random.default_rng(0))
+    before = run_on_views(gpu, workload, built, [q, k, v])
+    q[:, 1::3] *= 3000
+    np.testing.assert_array_equal(run_on_views(gpu, workload, built, [q, k, v])[:, ::3], before[:, ::3])
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -86,6 +86,9 @@ class Softmax:
     def _raise_maxima(self, rows: Sequence[Sequence[Expr]], peaks: Sequence[Expr], first: bool) -> None:
         for half, (peak, maximum) in enumerate(zip(peaks, self.maxima, strict=True)):
             largest = _across_row(T.max, ir.let(T.max(peak, maximum)))
+            if self._lazy and not first:
+                # Another row may be what brought the warp here, and a tile's spare rows hold anything.
+                largest = ir.let(ir.select(largest > self._limits[half], largest, maximum))
             if not first:
                 ir.assign(self._decays[half], exp2((maximum - largest) * self._factor))
                 ir.assign(self._totals[half], self._totals[half] * self._decays[half])
@@ -100,7 +103,11 @@ class Softmax:
                 for score in row:
                     ir.assign(score, score - shift)
                 ir.assign(self._offsets[half], ir.select(huge[half], T.float32(0), self._offsets[half]))
-                ir.assign(self._limits[half], minus_infinity())
+                ir.assign(self._limits[half], ir.select(huge[half], minus_infinity(), self._limits[half]))
+
+    def never(self) -> Expr:
+        """A false condition that depends on every weight so far."""
+        return self._totals[0] + self._totals[1] < T.float32(0)
 
     def rescale(self, sums: Sequence[Expr]) -> None:
         """Bring the sums of earlier tiles to the maxima of the last `weigh`."""

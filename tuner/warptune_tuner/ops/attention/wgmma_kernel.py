@@ -237,9 +237,9 @@ class _Consumer:
                 scores = self._start_scores()
                 self._start_sums(before)
             self._weigh(scores, keys, pending=1)
-            isa.pin(scores)
-            # This has passed already. But it branches, so ptxas cannot move the next wait above the softmax.
-            self._block.values.wait()
+            # ptxas would put the exponentials after the wait for the multiply, unless a branch needs them.
+            with ir.when(self._softmax.never()):
+                self._block.values.wait()
             self._end_sums()
             self._take_weights(scores)
         self._start_sums(steps.at(steps.end - 1))
