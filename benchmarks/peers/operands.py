@@ -8,7 +8,7 @@ from torch import Tensor
 from warptune_runtime.reference.inputs import draw_routing
 from warptune_runtime.reference.routing import Routing, group_rows
 from warptune_schemas.experts import Moe
-from warptune_schemas.workload import Workload
+from warptune_schemas.workload import Attention, Workload
 
 
 class Operands:
@@ -33,7 +33,7 @@ class Operands:
         if dtype.startswith("float8"):
             return torch.randn(shape, dtype=torch.bfloat16, device=self.device).to(getattr(torch, dtype))
         values = torch.randn(shape, dtype=getattr(torch, dtype), device=self.device)
-        return values if name in ("a", "x") else values.mul_(shape[-1] ** -0.5)
+        return values if name in ("a", "x", "q", "k", "v") else values.mul_(shape[-1] ** -0.5)
 
     def take(self, names: str) -> list[Tensor]:
         return [self.tensors[name] for name in names.split()]
@@ -49,10 +49,22 @@ def _layer(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, expert_
     return out
 
 
+def _attention(attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    out = torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(1, 2).float() for each in (q, k, v)),
+        is_causal=attention.causal,
+        scale=attention.scale,
+        enable_gqa=True,
+    )
+    return out.transpose(1, 2)
+
+
 def _expected(workload: Workload, tensors: dict[str, Tensor]) -> Tensor:
     """In float32."""
     if isinstance(workload, Moe):
         return _layer(**tensors)
+    if isinstance(workload, Attention):
+        return _attention(workload, **tensors)
     a, b = tensors["a"].float(), tensors["b"]
     if workload.routed:
         groups = group_rows(tensors["offsets"].cpu().numpy(), len(a))

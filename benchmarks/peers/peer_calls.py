@@ -9,7 +9,7 @@ from benchmarks.peers.operands import Operands
 from benchmarks.peers.racing import Entrant
 from torch import Tensor
 
-from warptune_schemas.workload import Workload
+from warptune_schemas.workload import Attention, Workload
 from warptune_tuner.ops.moe.vendor import expert_layer
 
 Peer = Callable[[Operands], Entrant]
@@ -156,6 +156,46 @@ def moe(operands: Operands, compiled: bool) -> Entrant:
     return Entrant(layer, [x, gate_up, down, ids.long(), weights], operands.expected, 0.02)
 
 
+def flash_attention_3(operands: Operands, planned: bool) -> Entrant:
+    """vLLM's build. If `planned`, the tiles are scheduled beforehand, as vLLM does once for all layers."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    attention, tensors = operands.workload, operands.take("q k v")
+    batch, queries, keys = attention.lengths
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=operands.device)
+    settings = {"max_seqlen_q": queries, "max_seqlen_k": keys, "cu_seqlens_q": starts * queries}
+    settings["causal"] = attention.causal
+    if planned:
+        settings["scheduler_metadata"] = get_scheduler_metadata(
+            batch_size=batch,
+            num_heads_q=attention.heads,
+            num_heads_kv=attention.key_heads,
+            headdim=attention.head_dim,
+            cache_seqlens=torch.full_like(starts[1:], keys),
+            qkv_dtype=tensors[0].dtype,
+            **settings,
+        )
+    call = partial(
+        flash_attn_varlen_func, cu_seqlens_k=starts * keys, softmax_scale=attention.scale, fa_version=3
+    )
+    return Entrant(
+        lambda *given: call(*(each.flatten(0, 1) for each in given), **settings),
+        tensors,
+        operands.expected,
+        unpad=lambda out: out.unflatten(0, (batch, queries)),
+    )
+
+
+def _attention_peers(attention: Attention) -> dict[str, Peer]:
+    """FlashAttention takes no mask, and aligns a causal one with the last key."""
+    if attention.mask or (attention.causal and attention.queries != attention.keys):
+        return {}
+    return {
+        "flash_attention_3": partial(flash_attention_3, planned=False),
+        "flash_attention_3_planned": partial(flash_attention_3, planned=True),
+    }
+
+
 def takes_tinygemm(workload: Workload) -> bool:
     fits = workload.op == "matmul" and workload.dtype == "bfloat16" and workload.m <= _TINYGEMM_ROWS
     return fits and workload.weight_dtype in ("uint4", "int4") and bool(workload.group_size)
@@ -163,6 +203,8 @@ def takes_tinygemm(workload: Workload) -> bool:
 
 def peers_of(workload: Workload) -> dict[str, Peer]:
     """Those that take the workload's format, the quickest to compile first."""
+    if isinstance(workload, Attention) and not workload.span:
+        return _attention_peers(workload)
     if workload.span or workload.steps or workload.op not in ("matmul", "grouped_matmul", "moe"):
         return {}
     if workload.op == "moe":

@@ -2,9 +2,10 @@
 
     python -m benchmarks.peers.race llm.jsonl peers.jsonl
 
-The peers are PyTorch's kernels, humming-kernels 0.1.21.post1 and sgl-deep-gemm 0.1.4, which needs nvcc.
-They compile in many processes at once, which then race one at a time. Rows are appended as they arrive. The
-same command resumes, and with nothing left to race it needs no GPU to print the tables.
+The peers are PyTorch's kernels, humming-kernels 0.1.21.post1, sgl-deep-gemm 0.1.4, which needs nvcc, and the
+FlashAttention 3 of vLLM 0.26.0. They compile in many processes at once, which then race one at a time. Rows
+are appended as they arrive. The same command resumes, and with nothing left to race it needs no GPU to print
+the tables.
 """
 
 import argparse
@@ -198,6 +199,10 @@ def race_all(heats: Sequence[Heat], banned: dict[str, str], seconds: float, out:
             worker.process.kill()
 
 
+def _rows(row: Row) -> int:
+    return row["workload"].get("queries") or row["workload"]["m"]
+
+
 def _best(row: Row, counts: Callable[[str], bool] = lambda _: True) -> str | None:
     return min(filter(counts, row.get("us", {})), key=lambda name: row["us"][name], default=None)
 
@@ -219,7 +224,7 @@ def group_table(rows: Sequence[Row]) -> Iterator[str]:
             times = [(row, row["us"][name]) for row in own if (name := _best(row, counts))]
             cells = (
                 mean_and_worst(us / row["ours_us"] for row, us in times),
-                mean_and_worst(us / row["ours_us"] for row, us in times if row["workload"]["m"] <= _FEW_ROWS),
+                mean_and_worst(us / row["ours_us"] for row, us in times if _rows(row) <= _FEW_ROWS),
                 mean_and_worst(us / row["ours_serial_us"] for row, us in times),
             )
             yield f"| {' | '.join((*key, title, f'{len(times)} of {len(own)}', *cells))} |"
@@ -228,7 +233,7 @@ def group_table(rows: Sequence[Row]) -> Iterator[str]:
 def workload_table(rows: Sequence[Row]) -> Iterator[str]:
     yield "| Workload | Routing | Ours, us | TB/s | Best peer | Its time, us | Speed-up |"
     yield "|---|---|--:|--:|---|--:|--:|"
-    for row in sorted(rows, key=lambda row: (row["group"], row["routing"], row["workload"]["m"])):
+    for row in sorted(rows, key=lambda row: (row["group"], row["routing"], _rows(row))):
         if name := _best(row):
             workload, ours, theirs = parse_workload(row["workload"]), row["ours_us"], row["us"][name]
             # The count of bytes assumes uniform routing.

@@ -254,10 +254,45 @@ def expert_layer(rng: random.Random) -> Fields:
     return {"op": "moe", "m": size(rng, 1, 4096, 1), "hidden": hidden, "intermediate": inner} | sizes | form
 
 
+def _attention(rng: random.Random, batch: int, queries: int, keys: int, **more: Any) -> Fields:
+    sizes = {"batch": batch, "queries": queries, "keys": keys}
+    return {"op": "attention", **sizes, "dtype": rng.choice(HALVES), **more}
+
+
+def encoder_attention(rng: random.Random) -> Fields:
+    """Of text, image patches or audio, some of it padded. One in five attends to a prompt instead."""
+    tokens = rng.choice((50, 77, 257, 577, 729, 1024, 1370, size(rng, 32, 512), size(rng, 256, 4096)))
+    keys = tokens if rng.random() < 0.8 else rng.choice((77, 256, 512))
+    heads = {"heads": rng.choice((6, 8, 12, 16, 20)), "head_dim": rng.choice((32, 40, 64, 64, 64, 80, 128))}
+    mask = rng.choice((None, None, None, "bool", "bool", "additive"))
+    return _attention(rng, size(rng, 1, max(2, 16384 // tokens)), tokens, keys, mask=mask, **heads)
+
+
+def _decoder_heads(rng: random.Random) -> Fields:
+    heads, kv_heads = rng.choice(((12, 12), (14, 2), (16, 8), (24, 8), (28, 4), (32, 8), (40, 8), (64, 8)))
+    return {"heads": heads, "kv_heads": kv_heads, "head_dim": rng.choice((64, 64, 96, 128, 128, 128, 256))}
+
+
+def prefill_attention(rng: random.Random) -> Fields:
+    tokens = size(rng, 48, 3072, rng.choice((0, 1)))
+    masks = rng.choice(({"causal": True}, {"causal": True}, {"causal": True}, {"mask": "bool"}))
+    return _attention(
+        rng, size(rng, 1, max(1, 2048 // tokens)), tokens, tokens, **masks, **_decoder_heads(rng)
+    )
+
+
+def decode_attention(rng: random.Random) -> Fields:
+    """One token, or a few that were guessed, against a cache. A static cache has a mask."""
+    keys, queries = size(rng, 128, 16384), rng.choice((1, 1, 1, 1, 4))
+    batch, mask = size(rng, 1, min(64, 65536 // keys)), rng.choice((None, "bool"))
+    return _attention(rng, batch, queries, keys, mask=mask, **_decoder_heads(rng))
+
+
 LANGUAGE_KINDS = (weights, expert_layer, projection, weights, block_scaled, weights, grouped, projection)
 PREDICTED_KINDS = (
     decoder_layer, encoder_layer, expert_layer, decoder_layer, eight_bit_rows, grouped, decoder_layer,
     block_scaled, conv, weights, decoder_layer, chain,
+    encoder_attention, decode_attention, prefill_attention, encoder_attention, decode_attention,
 )  # fmt: skip
 """The layers of real models, and the kinds that have few shipped trials."""
 KINDS = (
@@ -271,6 +306,8 @@ def shrink(fields: Fields) -> Fields:
     by = {"m": 8, "n": 16, "k": 8, "batch": 8, "height": 2, "width": 2, "in_channels": 4, "out_channels": 4}
     if fields["op"] == "matmul_chain":
         by = {"m": 64}
+    if fields["op"] == "attention":
+        by = {"batch": 8, "queries": 16, "keys": 16}
     if fields["op"] == "moe":
         by = {"m": 32, "hidden": 16, "intermediate": 16}
     return fields | {name: -(-fields[name] // by[name]) for name in by.keys() & fields.keys()}
