@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from warptune.cli.options import Selection
+from warptune.inputs.transformers.vllm import with_sizes
+
 LLAMA = {
     "model_type": "llama", "hidden_size": 256, "intermediate_size": 640, "num_hidden_layers": 2,
     "num_attention_heads": 8, "num_key_value_heads": 1, "vocab_size": 1000,
@@ -80,3 +83,10 @@ def test_bad_options_are_refused_by_name(command, tmp_path, line, cause):
     ran = command(line)
     assert (ran.status, cause in ran.err) == (2, True), ran.err
     assert not (tmp_path / "p").exists()
+
+
+def test_sizes_widen_every_range_but_the_heads(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    listing = with_sizes(Selection(str(tmp_path), engine="vllm").read(), [32, 16384])
+    sizes = {entry.workload.n: entry.sizes for entry in listing}
+    assert (sizes[320], sizes[1024]) == ((32, 16384), (32, 1024))

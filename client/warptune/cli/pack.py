@@ -127,10 +127,10 @@ def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "Tuner
     from warptune.torch.workload_files import tune_listing
 
     listing = dataclasses.replace(selection, batch_invariant=None).read()
-    if selection.engine and job.sizes:
-        # They replace the sizes that the engine captures by default.
-        entries = tuple(dataclasses.replace(entry, sizes=()) for entry in listing)
-        listing = dataclasses.replace(listing, entries=entries)
     for line in listing.remarks():
         show.note(line)
+    if selection.engine and job.sizes:
+        from warptune.inputs.transformers.vllm import with_sizes
+
+        return tune_listing(with_sizes(listing, job.sizes), (), tuner)
     return tune_listing(listing, job.sizes or (), tuner)

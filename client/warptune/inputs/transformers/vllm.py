@@ -77,6 +77,16 @@ def served_by_plugin(listing: Listing) -> Listing:
     return replace(listing, entries=tuple(entries), skipped=tuple(skipped))
 
 
+def with_sizes(listing: Listing, sizes: Sequence[int]) -> Listing:
+    """Replace the sizes that vLLM captures by default. They may widen any range but the head's."""
+    of_head = tuple(min(size, MAX_SEQUENCES) for size in sizes)
+    entries = (
+        replace(entry, sizes=of_head if entry.workload.max_size == MAX_SEQUENCES else tuple(sizes))
+        for entry in listing
+    )
+    return replace(listing, entries=tuple(entries))
+
+
 def _is_servable(workload: Workload) -> bool:
     if workload.op == "moe" and "bias" in getattr(workload, "down_epilogue", ()):
         return False
