@@ -154,6 +154,31 @@ def narrow_groups(rng: random.Random) -> Fields:
     }  # fmt: skip
 
 
+def video_conv(rng: random.Random) -> Fields:
+    """Of a video's VAE, which pads the frames itself."""
+    channels = rng.choice((64, 96, 128, 160, 192, 256, 288, 320, 384, 512))
+    height, kernel = size(rng, 8192 // channels, 20480 // channels, 2), rng.choice((3, 3, 3, 3, (3, 1, 1)))
+    return {
+        "op": "conv3d", "batch": 1, "depth": rng.choice((3, 4, 5, 7)), "height": height,
+        "width": height * rng.choice((2, 3, 4)) // 2, "in_channels": channels,
+        "out_channels": channels // rng.choice((1, 1, 1, 2)), "kernel": kernel,
+        "padding": rng.choice((0, (0, 1, 1))) if kernel == 3 else 0, "dtype": rng.choice(HALVES),
+        "epilogue": rng.choice(([], ["bias"], ["bias", "residual"])),
+    }  # fmt: skip
+
+
+def volume_conv(rng: random.Random) -> Fields:
+    """Of a 3-D U-Net, whose channels double as its sides halve."""
+    side = rng.choice((8, 12, 14, 20, 24, 32, 40, 48, 56, 80))
+    channels = size(rng, 1024 // side, 3072 // side, 16)
+    return {
+        "op": "conv3d", "batch": rng.choice((1, 2, 4)), "depth": side, "height": side, "width": side,
+        "in_channels": channels, "out_channels": int(channels * rng.choice((0.5, 1, 1, 2))), "kernel": 3,
+        "stride": rng.choice((1, 1, 1, 1, 2)), "padding": 1, "dtype": rng.choice(HALVES),
+        "epilogue": rng.choice(([], ["bias"], ["bias", "relu"])),
+    }  # fmt: skip
+
+
 def chain(rng: random.Random) -> Fields:
     width = rng.choice((32, 64, 64, 96, 128, 128, 256))
     return {
@@ -291,7 +316,7 @@ def decode_attention(rng: random.Random) -> Fields:
 LANGUAGE_KINDS = (weights, expert_layer, projection, weights, block_scaled, weights, grouped, projection)
 PREDICTED_KINDS = (
     decoder_layer, encoder_layer, expert_layer, decoder_layer, eight_bit_rows, grouped, decoder_layer,
-    block_scaled, conv, weights, decoder_layer, chain,
+    block_scaled, conv, weights, decoder_layer, chain, video_conv, volume_conv,
     encoder_attention, decode_attention, prefill_attention, encoder_attention, decode_attention,
 )  # fmt: skip
 """The layers of real models, and the kinds that have few shipped trials."""

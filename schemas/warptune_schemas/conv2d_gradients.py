@@ -33,6 +33,7 @@ class ConvGradient(Operation):
     epilogue: Epilogue = ()
 
     dynamic_field: ClassVar[str] = "batch"
+    axes: ClassVar[tuple[str, ...]] = Conv2d.axes
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -48,6 +49,10 @@ class ConvGradient(Operation):
     def forward(self) -> Conv2d:
         """The convolution of which this is a gradient, for its geometry. Its dtype is always float16."""
         return _forward(self)
+
+    @property
+    def is_planar(self) -> bool:
+        return self.layout == "nchw"
 
     @property
     def out_size(self) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What convolutions over two and over three axes have in common."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
@@ -64,8 +65,14 @@ class Convolution(SeveralSizes):
         return any(isinstance(getattr(self, name), Range) for name in self.axes)
 
     def least(self, name: str) -> int:
-        axis = self.axes.index(name)
-        return max(1, self._reach(axis) - 2 * self.padding[axis])
+        sides = {side: self._reach(axis) - 2 * self.padding[axis] for axis, side in enumerate(self.axes)}
+        return max(1, sides.get(name, 1))
+
+    def for_any_size(self) -> Self:
+        """With a range for the batch and for each side, but for the height of a line."""
+        is_line = len(self.axes) == 2 and (self.in_size[0], self.kernel[0], self.padding[0]) == (1, 1, 0)
+        names = ("batch", *self.axes[is_line:])
+        return self.model_copy(update=dict.fromkeys(names, Range(min=1, max=1))).up_to(1)
 
     @property
     def is_planar(self) -> bool:
@@ -85,9 +92,12 @@ class Convolution(SeveralSizes):
     @property
     def out_size(self) -> tuple[Length, ...]:
         """The output's sides."""
+        return self.out_size_for(self.in_size)
+
+    def out_size_for(self, sides: Sequence[Length]) -> tuple[Length, ...]:
         return tuple(
             (side + (2 * self.padding[axis] - self._reach(axis))) // self.stride[axis] + 1
-            for axis, side in enumerate(self.in_size)
+            for axis, side in enumerate(sides)
         )
 
     @property

@@ -12,7 +12,7 @@ Length: TypeAlias = Any
 """An int, or a `Formula` where the value is known only at the call."""
 
 Functions = Mapping[str, Callable[[Any, Any], Any]]
-_FUNCTIONS: Functions = {"//": operator.floordiv, "min": min, "max": max}
+FUNCTIONS: Functions = {"//": operator.floordiv, "min": min, "max": max}
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _sum(terms: Iterable[_Term]) -> Length:
 
 def _applied(function: str, left: Length, right: Length) -> Length:
     if isinstance(left, int) and isinstance(right, int):
-        return _FUNCTIONS[function](left, right)
+        return FUNCTIONS[function](left, right)
     return Formula((((_Applied(function, left, right),), 1),))
 
 
@@ -121,7 +121,7 @@ def divisor(value: Length) -> int:
     return value.divisor if isinstance(value, Formula) else int(value)
 
 
-def evaluate(value: Length, sizes: Mapping[str, Any], functions: Functions = _FUNCTIONS) -> Any:
+def evaluate(value: Length, sizes: Mapping[str, Any], functions: Functions = FUNCTIONS) -> Any:
     """The value at these sizes. They may be arrays or a compiler's expressions, with `functions` to suit."""
     if not isinstance(value, Formula):
         return value

@@ -95,9 +95,13 @@ class Operation(BaseModel):
     def _result_shape(self, columns: int) -> tuple[int, ...]: ...
 
     @property
+    def output_lengths(self) -> tuple[Length, ...]:
+        """The output's shape, with any formulas still in it."""
+        return self._result_shape(self._columns // (1 + self.gated))
+
+    @property
     def output(self) -> Argument:
-        shape = self._result_shape(self._columns // (1 + self.gated))
-        return Argument(name="out", dtype=self.result_dtype, shape=shape)
+        return Argument(name="out", dtype=self.result_dtype, shape=self.output_lengths)
 
     @property
     def further_outputs(self) -> tuple[Argument, ...]:
@@ -229,6 +233,10 @@ class Operation(BaseModel):
 
     def with_span(self, low: int, high: int) -> Self:
         return self.model_copy(update={self.dynamic_field: Range(min=low, max=high)})
+
+    def up_to(self, size: int) -> Self:
+        """The workload that takes every call of at most this size."""
+        return self.with_span(1, size)
 
     def at(self, size: int) -> Self:
         """A dynamic workload at one size. Any other is itself."""

@@ -12,8 +12,6 @@ from warptune_schemas.fields import MAX_EXTENT
 from warptune_schemas.formula import Formula, Length
 from warptune_schemas.operation import Operation, Range, lower_names
 
-_ROUND = 8
-"""Most sizes in models are multiples of this."""
 _MOST_TRIED = 256
 """Values of one field, in the search for a call of some size."""
 
@@ -95,6 +93,18 @@ class SeveralSizes(Operation):
         # A convolution has a least width at which its filter fits.
         return self.model_copy(update={names[0]: Range(min=max(low, self.least(names[0])), max=high)})
 
+    def up_to(self, size: int) -> Self:
+        if not self.has_formulas:
+            return super().up_to(size)
+        least = {name: self.least(name) for name in self.size_fields}
+        size = max(size, smallest := math.prod(least.values()))
+        ranges = {name: Range(min=low, max=size * low // smallest) for name, low in least.items()}
+        return self.model_copy(update={**ranges, "size": None}).with_span(1, size)
+
+    def for_any_size(self) -> Self:
+        """What the workloads have in common that differ only in their ranges."""
+        return self.up_to(1)
+
     def least(self, name: str) -> int:
         """The least value that a field could have, given the fixed ones."""
         return 1
@@ -154,8 +164,8 @@ def _usual(ranges: tuple[Range, ...], size: int) -> tuple[int, ...]:
 def _calls(ranges: Sequence[Range], low: int, high: int, is_even: bool) -> Iterator[tuple[int, ...]]:
     """Values whose product is from `low` to `high`.
 
-    If `is_even`, the last two are about equal and round, and any before them are as small as they can be.
-    Otherwise each is as small as those after it allow.
+    If `is_even`, the last two are about equal, and any before them are smaller. They are odd if they can be,
+    so that no tile gains by fitting them exactly. Otherwise each is as small as those after it allow.
     """
     first, *rest = ranges
     least = max(first.min, -(-low // math.prod(each.max for each in rest)))
@@ -164,9 +174,10 @@ def _calls(ranges: Sequence[Range], low: int, high: int, is_even: bool) -> Itera
         if least <= most:
             yield (most if is_even else least,)
         return
-    wanted = min(max(math.isqrt(high), least), most) if is_even and len(rest) == 1 else least
+    even_share = round(high ** (1 / (2 if len(rest) == 1 else len(rest) + 2)))
+    wanted = min(max(even_share, least), most) if is_even else least
     values = list(range(max(least, wanted - _MOST_TRIED), min(most, wanted + _MOST_TRIED) + 1))
-    values.sort(key=lambda value: abs(value - wanted) + wanted // 4 * (is_even and value % _ROUND > 0))
+    values.sort(key=lambda value: abs(value - wanted) + wanted // 4 * (is_even and value % 2 == 0))
     for value in values[:_MOST_TRIED]:
         for others in _calls(rest, -(-low // value), high // value, is_even):
             yield value, *others

@@ -11,7 +11,7 @@ from torch.nn import functional
 import warptune
 from warptune_runtime.torch.dispatch.report import difference
 
-OPTIONS = {"trials": 0, "max_rows": 32, "max_batch": 4, "min_speedup": 0, "quiet": True}
+OPTIONS = {"trials": 0, "max_rows": 32, "max_batch": 4, "max_growth": 0, "min_speedup": 0, "quiet": True}
 _PRODUCTS = {
     "aten::mm", "aten::addmm", "aten::mv", "aten::convolution", "aten::_grouped_mm",
     "aten::_addmm_activation", "aten::convolution_backward",

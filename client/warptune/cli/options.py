@@ -102,6 +102,10 @@ class Packing:
     max_rows: Annotated[
         int | None, typer.Option(help="With --pack: the most tokens in a call. Default: 8192.")
     ] = None
+    max_growth: Annotated[
+        int | None,
+        typer.Option(help="With --pack: also serve other image sizes, of up to this many times the pixels."),
+    ] = None
     min_speedup: Annotated[
         float | None, typer.Option(help="With --pack: sizes that gain no more stay with PyTorch. Default: 1.")
     ] = None

@@ -85,7 +85,7 @@ def tune_pack(
         job = job.model_copy(update={"arch": archs.pop() if len(archs) == 1 else None})
     options = Options.parse(
         max_rows=packing.max_rows, min_speedup=1.0 if packing.min_speedup is None else packing.min_speedup,
-        batch_invariant=bool(selection.batch_invariant), wait=wait,
+        max_growth=packing.max_growth or 0, batch_invariant=bool(selection.batch_invariant), wait=wait,
     )  # fmt: skip
     if options.max_rows and (largest := max(job.sizes or [0])) > options.max_rows:
         raise InputFileError(f"--sizes must not exceed --max-rows {options.max_rows}, and {largest} does")

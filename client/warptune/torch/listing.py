@@ -19,6 +19,7 @@ from warptune.torch.examples import Example
 from warptune_runtime.torch import private
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.ops.base import NoPlanError, dtype_name
+from warptune_runtime.torch.ops.conv import channels_last_format
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.ops.expert_layers import arrangement_of, routing_names, routing_of
 from warptune_runtime.torch.weights import torchao
@@ -169,7 +170,8 @@ def _conv(args: Sequence[Any], result: Tensor) -> Layer:
         fields = _transposed(x, weight, (stride, padding, output_padding, groups, dilation))
     else:
         fields = conv_fields(x.shape, weight.shape, stride, padding, dilation, groups)
-    fields["layout"] = "nhwc" if _is_channels_last(x, result) else "nchw"
+    layouts = ("ncdhw", "ndhwc") if x.dim() == 5 else ("nchw", "nhwc")
+    fields["layout"] = layouts[_is_channels_last(x, result)]
     return Layer(fields, dtype_name(x.dtype), steps=[] if bias is None else ["bias"])
 
 
@@ -182,9 +184,9 @@ def _transposed(x: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> dict[st
 
 def _is_channels_last(x: Tensor, out: Tensor) -> bool:
     """Whether PyTorch ran this convolution channels-last. Axes of size 1 make some tensors both."""
-    if out.dim() != 4 or not out.is_contiguous(memory_format=torch.channels_last):
+    if out.dim() < 4 or not out.is_contiguous(memory_format=channels_last_format(out)):
         return False
-    return not out.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    return not out.is_contiguous() or x.is_contiguous(memory_format=channels_last_format(x))
 
 
 def _grouped(a: Tensor, b: Tensor) -> Layer:

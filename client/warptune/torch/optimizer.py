@@ -34,6 +34,7 @@ def optimize(
     seconds: float | None = None,
     max_rows: int | None = None,
     max_batch: int | None = None,
+    max_growth: int | None = None,
     batch_invariant: bool = False,
     min_speedup: float = 1.0,
     allow_tf32: bool | None = None,
@@ -45,6 +46,7 @@ def optimize(
 
     It serves every number of rows up to `max_rows`, and of images up to `max_batch`: by default 8192 and 32,
     or the example's if that is more. A list holds several examples, whose own sizes get the full search.
+    Convolutions also take images of other sizes, with up to `max_growth` times an example's pixels.
     With `batch_invariant`, linear and expert layers give a row the same bits whatever else is in the batch.
     `warptune_report` says what was swapped, and is printed unless `quiet`.
     A call that PyTorch has to run warns once for each reason, or with `strict`, raises.
@@ -52,7 +54,7 @@ def optimize(
     With `wait=False` a server predicts the kernels that it lacks, and tunes them for the next start.
     """
     options = Options.parse(
-        trials=trials, seconds=seconds, max_rows=max_rows, max_batch=max_batch,
+        trials=trials, seconds=seconds, max_rows=max_rows, max_batch=max_batch, max_growth=max_growth,
         batch_invariant=batch_invariant, min_speedup=min_speedup, allow_tf32=allow_tf32, strict=strict,
         quiet=quiet, wait=wait,
     )  # fmt: skip

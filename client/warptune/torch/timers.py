@@ -27,7 +27,8 @@ def speedup_at(kernel: Kernel, request: Request, size: int) -> float:
             functions = request.rival(runner, size)
         else:
             inputs = key.sample_inputs(size, device)
-            functions = partial(key.fallback, inputs), partial(runner, inputs, route.output.shape_at(size))
+            shape = key.workload.up_to(size).at(size).output.shape
+            functions = partial(key.fallback, inputs), partial(runner, inputs, shape)
         # No graph can hold a call that waits for the GPU, as PyTorch's grouped product and torchao's may.
         may_wait = key.workload.routed or (request.rival and key.workload.op == "matmul")
         timer = _host_timer if device.type == "cpu" or may_wait else _graph_timer

@@ -82,14 +82,14 @@ class TunerSource(KernelSource):
         self._tuned: set[tuple[Workload, str | None]] = set()
 
     def fetch(self, requests: Sequence[Request]) -> None:
-        by_device: dict[torch.device, dict[Workload, _Task]] = defaultdict(dict)
+        groups: dict[tuple[torch.device, bool], dict[Workload, _Task]] = defaultdict(dict)
         for request in requests:
             job = self._job(request.device)
             for task in self._tasks(request, job):
                 if job and (task.workload, job.device) not in self._tuned:
                     self._tuned.add((task.workload, job.device))
-                    by_device[request.device][task.workload] = task
-        for device, tasks in by_device.items():
+                    groups[request.device, self._is_predicted(request)][task.workload] = task
+        for (device, _), tasks in groups.items():
             try:
                 kernels = self._tune(sorted(tasks.values(), key=lambda task: -task.workload.flops), device)
             except BaseException:
@@ -100,6 +100,16 @@ class TunerSource(KernelSource):
                     self.refusals[tasks[workload].request.key.workload] = self.failures[workload] = kernel
                 else:
                     self.add(self._choose(tasks[workload], kernel))
+
+    def _is_predicted(self, request: Request) -> bool:
+        """A spare kernel is timed beside PyTorch afterwards. On the meta device only a search can do that."""
+        return request.is_spare and not self.target
+
+    def _has_any_size(self, request: Request) -> bool:
+        """Whether a kernel for any size of image takes these too. A larger example would ask for another."""
+        workload = request.key.workload
+        known = self.find(workload, request.device) if workload.has_formulas else ()
+        return any(all(map(choice.covers, request.sizes)) for choice in known)
 
     def _job(self, device: torch.device) -> JobOptions | None:
         """How to tune for tensors on this device. None if no kernel can take them."""
@@ -116,6 +126,8 @@ class TunerSource(KernelSource):
         key, options = request.key, self.options
         if job is None:
             self.refusals[key.workload] = f"it runs on {request.device.type}"
+            return
+        if (request.is_spare and options.max_growth == 0) or self._has_any_size(request):
             return
         fields = key.workload.model_dump(mode="json")
         if (options.batch_invariant or request.batch_invariant) and hasattr(key.workload, "batch_invariant"):
@@ -137,9 +149,11 @@ class TunerSource(KernelSource):
             extents.append(({"min": 1, "max": reach}, searched, UNBOUNDED if takes_all else limit))
         for extent, searched, last in extents:
             try:
-                yield _Task(
-                    request, parse_workload(fields | {key.workload.dynamic_field: extent}), searched, last
-                )
+                if key.workload.has_formulas:
+                    own = key.workload.up_to(reach).model_dump(mode="json")
+                else:
+                    own = fields | {key.workload.dynamic_field: extent}
+                yield _Task(request, parse_workload(own), searched, last)
             except InvalidWorkloadError as error:
                 self.refusals[key.workload] = str(error)
 
@@ -147,11 +161,13 @@ class TunerSource(KernelSource):
         """For each workload, a kernel that had the full search at its sizes, or why there is none."""
         job, workloads = self._job(device), [task.workload for task in tasks]
         assert job is not None
+        if is_spare := self._is_predicted(tasks[0].request):
+            job = job.model_copy(update={"trials": 0})
         if device.type == "cuda":
             # Work that is still queued would disturb the first measurements.
             torch.cuda.synchronize(device)
         # With no sizes, every bucket would get the full search.
-        sizes = {task.workload: task.sizes or [1] for task in tasks if task.workload.span}
+        sizes = {task.workload: task.sizes or [span.min] for task in tasks if (span := task.workload.span)}
         with (
             (self.target.open_tuner if self.target else open_tuner)() as backend,
             ThreadPoolExecutor(8) as threads,
@@ -161,7 +177,8 @@ class TunerSource(KernelSource):
                 return fetch_kernel(backend, result.record) if result.record else str(result.error)
 
             used = [task for task in tasks if task.request.callers] or tasks
-            add_page(backend, self._name, map(_entry, used), job, self._say)
+            if not is_spare:
+                add_page(backend, self._name, map(_entry, used), job, self._say)
             first = job if self.options.wait else without_waiting(backend, job)
             results = tune_all(backend, workloads, first, False if self.options.quiet else None, sizes=sizes)
             # A predicted kernel is built as it is fetched.
@@ -192,7 +209,7 @@ class TunerSource(KernelSource):
             for span, (gain, _) in gains.items()
             if takes_all or gain is None or gain > self.options.min_speedup
         ]
-        size = max(task.sizes, default=1)
+        size = max(task.sizes, default=next(iter(gains)).start)
         speedup, rival = next(gain for span, gain in gains.items() if size in span)
         reason = f"{speedup:.2f}x the speed of {rival} at size {size}" if speedup else rival
         if won and (lost := _joined([span for span in gains if span not in won])):

@@ -22,9 +22,12 @@ def tune_listing(listing: Listing, sizes: Collection[int], tuner: TunerSource) -
             raise InputFileError(f"no layer of a model is a {workload.op}, so a pack cannot hold {workload}")
         is_quantised = bool(workload.weights or getattr(workload, "quantise_from", None))
         key = key_class(workload)(family_of(workload), is_quantised)
-        searched = {*entry.sizes, *sizes} if workload.span else {workload.max_size}
+        # A kernel for any size of image counts every side, and the batch, in a call's size.
+        largest = key.workload.size_of(workload) if workload.has_formulas else workload.max_size
+        scale = largest // workload.max_size
+        searched = {size * scale for size in (*entry.sizes, *sizes)} if workload.span else {largest}
         invariance = getattr(workload, "batch_invariant", False)
-        limit = workload.max_size if workload.span else None
+        limit = largest if workload.span else None
         request = Request(key, torch.device("meta"), searched, not workload.span, None, limit, invariance)
         request.callers.update(entry.names[: entry.count])
         request.callers[""] = entry.count - request.callers.total()

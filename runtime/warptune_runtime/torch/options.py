@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warptune_schemas.fields import Size
+from warptune_schemas.fields import Margin, Size
 from warptune_schemas.job import Seconds, Trials
 from warptune_schemas.problem import InvalidRequestError
 from warptune_schemas.workload import describe_error
@@ -17,6 +17,7 @@ class Options(BaseModel):
     seconds: Seconds | None = None
     max_rows: Size | None = None
     max_batch: Size | None = None
+    max_growth: Margin | None = None
     batch_invariant: bool = False
     min_speedup: Annotated[float, Field(allow_inf_nan=True)] = 1.0
     allow_tf32: bool | None = None

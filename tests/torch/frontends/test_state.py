@@ -226,7 +226,7 @@ def test_a_model_with_graph_breaks_is_served_when_compiled():
 @pytest.mark.parametrize(
     ("layer", "shapes", "name"),
     [
-        (nn.Conv3d(2, 2, 1), [(1, 2, 2, 2, 2)], "conv3d"),
+        (nn.ConvTranspose3d(2, 2, 1), [(1, 2, 2, 2, 2)], "conv_transpose3d"),
         (nn.LSTM(8, 8), [(3, 1, 8)], "lstm"),
         (nn.GRUCell(8, 8), [(3, 8)], "gru_cell"),
         (nn.Bilinear(8, 8, 8), [(3, 8), (3, 8)], "bilinear"),

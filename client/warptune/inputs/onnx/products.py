@@ -121,7 +121,7 @@ def _layer(graph: Graph, shapes: Shapes, node: Node, op: _Op) -> Layer:
         layer.steps.append("residual")
     elif c:
         layer.add(shapes[c].shape, settings.get("beta", 0 if node.op_type == "GemmFloat8" else 1))
-    channel_axis = 1 - len(shapes[a].shape) if layer.fields.get("layout") == "nchw" else -1
+    channel_axis = 1 - len(shapes[a].shape) if layer.fields.get("layout") in ("nchw", "ncdhw") else -1
     if activation := settings.get("activation", b"FastGelu" * (node.op_type == "GemmFastGelu")):
         fuse_attribute(layer, activation.decode())
     elif layer.out_dtype not in ("int8", "uint8") and _ends_in_channels(layer, node, shapes[b].shape):

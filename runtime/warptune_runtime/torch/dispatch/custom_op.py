@@ -23,7 +23,7 @@ from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.ops.base import LayerKey, Product
-from warptune_runtime.torch.ops.conv import ConvKey
+from warptune_runtime.torch.ops.conv import ConvKey, channels_last_format
 from warptune_runtime.torch.ops.conv_backward import ConvWgradKey
 from warptune_runtime.torch.ops.conv_transpose import ConvDgradKey
 from warptune_runtime.torch.ops.linear import LinearKey
@@ -34,6 +34,7 @@ from warptune_schemas.workload import Workload
 KEYS: dict[str, type[LayerKey]] = {
     "matmul": LinearKey,
     "conv2d": ConvKey,
+    "conv3d": ConvKey,
     "conv2d_dgrad": ConvDgradKey,
     "conv2d_wgrad": ConvWgradKey,
     "moe": MoeKey,
@@ -127,10 +128,10 @@ def publish(name: str, callee: Callee) -> None:
 
 
 def _convolve(name: str, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
-    """An `nhwc` kernel, on operands whose axes are in PyTorch's order."""
-    operands = [each.permute(0, 2, 3, 1) if each.dim() == 4 else each for each in inputs]
-    out: Tensor = torch.ops.warptune.run.default(name, operands).permute(0, 3, 1, 2)
-    return out.clone(memory_format=torch.contiguous_format if is_planar else torch.channels_last)
+    """A channels-last kernel, on operands whose axes are in PyTorch's order."""
+    operands = [each.movedim(1, -1) if each.dim() > 3 else each for each in inputs]
+    out: Tensor = torch.ops.warptune.run.default(name, operands).movedim(-1, 1)
+    return out.clone(memory_format=torch.contiguous_format if is_planar else channels_last_format(out))
 
 
 def _refuse_gradient(*_: object) -> None:

@@ -12,11 +12,14 @@ from warptune_runtime.kernel import Kernel
 from warptune_runtime.library import Run, library_function, open_library
 from warptune_runtime.memory import workspaces
 from warptune_schemas.arguments import DYNAMIC, Argument
+from warptune_schemas.formula import FUNCTIONS, Functions, Length, evaluate
+from warptune_schemas.workload import Workload
 
 
 class Callee(ABC):
     """What a compiled graph can call."""
 
+    workload: Workload
     first: Argument
     output: Argument
     workspace_bytes: int
@@ -25,7 +28,15 @@ class Callee(ABC):
     @abstractmethod
     def launch(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None: ...
 
-    def out_shape(self, first_shape: Sequence[int]) -> list[int]:
+    @functools.cached_property
+    def _output_lengths(self) -> tuple[Length, ...]:
+        return self.workload.output_lengths
+
+    def out_shape(self, first_shape: Sequence[int], functions: Functions = FUNCTIONS) -> list[int]:
+        """The sizes may be symbolic, with `functions` to suit."""
+        if self.first.formulas:
+            sizes = dict(zip(self.first.formulas, first_shape, strict=True))
+            return [evaluate(length, sizes, functions) for length in self._output_lengths]
         size = first_shape[self.first.shape.index(DYNAMIC)] if DYNAMIC in self.first.shape else 0
         return [size if extent == DYNAMIC else extent for extent in self.output.shape]
 
@@ -35,7 +46,7 @@ class Launcher(Callee):
 
     def __init__(self, kernel: Kernel, overlaps: bool = True) -> None:
         """Without `overlaps`, a GPU kernel starts only after all earlier work in its stream has ended."""
-        self.kernel, self._overlaps = kernel, overlaps
+        self.kernel, self.workload, self._overlaps = kernel, kernel.workload, overlaps
         self.first, self.output = kernel.arguments[0], kernel.arguments[-1]
         self.reach = kernel.workload.max_size
         """The greatest size of one launch."""

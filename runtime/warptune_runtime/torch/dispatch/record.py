@@ -17,17 +17,21 @@ MAX_SIZES = 8
 """For each workload. Every size gets the full search, and a server meets thousands."""
 
 _seen: dict[tuple[str, LayerKey, bool], set[int]] = defaultdict(set)
+_first_images: dict[tuple[str, LayerKey], LayerKey] = {}
 
 
 def record_miss(key: LayerKey, size: int, batch_invariant: bool) -> None:
     """Add the workload to the file at once, as a server is more often killed than ended."""
     if not (path := os.environ.get(VARIABLE)):
         return
+    # A layer that meets a second size of image will meet more.
+    if (wider := key.for_any_size()) and _first_images.setdefault((path, wider), key) != key:
+        key, size = wider, size * wider.workload.size_of(key.workload)
     sizes = _seen[path, key, batch_invariant]
     if size in sizes or (len(sizes) >= MAX_SIZES and size < max(sizes)):
         return
     sizes.add(size)
-    workload = key.workload.with_span(1, key.max_size(Options(), [size]))
+    workload = key.workload.up_to(key.max_size(Options(), [size]))
     if batch_invariant and hasattr(workload, "batch_invariant"):
         workload = workload.model_copy(update={"batch_invariant": True})
     try:
@@ -44,10 +48,10 @@ def _add(path: Path, workload: Workload, size: int) -> None:
         sizes = [size]
         for item in items[:]:
             known = parse_workload(item["workload"])
-            if known.with_span(1, 1) == workload.with_span(1, 1):
+            if known.up_to(1) == workload.up_to(1):
                 items.remove(item)
                 sizes = [*item.get("sizes", ()), *sizes]
-                workload = workload.with_span(1, max(known.max_size, workload.max_size))
+                workload = workload.up_to(max(known.max_size, workload.max_size))
         items.append(
             {
                 "workload": workload.model_dump(mode="json"),

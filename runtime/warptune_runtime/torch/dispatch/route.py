@@ -1,5 +1,6 @@
 """Sends each size of one kind of layer to a kernel or to PyTorch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
 from warptune_runtime.torch.dispatch.record import record_miss
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.ops.base import LayerKey
+from warptune_schemas.arguments import size_places
 
 SLOWER = "the kernel for this size is not faster than PyTorch's by min_speedup"
 OTHER_SIZE = "its kernels were tuned for other sizes"
@@ -41,8 +43,11 @@ class Route(Callee):
         self.absence, self._batch_invariant, self._takes_ties = absence, batch_invariant, takes_ties
         self.layers = len(getattr(key.workload, "parts", ())) or 1
         """How many of the model's layers one call stands for."""
-        ranged = key.workload.with_span(1, 1)
+        self.workload = ranged = key.workload.up_to(1)
         self.first, self.output = ranged.inputs[0], ranged.output
+        counted = ranged.size_fields if ranged.has_formulas else ()
+        self._size_places = tuple(size_places(ranged.inputs, counted).values())
+        """With several sizes, the inputs and axes whose product is a call's size."""
         self._sums_over_size = min(self.output.shape) > 0
         self._launchers = [Launcher(choice.kernel, overlaps) for choice in choices]
         self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
@@ -77,7 +82,8 @@ class Route(Callee):
             absence = Absence(self.key.too_large, True)
         else:
             absence = self.absence or Absence(OTHER_SIZE, True)
-        workload = self.key.workload.with_span(1, size).at(size)
+        workload = self.workload.up_to(size)
+        workload = workload if workload.has_formulas else workload.at(size)
         return Miss(absence.reason, workload, self.layers, is_tunable=absence.is_tunable)
 
     def record(self, miss: Miss) -> None:
@@ -93,7 +99,10 @@ class Route(Callee):
 
     def launch(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None:
         """Fill `out` from the key's flattened inputs, on a kernel or on PyTorch."""
-        size = (inputs[0] if self._sums_over_size else out).shape[0]
+        if self._size_places:
+            size = math.prod([inputs[at].shape[axis] for at, axis in self._size_places])
+        else:
+            size = (inputs[0] if self._sums_over_size else out).shape[0]
         if not size:
             out.zero_()
             return
@@ -133,7 +142,7 @@ class EagerRunner:
         if out is None:
             # The rows are too many for one launch, or a tensor needs a copy, or the result has another dtype.
             out = inputs[0].new_empty(shape, dtype=getattr(torch, route.output.dtype))
-            flat = out.view(route.output.shape_at(self._size))
+            flat = out if route.output.formulas else out.view(route.output.shape_at(self._size))
             route.launch(route.key.flatten(inputs), flat, self._launcher.kept_workspace(out))
         return out
 

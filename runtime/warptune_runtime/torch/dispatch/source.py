@@ -14,6 +14,7 @@ from warptune_runtime.torch.ops.base import LayerKey, Rival
 from warptune_runtime.verification.verdicts import needs_check, verdicts
 from warptune_schemas.bundle import this_host
 from warptune_schemas.device import Device
+from warptune_schemas.several_sizes import SeveralSizes
 from warptune_schemas.workload import Matmul, Workload
 
 UNBOUNDED = 2**31
@@ -86,10 +87,14 @@ class Request:
     batch_invariant: bool = False
     callers: Counter[str] = field(default_factory=Counter)
     """By name, how many of the model's layers call it. A kernel that is kept in reserve has none."""
+    is_spare: bool = False
+    """Whether it is only for sizes of image that no example has, and so is not worth a search."""
 
 
 def family_of(workload: Workload) -> Workload:
     """What all the kernels that can serve one layer have in common."""
+    if isinstance(workload, SeveralSizes) and workload.has_formulas:
+        return workload.for_any_size()
     invariance = {"batch_invariant": False} if hasattr(workload, "batch_invariant") else {}
     return workload.model_copy(update={workload.dynamic_field: 1, **invariance})
 

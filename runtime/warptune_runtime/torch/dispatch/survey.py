@@ -28,6 +28,7 @@ class Survey:
     requests: dict[tuple[LayerKey, torch.device], Request] = field(default_factory=dict)
     layers: dict[Need | Decision, None] = field(default_factory=dict)
     """A `Decision` is for a layer that no kernel can serve."""
+    _first_images: dict[tuple[LayerKey, str], LayerKey] = field(default_factory=dict)
 
     def request(self, call: Product, plan: Plan, is_exact: bool = False, caller: str | None = None) -> None:
         device, is_exact = call.x.device, is_exact or plan.key.is_size_fixed
@@ -44,6 +45,16 @@ class Survey:
         self.request(call, plan, caller="+".join(names_of(layer)))
         for part in call.unfused():
             self.request(part, part.plans()[0])
+        if wider := plan.key.for_any_size():
+            self._request_any_size(wider, call, plan, "+".join(names_of(layer)))
+
+    def _request_any_size(self, key: LayerKey, call: Call, plan: Plan, caller: str) -> None:
+        """The kernel is a spare, unless one layer has been called with several sizes of image."""
+        device = call.x.device
+        request = self.requests.setdefault((key, device), Request(key, device, is_spare=True))
+        request.sizes.add(example_of(plan.size) * key.workload.size_of(plan.key.workload))
+        if self._first_images.setdefault((key, caller), plan.key) != plan.key:
+            request.is_spare, request.callers[caller] = False, 1
 
     def include(self, other: "Survey") -> None:
         """Take on another survey's requests, and none of its layers."""

@@ -178,6 +178,9 @@ class KernelTable:
         found = [(plan, self.route(plan.key, call.x.device)) for plan in call.plans()]
         if self.can_tune and self.survey is not None:
             return found[0]
+        if found[0][1].choice_at(None):
+            # Its limit holds, though a kernel for any size of image might take a larger batch.
+            found = [each for each in found if each[0].key != found[0][0].key.for_any_size()]
         served = (each for each in found if each[1].choice_at(None if any_size else static_size(each[0])))
         return next(served, next((each for each in found if each[1].choices), found[0]))
 

@@ -51,7 +51,7 @@ def block_key(module: nn.Module) -> object | None:
     tensors = itertools.filterfalse(is_lazy, (*module.parameters(), *module.buffers()))
     shapes = tuple(tuple(each.shape) for each in tensors if each.dim() > 1)
     # Activations can stay channels-last only within one graph, so a convolutional network is traced whole.
-    is_convolutional = sum(len(shape) == 4 for shape in shapes) > len(shapes) / 2
+    is_convolutional = sum(len(shape) > 3 for shape in shapes) > len(shapes) / 2
     return (type(module), shapes) if len(shapes) <= _MAX_MATRICES or is_convolutional else None
 
 
@@ -148,8 +148,8 @@ def _trace(
         private.guard_against_hidden_parameters()
         return _stopping_while_tracing(private.forward_of(graph), lambda: savings.append(saved))
 
-    # A kernel takes one size of image, and symbolic sizes would only slow the trace down.
-    dynamic = None if any(each.dim() == 4 for each in module.parameters()) else True
+    # Most models see one size of image, and symbolic sizes would slow their traces down.
+    dynamic = None if any(each.dim() > 3 for each in module.parameters()) else True
     # The user's code runs on fake tensors, and may fail in any way. Its own Python then says how.
     with contextlib.suppress(Exception), _tracing():
         options: dict[str, Any] = {"guard_filter_fn": _needed_guards}

@@ -37,7 +37,7 @@ _PLACE = "_warptune_place"
 _REPORT = "warptune_report"
 _MAX_JOINED = 4
 _BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__", "__deepcopy__")
-LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
+LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
 
 
 def _forward_for(kind: type[nn.Module], table_name: str | None) -> Callable[..., Any]:

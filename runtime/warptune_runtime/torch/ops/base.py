@@ -44,6 +44,10 @@ class LayerKey:
         """The largest size to tune for, given those of the examples."""
         return options.max_rows or max([default or MAX_ROWS, *sizes])
 
+    def for_any_size(self) -> Self | None:
+        """If the key is for one size of image, that of the same layer for every size."""
+        return None
+
     def allows_tf32(self, device: torch.device) -> bool:
         """Whether PyTorch's own settings let it round this layer's float32 inputs."""
         # `allow_tf32` raises once `fp32_precision` has been set, whereas setting the former sets the latter.
@@ -71,7 +75,7 @@ class LayerKey:
 
     def sample_inputs(self, size: int, device: torch.device) -> list[Tensor]:
         """What a plan would pass at this size, for timing."""
-        arguments = self.workload.with_span(1, size).inputs
+        arguments = self.workload.up_to(size).at(size).inputs
         return [
             torch.ones(each.shape_at(size), dtype=getattr(torch, each.dtype), device=device)
             for each in arguments

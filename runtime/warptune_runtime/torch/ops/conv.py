@@ -1,9 +1,9 @@
-"""Convolutions over one or two axes. One over a line has a height of 1."""
+"""Convolutions over one, two or three axes. One over a line has a height of 1."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,26 +18,34 @@ from warptune_runtime.torch.ops.base import (
     autocast,
     autocast_bias,
     check_operands,
+    example_of,
     fixed,
+    static_of,
     workload_dtype,
     workload_of,
 )
 from warptune_runtime.torch.ops.epilogue import NO_EPILOGUE, Epilogue, EpilogueKey
 from warptune_runtime.torch.options import Options
-from warptune_schemas.workload import Conv2d
+from warptune_schemas.fields import MAX_EXTENT
+from warptune_schemas.workload import Conv2d, Conv3d
 
-MAX_BATCH = 32
+MAX_BATCH = MAX_GROWTH = 32
 NO_BATCH = "its input has no batch axis"
+TOO_MANY_IMAGES = "the call has more images than max_batch"
+TOO_MANY_PIXELS = "the call has more pixels than max_growth times an example's"
 _MAX_ELEMENTS = 2**28
 """By default, a convolution of large images takes no more of them than make a tensor of this size."""
+_LEAST_ELEMENTS = 2**20
+"""By default, a kernel for any size of image takes a tensor of this size, however small the example is."""
+_CONVOLUTIONS = "conv1d", "conv2d", "conv3d"
 
 PerAxis = int | Sequence[int]
 
 
 def pair(value: PerAxis, axes: int, height: int) -> tuple[int, ...]:
-    """A setting for the height and the width. A line gets `height` for the first."""
+    """A setting for each axis. A line gets `height` for the first of two."""
     values = fixed(value if isinstance(value, Sequence) else [value])
-    return (height, values[0]) if axes == 1 else (values[0], values[-1])
+    return (height, values[0]) if axes == 1 else values * (axes if len(values) == 1 else 1)
 
 
 def most_images(options: Options, sizes: Iterable[int], default: int | None, elements: int) -> int:
@@ -52,7 +60,7 @@ def as_images(tensor: Tensor) -> Tensor:
 def gives_planes(x: Tensor, weight: Tensor) -> bool:
     """PyTorch's rule for a result's memory format. A line's is always contiguous."""
     return x.dim() == 3 or not any(
-        each.stride(1) == 1 and each.stride(3) >= each.shape[1] for each in (x, weight)
+        each.stride(1) == 1 and each.stride(-1) >= each.shape[1] for each in (x, weight)
     )
 
 
@@ -63,21 +71,25 @@ def stored_as(images: Tensor, is_planar: bool | None) -> Tensor:
     return images.contiguous() if is_planar else images.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def channels_last_format(images: Tensor) -> torch.memory_format:
+    return torch.channels_last_3d if images.dim() == 5 else torch.channels_last
+
+
 def channels_last(runner: Runner, inputs: Sequence[Tensor], shape: Sequence[int], is_planar: bool) -> Tensor:
-    """Run an `nhwc` kernel on images whose axes are in PyTorch's order, whatever their strides."""
+    """Run a channels-last kernel on images whose axes are in PyTorch's order, whatever their strides."""
     if runner.op_name:
         x, weight, *rest = inputs
         # As an op of the graph, this copy is made just once if Inductor freezes the weights.
-        weight = weight.contiguous(memory_format=torch.channels_last)
+        weight = weight.contiguous(memory_format=channels_last_format(weight))
         out: Tensor = torch.ops.warptune.convolve(runner.op_name, [x, weight, *rest], is_planar)
         return out
-    operands = [runner.dense(each.permute(0, 2, 3, 1)) if each.dim() == 4 else each for each in inputs]
-    out = runner(operands, (shape[0], shape[2], shape[3], shape[1])).permute(0, 3, 1, 2)
+    operands = [runner.dense(each.movedim(1, -1)) if each.dim() > 3 else each for each in inputs]
+    out = runner(operands, (shape[0], *shape[2:], shape[1])).movedim(-1, 1)
     return out.contiguous() if is_planar else out
 
 
 class Conv(NamedTuple):
-    """`conv1d` or `conv2d`, then an epilogue."""
+    """`conv1d`, `conv2d` or `conv3d`, then an epilogue."""
 
     x: Tensor
     weight: Tensor
@@ -110,40 +122,54 @@ class Conv(NamedTuple):
         return self._replace(x=autocast(self.x), weight=autocast(self.weight), bias=autocast_bias(self.bias))
 
     def plans(self) -> Sequence[Plan]:
+        """Those for this size of image, and those for any size. The latter lead if the size is symbolic."""
         x, weight, axes = self.x, self.weight, self.weight.dim() - 2
         if x.dim() != weight.dim():
             raise NoPlanError(NO_BATCH)
-        (channels, *image), (outputs, depth, *filter_), [groups] = map(
-            fixed, (x.shape[1:], weight.shape, [self.groups])
+        [channels], (outputs, depth, *filter_), [groups] = map(
+            fixed, (x.shape[1:2], weight.shape, [self.groups])
         )
         check_operands(x, weight, self.bias, outputs)
         if channels != depth * groups:
             raise NoPlanError(MISMATCHED)
-        (height, width), kernel = pair(image, axes, 1), pair(filter_, axes, 1)
-        stride, dilation = pair(self.stride, axes, 1), pair(self.dilation, axes, 1)
-        padding = self.padding_for(kernel, stride, dilation)
-        fields = {
-            "op": "conv2d", "batch": 1, "height": height, "width": width, "in_channels": channels,
-            "out_channels": outputs, "kernel": kernel, "stride": stride, "padding": padding,
-            "dilation": dilation, "groups": groups, "dtype": workload_dtype(x),
+        kernel, stride, dilation = (pair(each, axes, 1) for each in (filter_, self.stride, self.dilation))
+        padding, kind = self.padding_for(kernel, stride, dilation), Conv3d if axes == 3 else Conv2d
+        image = (1,) * (axes == 1) + self._sides()
+        fields: dict[str, Any] = {
+            "op": f"conv{len(image)}d", "batch": 1,
+            **dict(zip(kind.axes, map(example_of, image), strict=True)),
+            "in_channels": channels, "out_channels": outputs, "kernel": kernel, "stride": stride,
+            "padding": padding, "dilation": dilation, "groups": groups, "dtype": workload_dtype(x),
         }  # fmt: skip
-        rows, columns = workload_of(**fields).output.shape[1:3]
-        shape = (x.shape[0], outputs, *(rows, columns)[-axes:])
+        sides = workload_of(**fields).out_size_for(image)
+        shape = (x.shape[0], outputs, *sides[-axes:])
         fields["epilogue"] = ["bias"] * (self.bias is not None) + self.epilogue.steps(shape, 1, x)
         is_planar = gives_planes(x, weight) if self.is_planar is None else self.is_planar
 
-        def plan(patch: tuple[int, ...] = (), **changes: object) -> Plan:
+        def plan(patch: tuple[int, ...] = (), **changes: object) -> ConvPlan:
             key = ConvKey(workload_of(**fields | changes), False, self.epilogue.fixed_epsilon())
             return ConvPlan(key, x.shape[0], shape, is_planar, patch)
 
         plans = [plan()]
         # An embedding of patches needs a copy anyway, for its odd number of channels.
-        is_tiled = stride == kernel != (1, 1) and (padding, dilation, groups) == ((0, 0), (1, 1), 1)
+        is_tiled = stride == kernel and max(kernel) > 1 and (max(padding), max(dilation), groups) == (0, 1, 1)
         if is_tiled and channels % 8 and weight.is_contiguous():
-            sizes = {"height": rows, "width": columns, "in_channels": channels * math.prod(kernel)}
-            plans.insert(0 if self.prefers_channels_last else 1, plan(kernel, **sizes, kernel=1, stride=1))
-        plans.insert(0 if is_planar and not self.prefers_channels_last else len(plans), plan(layout="nchw"))
-        return plans
+            sizes = dict(zip(kind.axes, map(example_of, sides), strict=True))
+            patches = plan(kernel, **sizes, in_channels=channels * math.prod(kernel), kernel=1, stride=1)
+            plans.insert(0 if self.prefers_channels_last else 1, patches)
+        planes = plan(layout="ncdhw" if axes == 3 else "nchw")
+        plans.insert(0 if is_planar and not self.prefers_channels_last else len(plans), planes)
+        for_any_size = [
+            replace(each, key=key, size=math.prod(sides if each.patch else image, start=x.shape[0]))
+            for each in plans
+            if (key := each.key.for_any_size())
+        ]
+        return [*for_any_size, *plans] if None in map(static_of, image) else [*plans, *for_any_size]
+
+    def _sides(self) -> tuple[int, ...]:
+        """They stay symbolic, unless gradients are wanted, whose kernels take one size of image."""
+        is_trained = torch.is_grad_enabled() and (self.x.requires_grad or self.weight.requires_grad)
+        return fixed(self.x.shape[2:]) if is_trained else tuple(self.x.shape[2:])
 
     def padding_for(
         self, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
@@ -157,13 +183,13 @@ class Conv(NamedTuple):
             self.padding != "same" or any(each % 2 for each in reach) or max(stride) > 1
         ):
             raise NoPlanError("its padding differs on opposite sides")
-        return reach[0] // 2, reach[1] // 2
+        return tuple(each // 2 for each in reach)
 
     def unfused(self) -> Sequence[Call]:
         return [self._replace(epilogue=NO_EPILOGUE)]
 
     def on_pytorch(self) -> Tensor:
-        convolve: Callable[..., Tensor] = functional.conv1d if self.weight.dim() == 3 else functional.conv2d
+        convolve: Callable[..., Tensor] = getattr(functional, _CONVOLUTIONS[self.weight.dim() - 3])
         return stored_as(self.epilogue.on_pytorch(convolve(*self[:7])), self.is_planar)
 
 
@@ -171,30 +197,42 @@ class Conv(NamedTuple):
 class ConvKey(EpilogueKey):
     """Its inputs are x, the filter, any bias and the epilogue's operands, with the workload's axes."""
 
-    workload: Conv2d
+    workload: Conv2d | Conv3d
 
-    too_large: ClassVar[str] = "the call has more images than max_batch"
+    @property
+    def too_large(self) -> str:  # type: ignore[override]
+        return TOO_MANY_PIXELS if self.workload.has_formulas else TOO_MANY_IMAGES
+
+    def for_any_size(self) -> Self | None:
+        conv = self.workload
+        # An image of one pixel comes from pooling, and has that size whatever the model's input.
+        if conv.has_formulas or max(conv.in_size) == 1:
+            return None
+        return replace(self, workload=conv.for_any_size())
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         conv = self.workload
-        elements = max(conv.in_channels, conv.out_channels // math.prod(conv.stride)) * math.prod(
-            conv.in_size
-        )
-        return most_images(options, sizes, default, elements)
+        channels = max(conv.in_channels, conv.out_channels // math.prod(conv.stride))
+        if not conv.has_formulas:
+            return most_images(options, sizes, default, channels * math.prod(conv.in_size))
+        largest = max([1, *sizes])
+        usual = min(max(MAX_GROWTH * largest, _LEAST_ELEMENTS // channels), _MAX_ELEMENTS // channels)
+        wanted = default or ((options.max_growth or 0) * largest or usual)
+        return min(max(wanted, largest), MAX_EXTENT)
 
     def allows_tf32(self, device: torch.device) -> bool:
         return device.type == "cuda" and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
     def trusts_vendor_time(self, is_faster: bool) -> bool:
         """The vendor's time is for channels-last tensors."""
-        return self.workload.layout == "nhwc"
+        return not self.workload.is_planar
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-        conv, is_nhwc = self.workload, self.workload.layout == "nhwc"
-        inputs = [each.permute(0, 3, 1, 2) if is_nhwc and each.dim() == 4 else each for each in inputs]
-        bias = inputs[2] if "bias" in conv.steps else None
+        is_last = not self.workload.is_planar
+        inputs = [each.movedim(-1, 1) if is_last and each.dim() > 3 else each for each in inputs]
+        bias = inputs[2] if "bias" in self.workload.steps else None
         result = self._call(inputs[0], inputs[1], bias, self.epilogue_of(inputs)).on_pytorch()
-        result = result.permute(0, 2, 3, 1) if is_nhwc else result
+        result = result.movedim(1, -1) if is_last else result
         return result if out is None else out.copy_(result)
 
     def _call(self, x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Call:
@@ -207,7 +245,7 @@ class ConvPlan(Plan):
     key: ConvKey
     is_planar: bool
     patch: tuple[int, ...]
-    """If set, the kernel has a 1x1 filter, and each patch of this height and width becomes a pixel."""
+    """If set, the kernel has a 1x1 filter, and each patch with these sides becomes a pixel."""
 
     def run(self, call: Conv, runner: Runner) -> Tensor:  # type: ignore[override]
         epilogue, is_line = call.epilogue, len(self.shape) == 3
@@ -218,20 +256,23 @@ class ConvPlan(Plan):
         if is_line:
             inputs = list(map(as_images, inputs))
         if self.patch:
-            inputs[:2] = self._patches(inputs[0], shape), inputs[1].flatten(1)[:, :, None, None]
-        if self.key.workload.layout == "nhwc":
+            weight = inputs[1].reshape(shape[1], -1, *(1 for _ in self.patch))
+            inputs[:2] = self._patches(inputs[0], shape[2:]), weight
+        conv = self.key.workload
+        if runner.op_name:
+            # A compiler has to guard on each side for which the kernel has no range.
+            sides = zip(conv.axes, inputs[0].shape[2:], strict=True)
+            fixed(side for name, side in sides if name not in conv.ranges)
+        if not conv.is_planar:
             out = channels_last(runner, inputs, shape, self.is_planar)
         else:
             out = stored_as(runner(list(map(runner.dense, inputs)), shape), self.is_planar)
         return out.squeeze(2) if is_line else out
 
-    def _patches(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+    def _patches(self, x: Tensor, sides: Sequence[int]) -> Tensor:
         """Each patch as the channels of one pixel, in the order of the filter as it lies."""
-        (images, _, rows, columns), (height, width) = shape, self.patch
-        x = (
-            x[:, :, : rows * height, : columns * width]
-            .unflatten(3, (columns, width))
-            .unflatten(2, (rows, height))
-        )
-        patches = x.permute(0, 2, 4, 1, 3, 5).reshape(images, rows, columns, self.key.workload.in_channels)
-        return patches.permute(0, 3, 1, 2)
+        for axis in reversed(range(len(sides))):
+            count, length = sides[axis], self.patch[axis]
+            x = x.narrow(2 + axis, 0, count * length).unflatten(2 + axis, (count, length))
+        patches = x.permute(0, *range(2, x.dim(), 2), *range(1, x.dim(), 2))
+        return patches.reshape(x.shape[0], *sides, self.key.workload.in_channels).movedim(-1, 1)

@@ -18,7 +18,15 @@ from warptune_runtime.torch.ops.base import (
     workload_dtype,
     workload_of,
 )
-from warptune_runtime.torch.ops.conv import Conv, ConvKey, as_images, channels_last, gives_planes, pair
+from warptune_runtime.torch.ops.conv import (
+    TOO_MANY_IMAGES,
+    Conv,
+    ConvKey,
+    as_images,
+    channels_last,
+    gives_planes,
+    pair,
+)
 from warptune_runtime.torch.ops.conv_transpose import ConvDgradKey, ConvTranspose
 from warptune_runtime.torch.ops.epilogue import EpilogueKey
 from warptune_runtime.torch.options import Options
@@ -102,7 +110,7 @@ class ConvWgradKey(EpilogueKey):
 
     workload: Conv2dWgrad
 
-    too_large: ClassVar[str] = ConvKey.too_large
+    too_large: ClassVar[str] = TOO_MANY_IMAGES
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         return ConvKey(self.workload.forward).max_size(options, sizes, default)

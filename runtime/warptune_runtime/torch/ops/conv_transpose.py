@@ -124,6 +124,9 @@ class ConvDgradKey(ConvKey):
 
     workload: Conv2dDgrad  # type: ignore[assignment]
 
+    def for_any_size(self) -> None:
+        return None
+
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         elements = max(math.prod(each.shape) for each in (self.workload.inputs[0], self.workload.output))
         return most_images(options, sizes, default, elements)

@@ -80,12 +80,13 @@ OWN_LAYERS: dict[str, Callable[..., Call]] = {
 }  # fmt: skip
 _READERS: dict[str, Callable[..., Call | None]] = {
     "linear": _linear, "matmul": _matmul, "mm": _mm, "addmm": _addmm, "conv1d": _conv, "conv2d": _conv,
+    "conv3d": _conv,
     "conv_transpose1d": _conv_transpose, "conv_transpose2d": _conv_transpose, **OWN_LAYERS,
 }  # fmt: skip
 _BARE = ("matmul", "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "einsum", "tensordot")
 """These multiply activations too, so a call is a layer only if it has a weight."""
 _UNSERVED = (
-    "bilinear", "conv3d", "conv_transpose3d", "convolution", "conv_tbc", "lstm", "gru", "rnn_tanh",
+    "bilinear", "conv_transpose3d", "convolution", "conv_tbc", "lstm", "gru", "rnn_tanh",
     "rnn_relu",
     "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "_int_mm", "_scaled_mm", "_scaled_mm_v2",
     "_grouped_mm", "_scaled_grouped_mm", "_weight_int8pack_mm", "_weight_int4pack_mm",

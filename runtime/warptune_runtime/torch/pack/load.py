@@ -26,7 +26,7 @@ from warptune_runtime.torch.weights.linear import QuantisedLayer, quantised_laye
 from warptune_schemas.bundle import BundleError
 from warptune_schemas.conv2d_gradients import Conv2dDgrad
 from warptune_schemas.weights import LAYOUT_VERSION
-from warptune_schemas.workload import Conv2d, Matmul
+from warptune_schemas.workload import Conv, Conv2d, Matmul
 
 FilePath = str | os.PathLike[str]
 _WIDENED = "; if it was made with widen_activations=True, pass that to load_checkpoint too"
@@ -84,7 +84,7 @@ def _needs_block(choice: Choice) -> bool:
 
 def _is_fused(choice: Choice) -> bool:
     workload = choice.kernel.workload
-    return isinstance(workload, Conv2d | Conv2dDgrad) or (
+    return isinstance(workload, Conv | Conv2dDgrad) or (
         isinstance(workload, Matmul) and not {"bias", "scale", "tensor_scale"}.issuperset(workload.steps)
     )
 
@@ -104,7 +104,7 @@ def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
     workload, taken = choice.kernel.workload, choice.kernel.arguments[1:5]
     if _is_outdated(choice, module):
         fits = choice.kernel.arguments[0].shape[-1] == len(weight)
-    elif isinstance(workload, Conv2d | Conv2dDgrad):
+    elif isinstance(workload, Conv | Conv2dDgrad):
         fits = weight.dim() > 2 and math.prod(taken[0].shape) == weight.numel()
     elif torchao.is_torchao(weight):
         fits = (

@@ -44,38 +44,34 @@ def wants_copy(images: ir.TensorBox, node: fx.Node) -> bool:
     sizes = images.get_size()
     if node.op != "placeholder" or not all(sympy.sympify(size).is_Integer for size in sizes):
         return False
-    channels, pixels = sizes[1], sizes[2] * sizes[3]
+    channels, pixels = sizes[1], math.prod(sizes[2:])
     is_small = channels <= _FEW_CHANNELS or pixels <= _FEW_PIXELS
     return bool(node.meta["val"].is_contiguous() and min(channels, pixels) > 1 and is_small)
 
 
 def nhwc_copy(images: ir.TensorBox) -> Any:
     """With its axes in that order too."""
-    count, channels, height, width = map(int, images.get_size())
-    pixels, load = height * width, images.make_loader()
+    count, channels, *sides = map(int, images.get_size())
+    pixels, load = math.prod(sides), images.make_loader()
     run = math.gcd(channels, _RUN) if channels % _FEW_CHANNELS == 0 else channels
 
     def place(index: Any) -> list[Any]:
         [at] = index
         pixel = ModularIndexing(at, run, pixels)
         channel = ModularIndexing(at, run * pixels, channels // run) * run + ModularIndexing(at, 1, run)
-        return [
-            FloorDiv(at, channels * pixels),
-            FloorDiv(pixel, width),
-            ModularIndexing(pixel, 1, width),
-            channel,
+        inner = [
+            ModularIndexing(pixel, math.prod(sides[axis + 1 :]), sides[axis]) for axis in range(1, len(sides))
         ]
+        return [FloorDiv(at, channels * pixels), FloorDiv(pixel, pixels // sides[0]), *inner, channel]
 
     def read(index: Any) -> Any:
-        image, row, column, channel = place(index)
-        return load([image, channel, row, column])
+        image, *pixel, channel = place(index)
+        return load([image, channel, *pixel])
 
     device, dtype, total = images.get_device_or_error(), images.get_dtype(), count * channels * pixels
     copy = ir.ComputedBuffer(
         name=None,
-        layout=ir.FixedLayout(
-            device, dtype, [sympy.Integer(each) for each in (count, height, width, channels)]
-        ),
+        layout=ir.FixedLayout(device, dtype, [sympy.Integer(each) for each in (count, *sides, channels)]),
         data=ir.Scatter(
             device=device, dtype=dtype, inner_fn=read, ranges=[sympy.Integer(total)], output_indexer=place
         ),

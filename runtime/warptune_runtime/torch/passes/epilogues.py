@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[object, str] = {
 }
 _SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
 _SUMS_IN_PLACE = ["add_", operator.iadd]
-_DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d]
+_DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d]
 
 
 def with_epilogues(match: Match, claimed: Collection[fx.Node]) -> list[Match]:

@@ -26,6 +26,7 @@ _PASSING = {
     "elu",
     "gelu", "silu", "mish", "hardtanh", "hardswish", "hardsigmoid", "batch_norm", "dropout", "dropout2d",
     "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "pad", "isinf", "isnan",
+    "dropout3d", "max_pool3d", "avg_pool3d", "adaptive_avg_pool3d",
 }  # fmt: skip
 """Each takes any strides and is no view, but its result's strides follow its operands'."""
 
@@ -63,7 +64,7 @@ def hidden_strides(graph: fx.Graph, matches: Sequence[Match]) -> set[fx.Node]:
 def _flattens_single_pixels(node: fx.Node) -> bool:
     """Whether it turns images of one pixel into rows, which are the same view in either layout."""
     images, rows = value_of(node.all_input_nodes[0]), value_of(node)
-    is_one_pixel = images.dim() == 4 and all(type(size) is int and size == 1 for size in images.shape[2:])
+    is_one_pixel = images.dim() > 3 and all(type(size) is int and size == 1 for size in images.shape[2:])
     return is_one_pixel and order_of(rows) == (0, 1)
 
 

@@ -16,8 +16,10 @@ from torch import fx
 from warptune_runtime.torch.dispatch.launcher import Callee
 from warptune_runtime.torch.passes.channels_last_copies import nhwc_copy, wants_copy
 from warptune_runtime.torch.passes.dependent_launch import make_kernels_wait
-from warptune_runtime.torch.private_inductor import V, config, extern_kernels, ir, lowering
+from warptune_runtime.torch.private_inductor import FloorDiv, V, config, extern_kernels, ir, lowering
+from warptune_schemas.formula import Functions
 
+_FUNCTIONS: Functions = {"//": FloorDiv, "min": sympy.Min, "max": sympy.Max}
 _callees: dict[str, Callee] = {}
 
 
@@ -40,7 +42,7 @@ def _lower_run(name: str, inputs: Sequence[Any]) -> Any:
     if V.graph.cpp_wrapper:
         return lowering.fallback_handler(torch.ops.warptune.run.default, False)(name, inputs)
     callee, device = _callees[name], inputs[0].get_device()
-    shape = [sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size())]
+    shape = [sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size(), _FUNCTIONS)]
     arguments = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each)) for each in inputs]
     if callee.needs_workspace:
         workspace = lowering.empty_strided(
@@ -69,9 +71,11 @@ def _nhwc(images: Any, node: fx.Node, copies: bool) -> Any:
     if wants_copy(images, node):
         return nhwc_copy(images)
     # Before the permutation, which would settle the layout of a buffer that has none yet.
-    stored = ir.ExternKernel.require_channels_last(lowering.clone(images) if copies else images)
+    axes, extern = len(images.get_size()), ir.ExternKernel
+    require = extern.require_channels_last_3d if axes == 5 else extern.require_channels_last
+    stored = require(lowering.clone(images) if copies else images)
     return lowering.permute(
-        stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored), [0, 2, 3, 1]
+        stored if isinstance(stored, ir.TensorBox) else ir.TensorBox(stored), [0, *range(2, axes), 1]
     )
 
 
@@ -89,10 +93,10 @@ def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool) -> Any:
     nodes: Any = V.graph.current_node.args[1]
     given = zip(inputs, nodes, strict=True)
     operands = [
-        _nhwc(each, node, copies) if len(each.get_size()) == 4 else _vector(each, node)
-        for each, node in given
+        _nhwc(each, node, copies) if len(each.get_size()) > 3 else _vector(each, node) for each, node in given
     ]
-    out = lowering.permute(_lower_run(kernel, operands), [0, 3, 1, 2])
+    last = len(operands[0].get_size()) - 1
+    out = lowering.permute(_lower_run(kernel, operands), [0, last, *range(1, last)])
     if copies:
         return ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(out))
     return out
