@@ -61,6 +61,15 @@ class ConvGradient(Operation):
         return height, width
 
     @property
+    def in_size(self) -> tuple[int, int]:
+        """Height and width of `x`."""
+        return self.height, self.width
+
+    @property
+    def images(self) -> int:
+        return self.max_size
+
+    @property
     def steps(self) -> tuple[Step, ...]:
         return self.epilogue
 

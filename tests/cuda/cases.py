@@ -24,6 +24,8 @@ USUAL = {
     "stencil": {"warps": 2},
     "stencil_dgrad": {"warps": 2},
     "stencil_wgrad": {"warps": 2},
+    "strips": {},
+    "strips_wgrad": {},
     "wgrad_wgmma": {"tile_q": 64, "stages": 2, "panel_rows": 64, "waves": 1},
     "wgrad_mma": {"tile_p": 32, "tile_q": 32, "tile_k_bytes": 64, "warps_p": 2},
     "attention_wgmma": {},
@@ -526,6 +528,15 @@ DIRECTED = {
         wgrad(((1, 3), 9, 10), (6, 6), (4, 3), "bfloat16", padding=1, groups=6),
         "stencil_wgrad", thread_channels=2, thread_height=3, thread_width=4, channel_threads=2,
         filter_rows=2),
+    "strips": case(
+        conv((3, 5, 11), (24, 24), (3, 5), steps="row_scale bias residual gelu", padding=(1, 3), groups=24),
+        "strips", "sm_80", bands=2),
+    "dgrad-strips": case(
+        dgrad(((1, 18), 6, 9), (8, 8), 7, "bfloat16", "float32", padding=(3, 2), groups=8), "strips",
+        stages=4),
+    "wgrad-strips": case(
+        wgrad(((1, 18), 7, 11), (40, 40), (4, 7), "bfloat16", padding=(2, 3), groups=40), "strips_wgrad",
+        warps=8, bands=2),
     "turing-wgrad": case(wgrad((2, 12, 12), (3, 16), 3, padding=1), "wgrad_mma", "sm_75", fold=True),
     "turing-float16": case(
         matmul(70, 45, 200, steps="bias relu residual", b_layout="kn"), "mma", "sm_75", split_k=2),

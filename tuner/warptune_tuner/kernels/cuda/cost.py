@@ -22,7 +22,7 @@ LATENCY_US = 0.7
 _SM_BYTES_PER_CYCLE = 68
 _L2_BYTES_PER_SM_CYCLE = 40
 _CLUSTER_BYTES_PER_CYCLE = 13
-FAMILIES = ("wgmma", "mma", "mma_direct", "chain", "stencil")
+FAMILIES = ("wgmma", "mma", "mma_direct", "chain", "stencil", "strips")
 
 
 def triggers(device: Device) -> tuple[str, ...]:

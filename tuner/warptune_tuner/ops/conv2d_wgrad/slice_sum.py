@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
-from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
+from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
-from warptune_tuner.kernels.cuda.load.neighbourhood import Neighbourhood
+from warptune_tuner.kernels.cuda.load.neighbourhood import Neighbourhood, finish
 from warptune_tuner.kernels.cuda.load.repack import prelude
 from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch, Program
-from warptune_tuner.kernels.steps import apply_steps, operand_reaches
+from warptune_tuner.kernels.steps import operand_reaches
 from warptune_tuner.kernels.views import Address, ceil_div
 from warptune_tuner.ops.conv2d_wgrad.slices import Slices
 
@@ -94,11 +94,8 @@ class _SliceSum:
             tensor(number, conv.inputs[number].dtype, int(reach == "element"))
             for number, reach in enumerate(operand_reaches(conv.steps), 2)
         ]
-        loaded, values = [(each.dtype, each.load(offsets)) for each in operands], {}
-        for offset, total in zip(offsets, sums, strict=True):
-            floats = [convert.to_float(each[offset][0], dtype, each[offset][1]) for dtype, each in loaded]
-            values[offset] = apply_steps(conv.steps, total, floats, convert.GpuFunctions(), ir.let)
-        tensor(len(conv.inputs), conv.result_dtype, 1).store(values)
+        out = tensor(len(conv.inputs), conv.result_dtype, 1)
+        finish(conv.steps, dict(zip(offsets, sums, strict=True)), operands, out)
 
 
 def _add(sums: Sequence[Expr], words: Sequence[Expr]) -> None:

@@ -1,14 +1,16 @@
 """The elements of a tensor that lie at known distances from a thread's own place in it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from warptune_schemas import dtypes
 from warptune_schemas.formula import Length
-from warptune_tuner.kernels.cuda.dsl import convert, isa
+from warptune_schemas.steps import Step
+from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.scheduler.patches import vectors
+from warptune_tuner.kernels.steps import apply_steps
 
 Offset = tuple[int, int, int]
 """In channels, lines and columns."""
@@ -70,3 +72,14 @@ class Neighbourhood:
         for members, address, valid in self._vectors(values):
             words = convert.pack([values[member] for member in members], self.dtype)
             isa.store_global(address, words, len(members) * self._item, valid)
+
+
+def finish(
+    steps: Sequence[Step], sums: Mapping[Offset, Expr], operands: Sequence[Neighbourhood], out: Neighbourhood
+) -> None:
+    """Apply an epilogue to float32 sums, and store them."""
+    loaded, values = [(each.dtype, each.load(sums)) for each in operands], {}
+    for offset, total in sums.items():
+        floats = [convert.to_float(each[offset][0], dtype, each[offset][1]) for dtype, each in loaded]
+        values[offset] = apply_steps(steps, total, floats, convert.GpuFunctions(), ir.let)
+    out.store(values)

@@ -1,0 +1,234 @@
+"""The `strips` template: a depthwise convolution on the tensor cores.
+
+A block walks down a strip of 8 columns of 16 images, one line at a time, and each warp takes 4 channels.
+For one channel, a filter row is a banded matrix that takes a line of the strip's input to its output.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, ClassVar
+
+from warptune_schemas.conv2d import Conv2d
+from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
+from warptune_schemas.device import Device
+from warptune_schemas.fields import MAX_EXTENT
+from warptune_schemas.formula import Length
+from warptune_schemas.trial import Schedule
+from warptune_schemas.workload import Workload
+from warptune_tuner.kernels.call_sizes import call_sizes
+from warptune_tuner.kernels.cuda import cost as costs
+from warptune_tuner.kernels.cuda.arch import (
+    copies_async,
+    multiply_cycles,
+    occupancy,
+    rates,
+    register_limit,
+    unsupported_types,
+)
+from warptune_tuner.kernels.cuda.problem import problem_of
+from warptune_tuner.kernels.cuda.program import Geometry, Grid, Program
+from warptune_tuner.kernels.template import Knobs, Rejected
+from warptune_tuner.kernels.views import ceil_div
+
+IMAGES, COLUMNS, WARP_CHANNELS = 16, 8, 4
+PASS_COLUMNS = 4
+"""Of every image, that the block's threads copy at once."""
+
+_LONGEST_SIDE = 8
+_WORKING_REGISTERS = 60
+_STEP_CYCLES, _WARP_CYCLES = 350, 100
+"""The least that a line takes, and what each warp adds to it in shared memory."""
+
+Depthwise = Conv2d | Conv2dDgrad | Conv2dWgrad
+
+
+@dataclass(frozen=True)
+class StripPlan:
+    conv: Depthwise
+    device: Device
+    warps: int
+    bands: int
+    """Blocks that share the lines of a strip."""
+    stages: int
+    trigger: str
+
+    @property
+    def is_mirrored(self) -> bool:
+        return isinstance(self.conv, Conv2dDgrad)
+
+    @property
+    def sizes(self) -> tuple[tuple[Length, ...], tuple[Length, ...]]:
+        """Of the images under the windows, and of those that have a pixel for each window."""
+        conv = self.conv
+        return (conv.out_size, conv.in_size) if self.is_mirrored else (conv.in_size, conv.out_size)
+
+    @property
+    def padding(self) -> tuple[int, ...]:
+        margins = zip(self.conv.kernel, self.conv.padding, strict=True)
+        return tuple(taps - 1 - margin if self.is_mirrored else margin for taps, margin in margins)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def channels(self) -> int:
+        return WARP_CHANNELS * self.warps
+
+    @property
+    def channel_blocks(self) -> int:
+        return ceil_div(self.conv.groups, self.channels)
+
+    @cached_property
+    def strips(self) -> Length:
+        return ceil_div(self.sizes[1][1], COLUMNS)
+
+    @cached_property
+    def band_lines(self) -> Length:
+        return ceil_div(self.sizes[1][0], self.bands)
+
+    @cached_property
+    def blocks(self) -> Length:
+        return ceil_div(self.conv.images, IMAGES) * self.strips * (self.bands * self.channel_blocks)
+
+    @property
+    def passes(self) -> int:
+        """That copy a line under the windows."""
+        return ceil_div(COLUMNS + self.conv.kernel[1] - 1, PASS_COLUMNS)
+
+    @property
+    def pass_bytes(self) -> int:
+        return 16 * self.threads
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.passes * self.pass_bytes
+
+    @property
+    def sums_pitch(self) -> int:
+        """Of one warp's line of float32 sums. The spare bytes spread the readers over the banks."""
+        return 4 * IMAGES * COLUMNS * WARP_CHANNELS + 128 // self.warps
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + 2 * self.warps * self.sums_pitch
+
+    @property
+    def registers(self) -> int:
+        """For each channel and filter row, four sums and the two words that they are multiplied by."""
+        return 6 * WARP_CHANNELS * self.conv.kernel[0] + _WORKING_REGISTERS
+
+    @property
+    def grid(self) -> Grid:
+        conv, most = self.conv, call_sizes(self.conv).most(self.blocks)
+        if conv.has_formulas:
+            return Grid(most, needed=self.blocks)
+        return Grid(most, IMAGES, self.strips * self.bands * self.channel_blocks) if conv.span else Grid(most)
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        fits = occupancy(self.device, self.threads, self.shared_bytes, self.registers)
+        while fits > 1 and self.registers > register_limit(self.threads, fits):
+            fits -= 1
+        return Geometry(self.grid, self.threads, self.shared_bytes, 1, fits)
+
+    @cached_property
+    def _work(self) -> tuple[int, int]:
+        """The blocks of the call that is timed, and the lines that each loads."""
+        usual = call_sizes(self.conv).usual
+        return usual(self.blocks), usual(self.band_lines) + self.conv.kernel[0] - 1
+
+    @cached_property
+    def _terms(self) -> dict[str, float]:
+        peak, (blocks, steps) = rates(self.device), self._work
+        waves = ceil_div(blocks, self.device.cores)
+        rounds, warp_steps = ceil_div(waves, self.geometry.blocks_per_sm), waves * self.warps * steps
+        multiplies = WARP_CHANNELS * self.conv.kernel[0] * multiply_cycles(self.conv.dtype, self.device)
+        step_us = max(_STEP_CYCLES / peak.clock_mhz, costs.LATENCY_US / (self.stages - 1))
+        sectors = max(1, 32 / self.channels) ** 0.25
+        return {
+            "tensor_us": warp_steps * multiplies / peak.clock_mhz,
+            "sm_load_us": warp_steps * _WARP_CYCLES / peak.clock_mhz,
+            "dram_us": problem_of(self.conv).tensor_bytes * sectors / peak.dram_bytes_per_us,
+            "latency_us": rounds * (steps * step_us + 2 * costs.LATENCY_US),
+        }
+
+    @cached_property
+    def estimate_us(self) -> float:
+        return costs.LAUNCH_US + math.hypot(*self._terms.values())
+
+    def features(self) -> Mapping[str, float]:
+        (blocks, steps), cores = self._work, self.device.cores
+        shares = {name.replace("_us", "_share"): us / self.estimate_us for name, us in self._terms.items()}
+        return shares | {
+            **costs.floor_features(problem_of(self.conv), self.device, self.estimate_us),
+            "family": costs.FAMILIES.index("strips"),
+            "taps": math.prod(self.conv.kernel),
+            "waves": blocks / cores,
+            "wave_fill": blocks / (ceil_div(blocks, cores) * cores),
+            "occupancy": self.geometry.blocks_per_sm,
+            "threads": self.threads,
+            "registers": self.registers,
+            "shared_bytes": self.shared_bytes,
+            "run_bytes": 2 * self.channels,
+            "stages": self.stages,
+            "steps": steps,
+            "trigger": costs.TRIGGERS.index(self.trigger),
+        }
+
+    def program(self) -> Program:
+        from warptune_tuner.ops.conv2d.strip_kernel import strip_program
+
+        return strip_program(self)
+
+
+class StripTemplate:
+    name = "strips"
+    version = 1
+    ops: ClassVar[tuple[str, ...]] = ("conv2d", "conv2d_dgrad")
+    plan_type = StripPlan
+
+    def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
+        if workload.op not in self.ops:
+            return Rejected(f"not {' or '.join(self.ops)}")
+        assert isinstance(workload, Depthwise)
+        if not workload.groups == workload.in_channels == workload.out_channels or workload.groups % 8:
+            return Rejected("not depthwise, in whole vectors of channels")
+        if workload.layout != "nhwc" or workload.dtype not in ("float16", "bfloat16"):
+            return Rejected("takes only 16-bit channels-last images")
+        if max(*workload.stride, *workload.dilation) > 1 or not 1 < max(workload.kernel) <= _LONGEST_SIDE:
+            return Rejected(f"takes only dense windows with sides of up to {_LONGEST_SIDE}")
+        if not copies_async(device):
+            return Rejected("needs cp.async")
+        knobs: Knobs = {
+            "warps": (4, 8),
+            "bands": (1, 2, 3, 4, 6, 8, 12, 16),
+            "stages": (3, 4, 6, 8),
+            "trigger": costs.triggers(device),
+        }
+        return unsupported_types(workload, device) or knobs
+
+    def seeds(self, workload: Workload, device: Device) -> Iterator[Schedule]:
+        knobs: Any = self.knobs(workload, device)
+        if not isinstance(knobs, Rejected):
+            for warps, bands, stages in product(knobs["warps"], knobs["bands"], knobs["stages"]):
+                sizes = {"warps": warps, "bands": bands, "stages": stages}
+                yield {"template": self.name, **sizes, "trigger": "ready"}
+
+    def plan(self, workload: Workload, schedule: Schedule, device: Device) -> StripPlan | Rejected:
+        assert isinstance(workload, Depthwise)
+        knobs: Mapping[str, Any] = schedule
+        plan = self.plan_type(
+            workload, device, *(knobs[name] for name in ("warps", "bands", "stages", "trigger"))
+        )
+        most = call_sizes(workload).most
+        if most(plan.band_lines) * (plan.bands - 1) >= most(plan.sizes[1][0]):
+            return Rejected("the last band would have no lines")
+        if max(plan.grid.blocks, 2 * max(map(most, plan.sizes[0] + plan.sizes[1]))) > MAX_EXTENT - 2**8:
+            return Rejected("too large for 32-bit indices")
+        if plan.shared_bytes > device.shared_bytes:
+            return Rejected(f"needs {plan.shared_bytes} B of shared memory, has {device.shared_bytes}")
+        return plan
