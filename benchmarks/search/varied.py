@@ -177,6 +177,46 @@ def volume_conv(rng: random.Random) -> Fields:
         "stride": rng.choice((1, 1, 1, 1, 2)), "padding": 1, "dtype": rng.choice(HALVES),
         "epilogue": rng.choice(([], ["bias"], ["bias", "relu"])),
     }  # fmt: skip
+def large_depthwise(rng: random.Random) -> Fields:
+    """In a batch that the `strips` templates can fill."""
+    side, kernel = rng.choice((7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96)), rng.choice((3, 5, 7, 7))
+    channels = size(rng, 3072 // side, 9216 // side, 16)
+    return conv(rng) | {
+        "height": side, "width": side, "in_channels": channels, "out_channels": channels, "groups": channels,
+        "kernel": kernel, "stride": 1, "padding": kernel // 2, "batch": rng.choice((8, 16, 32, 48, 96, 128)),
+    }  # fmt: skip
+
+
+def _trained_conv(rng: random.Random) -> Fields:
+    """A layer of a network that is being trained, or of a decoder that upsamples."""
+    dense = conv(rng)
+    bottleneck = {
+        "kernel": 1,
+        "padding": 0,
+        rng.choice(("in_channels", "out_channels")): 4 * dense["in_channels"],
+    }
+    resampling = {"stride": 2} | rng.choice(({"kernel": 2, "padding": 0}, {"kernel": 4, "padding": 1}))
+    kinds = (
+        dense,
+        dense,
+        dense,
+        dense | bottleneck,
+        dense | resampling,
+        narrow_groups(rng),
+        large_depthwise(rng),
+    )
+    sizes = {"batch": rng.choice((4, 16, 32, 48, 96, 128)), "layout": "nhwc", "epilogue": []}
+    return rng.choice(kinds) | sizes
+
+
+def conv_dgrad(rng: random.Random) -> Fields:
+    steps = rng.choice(([], [], [], ["residual"], ["bias"]))
+    return _trained_conv(rng) | {"op": "conv2d_dgrad", "epilogue": steps}
+
+
+def conv_wgrad(rng: random.Random) -> Fields:
+    layer = unusual_conv(rng) | {"dtype": "bfloat16"} if rng.random() < 0.15 else _trained_conv(rng)
+    return layer | {"op": "conv2d_wgrad", "out_dtype": rng.choice((None, "float32")), "epilogue": []}
 
 
 def chain(rng: random.Random) -> Fields:
@@ -318,6 +358,7 @@ PREDICTED_KINDS = (
     decoder_layer, encoder_layer, expert_layer, decoder_layer, eight_bit_rows, grouped, decoder_layer,
     block_scaled, conv, weights, decoder_layer, chain, video_conv, volume_conv,
     encoder_attention, decode_attention, prefill_attention, encoder_attention, decode_attention,
+    conv_wgrad, conv_dgrad, large_depthwise, conv_wgrad,
 )  # fmt: skip
 """The layers of real models, and the kinds that have few shipped trials."""
 KINDS = (

@@ -8,6 +8,7 @@ from tests.cuda.cases import CASES, DIRECTED, case, conv, dgrad, matmul, stem, w
 from tests.cuda.harness import BY_NAME, run, run_and_compare
 
 from warptune_runtime.reference.inputs import make_inputs
+from warptune_runtime.reference.results import TENSOR_CORES, expected
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.steps import Step
 from warptune_tuner.kernels.cuda.build import build
@@ -91,6 +92,11 @@ SPOILED = {
         np.s_[..., 5],
         np.s_[5],
     ),
+    "band-of-strips": (
+        case(conv((2, 4, 12), (8, 8), 3, groups=8), "strips"),
+        np.s_[1, :, 6, 2],
+        np.s_[1, :, 4:7, 2],
+    ),
     "next-unit-stem": (stem(conv((1, 4, 12), (8, 8), 3), 64, stages=1), np.s_[:, :, 6], np.s_[:, :, 4:7]),
 }
 
@@ -104,6 +110,25 @@ def test_a_nan_reaches_only_the_outputs_that_depend_on_it(gpu, built_for, name):
     wanted = np.zeros(workload.output.shape, bool)
     wanted[reached] = True
     np.testing.assert_array_equal(np.isnan(run(gpu, workload, built_for(chosen), m, inputs)), wanted)
+
+
+@pytest.mark.parametrize("template", ["strips_wgrad", "stencil_wgrad"])
+def test_an_infinity_in_a_corner_reaches_only_the_weight_whose_window_holds_it(gpu, built_for, template):
+    chosen = case(wgrad((2, 7, 11), (8, 8), 3, groups=8), template)
+    dy, x = (np.ones(each.shape, np.float16) for each in chosen.workload.inputs)
+    x[1, -1, -1, 5] = np.inf
+    wanted = np.full(chosen.workload.output.shape, 2 * 5 * 9, np.float16)
+    wanted[5, -1, -1] = np.inf
+    np.testing.assert_array_equal(run(gpu, chosen.workload, built_for(chosen), 2, [dy, x]), wanted)
+
+
+def test_strips_give_an_infinity_where_the_banded_product_has_a_nan(gpu, built_for):
+    chosen = case(dgrad((2, 6, 11), (8, 8), 3, padding=1, groups=8), "strips")
+    dy, weights = (np.ones(each.shape, np.float16) for each in chosen.workload.inputs)
+    weights[:] = np.arange(1, 10).reshape(3, 3, 1)
+    wanted = expected(chosen.workload, [dy, weights], TENSOR_CORES)[0].reshape(dy.shape)
+    dy[1, 2, 7, 5], wanted[1, 1:4, 6:9, 5] = np.inf, np.inf
+    np.testing.assert_array_equal(run(gpu, chosen.workload, built_for(chosen), 2, [dy, weights]), wanted)
 
 
 def test_the_emulator_catches_a_block_that_exits_before_its_peers_release(emulated, monkeypatch, tmp_path):
