@@ -177,6 +177,8 @@ def volume_conv(rng: random.Random) -> Fields:
         "stride": rng.choice((1, 1, 1, 1, 2)), "padding": 1, "dtype": rng.choice(HALVES),
         "epilogue": rng.choice(([], ["bias"], ["bias", "relu"])),
     }  # fmt: skip
+
+
 def large_depthwise(rng: random.Random) -> Fields:
     """In a batch that the `strips` templates can fill."""
     side, kernel = rng.choice((7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96)), rng.choice((3, 5, 7, 7))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from tests.cuda.cases import DIRECTED, case, chain, conv, matmul, quantised
+from tests.cuda.cases import DIRECTED, case, chain, conv, matmul, quantised, wgrad
 from tests.cuda.harness import BY_NAME, first_legal, plan_of
 from tests.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 
@@ -206,6 +206,14 @@ def test_a_stencil_holds_its_patch_in_registers(compiled, arch):
     workload, device = conv((8, 40, 40), (96, 96), 3, padding=1, groups=96), reference_device(arch)
     (code,), log = compiled([plan_of(workload, first_legal("stencil", workload, device), device)], arch)
     assert "FFMA" in code and re.search(r"LDG\.E\.(64|128)", code)
+    assert_no_spills(log)
+
+
+@pytest.mark.parametrize(("kind", "template"), [(conv, "strips"), (wgrad, "strips_wgrad")])
+def test_strips_hold_the_largest_filter_in_registers(compiled, kind, template):
+    chosen = case(kind((32, 20, 20), (64, 64), 8, "bfloat16", padding=3, groups=64), template, warps=8)
+    codes, log = compiled(chosen.plans, "sm_90")
+    assert "".join(codes).count("HMMA") == 4 * 8
     assert_no_spills(log)
 
 
