@@ -71,8 +71,8 @@ class Convolution(SeveralSizes):
     def for_any_size(self) -> Self:
         """With a range for the batch and for each side, but for the height of a line."""
         is_line = len(self.axes) == 2 and (self.in_size[0], self.kernel[0], self.padding[0]) == (1, 1, 0)
-        names = ("batch", *self.axes[is_line:])
-        return self.model_copy(update=dict.fromkeys(names, Range(min=1, max=1))).up_to(1)
+        least = {name: self.least(name) for name in ("batch", *self.range_fields[1 + is_line :])}
+        return self._with({name: Range(min=low, max=low) for name, low in least.items()}).up_to(1)
 
     @property
     def is_planar(self) -> bool:
@@ -152,6 +152,6 @@ class Convolution(SeveralSizes):
             include={"kernel", "stride", "padding", "dilation", "groups", "layout", "norm_groups"}
         )
         details = [f"{name}={value}".replace(" ", "") for name, value in fields.items()]
-        sizes = "x".join(str(getattr(self, name)) for name in self.range_fields)
+        sizes = "x".join(str(getattr(self, name)) for name in ("batch", *self.axes))
         limit = f"size={self.size}" if self.size else ""
         return self._label(f"{sizes} {self.in_channels}->{self.out_channels}", *details, limit)

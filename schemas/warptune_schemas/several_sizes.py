@@ -91,7 +91,7 @@ class SeveralSizes(Operation):
         if len(names := self.size_fields) > 1:
             return self.model_copy(update={"size": self._limited(low, high)})
         # A convolution has a least width at which its filter fits.
-        return self.model_copy(update={names[0]: Range(min=max(low, self.least(names[0])), max=high)})
+        return self._with({names[0]: Range(min=max(low, self.least(names[0])), max=high)})
 
     def up_to(self, size: int) -> Self:
         if not self.has_formulas:
@@ -99,7 +99,7 @@ class SeveralSizes(Operation):
         least = {name: self.least(name) for name in self.size_fields}
         size = max(size, smallest := math.prod(least.values()))
         ranges = {name: Range(min=low, max=size * low // smallest) for name, low in least.items()}
-        return self.model_copy(update={**ranges, "size": None}).with_span(1, size)
+        return self._with({**ranges, "size": None}).with_span(1, size)
 
     def for_any_size(self) -> Self:
         """What the workloads have in common that differ only in their ranges."""
@@ -110,7 +110,11 @@ class SeveralSizes(Operation):
         return 1
 
     def with_sizes(self, sizes: Mapping[str, int]) -> Self:
-        return self.model_copy(update={**sizes, "size": None})
+        return self._with({**sizes, "size": None})
+
+    def _with(self, sizes: Mapping[str, int | Range | None]) -> Self:
+        """An op overrides this if some of its `range_fields` follow from the fields that it stores."""
+        return self.model_copy(update=sizes)
 
     def size_of(self, other: Operation) -> int:
         fixed = [getattr(other, name) for name in self.size_fields if name not in other.ranges]

@@ -509,6 +509,14 @@ DIRECTED = {
     "dgrad-stencil": case(
         dgrad((2, 9, 10), (8, 12), 3, steps="bias", stride=2, padding=1, groups=4), "stencil_dgrad",
         thread_channels=2, thread_width=4, channel_threads=4),
+    "dgrad-any-size": case(
+        dgrad(((1, 2), (5, 13), (6, 12)), (16, 24), (3, 4), steps="bias", stride=2, padding=1), "wgmma",
+        tile_q=16, store="staged"),
+    "dgrad-stencil-any-size": case(
+        dgrad((2, (4, 13), (4, 12)), (4, 4), 3, stride=(3, 2), padding=1, groups=4, layout="nchw"),
+        "stencil_dgrad", thread_channels=2, thread_height=3, thread_width=4),
+    "dgrad-strips-any-size": case(
+        dgrad(((1, 2), (1, 9), (3, 12)), (8, 8), (3, 5), padding=(1, 1), groups=8), "strips", bands=2),
     "wgrad-run": case(
         wgrad((2, 9, 9), (72, 40), 1, steps="residual"), "wgrad_wgmma", waves=0, split_k=2, store="tma"),
     "wgrad-im2col": case(

@@ -21,6 +21,12 @@ OPS = ("conv2d_dgrad", "conv2d_wgrad")
 FIELDS = {"batch": 2, "height": 9, "width": 9, "in_channels": 4, "out_channels": 6, "kernel": 3}
 
 
+def _legal_plan(conv, rng):
+    space = Space(conv, cpu_device())
+    plans = (space.plan(each) for each in rng.sample(space.seeds, len(space.seeds)))
+    return next(each for each in plans if not isinstance(each, Rejected))
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_the_reference_agrees_with_autograd(op):
     torch = pytest.importorskip("torch")
@@ -41,13 +47,26 @@ def test_the_reference_agrees_with_autograd(op):
 def test_a_cpu_kernel_passes_the_full_check(op, seed, tmp_path):
     rng = random.Random(seed)
     conv = random_gradient(rng, op)
-    space = Space(conv, cpu_device())
-    plans = (space.plan(each) for each in rng.sample(space.seeds, len(space.seeds)))
-    built = build(
-        conv, [next(each for each in plans if not isinstance(each, Rejected))], cpu_device(), tmp_path
-    )
+    built = build(conv, [_legal_plan(conv, rng)], cpu_device(), tmp_path)
     sizes = [1, conv.max_size] if conv.span else []
     assert CpuBench().verify(conv, built, sizes).error_to_bound <= 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cpu_kernel_serves_every_size_of_dy(seed, tmp_path):
+    sides = {"height": {"min": 14, "max": 23}, "width": {"min": 13, "max": 21}}
+    conv = random_gradient(random.Random(seed), "conv2d_dgrad", **sides)
+    built = build(conv, [_legal_plan(conv, random.Random(seed))], cpu_device(), tmp_path)
+    for call in conv.samples([(conv.span.min, conv.span.max)]):
+        assert CpuBench().verify(call, built).error_to_bound <= 1
+
+
+def test_a_range_of_sides_holds_those_with_one_output_padding():
+    fields = FIELDS | {"op": "conv2d_dgrad", "dtype": "float16", "stride": 2, "padding": 1}
+    ranged = parse_workload(fields | {"height": {"min": 4, "max": 11}})
+    held = [side for side in range(1, 14) if ranged.holds(parse_workload(fields | {"height": side}))]
+    assert held == [4, 6, 8, 10]
+    assert ranged.with_sizes({"dy_height": 3}).output.shape == (2, 6, 9, 4)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -70,6 +89,7 @@ def test_the_miniature_stands_for_the_whole_call(op, seed):
         ({"op": "conv2d_dgrad", "epilogue": ["swiglu"]}, "takes no gate"),
         ({"op": "conv2d_wgrad", "epilogue": ["bias"]}, "not bias"),
         ({"op": "conv2d_wgrad", "dtype": "int8"}, "not int8"),
+        ({"op": "conv2d_wgrad", "height": {"min": 4, "max": 9}}, "height"),
     ],
 )
 def test_a_bad_gradient_is_refused_with_its_cause(fields, cause):

@@ -44,6 +44,7 @@ def graphs():
         (nn.Conv1d, 1, [(2, 21), (3, 64), (2, 7)]),
         (nn.Conv2d, 2, [(2, 9, 12), (3, 17, 6), (2, 20, 20)]),
         (nn.Conv3d, 1, [(2, 5, 6, 7), (3, 6, 9, 5)]),
+        (nn.ConvTranspose2d, 2, [(2, 9, 12), (3, 17, 6), (2, 20, 20)]),
     ],
 )
 def test_one_graph_and_one_kernel_serve_every_size(kind, stride, shapes):

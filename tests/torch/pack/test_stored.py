@@ -30,7 +30,13 @@ MODELS = {
     "encoder": lambda: (nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).half().eval(), tokens()),
     "experts": lambda: (moe_model("qwen3_moe"), torch.tensor([[1, 7, 19, 4]])),
     "torchao": lambda: quantised(ao.Int8WeightOnlyConfig()),
+    "transposed": lambda: (_decoder(), torch.randn(2, 4, 3, 5).half()),
 }
+
+
+def _decoder():
+    layers = nn.ConvTranspose2d(4, 6, 4, 2, 1), nn.ReLU(), nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2)
+    return nn.Sequential(*layers).half().eval()
 
 
 @pytest.fixture(params=["as stored", "saved again"])
@@ -51,10 +57,7 @@ def test_format_1_serves_every_layer_that_it_served(stored, name):
     model, x = MODELS[name]()
     fast = load_pack(twin_of(model), stored / f"{name}.pack", strict=True)
     assert_served(fast, model, x)
-    assert (
-        coverage(fast)["served"]
-        == 2 * {"fused": 2, "resnet": 6, "encoder": 4, "experts": 7, "torchao": 2}[name]
-    )
+    assert coverage(fast)["served"] == 2 * {"resnet": 6, "encoder": 4, "experts": 7}.get(name, 2)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +69,11 @@ def test_format_1_serves_its_checkpoint(stored, written, name, case):  # noqa: F
     assert left == 0 and error < 4e-3
 
 
-def test_the_backend_runs_the_fused_kernels_of_format_1(stored):
-    model, x = MODELS["fused"]()
+@pytest.mark.parametrize("name", ["fused", "transposed"])
+def test_the_backend_runs_the_kernels_of_format_1(stored, name):
+    model, x = MODELS[name]()
     compiled = torch.compile(
-        model, backend="warptune", options={"pack": stored / "fused.pack", "strict": True}
+        model, backend="warptune", options={"pack": stored / f"{name}.pack", "strict": True}
     )
     compiled(x)
     assert_served(compiled, model, x)

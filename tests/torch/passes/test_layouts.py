@@ -16,6 +16,7 @@ import warptune
 from warptune.torch import MissWarning, tuner
 from warptune_runtime.reference.results import expected
 from warptune_runtime.torch import load_pack, save_pack
+from warptune_runtime.torch.dispatch.custom_op import OpRunner
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
@@ -134,6 +135,14 @@ def test_lines_stay_channels_last_between_convolutions():
     assert_same(compiled, model, x)
 
 
+class OnPyTorch(OpRunner):
+    def __init__(self, key):
+        super().__init__(key, None)
+
+    def __call__(self, inputs, shape):
+        return self._key.fallback(inputs)
+
+
 def test_the_workload_is_the_transposed_convolution_for_every_small_geometry():
     count = 0
     for size, kernel, stride, padding, extra, dilation in itertools.product(
@@ -144,13 +153,18 @@ def test_the_workload_is_the_transposed_convolution_for_every_small_geometry():
         ]
         geometry = (stride, 2), (padding, 1), (extra, 1), 2, (dilation, 1)
         try:
-            key = ConvTranspose(x, weight, bias, *geometry).plans()[0].key
+            plans = (call := ConvTranspose(x, weight, bias, *geometry)).plans()
         except NoPlanError:
             continue
-        wanted = functional.conv_transpose2d(x.double(), weight.double(), bias.double(), *geometry)
+        key, wanted = (
+            plans[0].key,
+            functional.conv_transpose2d(x.double(), weight.double(), bias.double(), *geometry),
+        )
         values, _ = expected(key.workload.with_span(1, 2), [each.numpy() for each in (x, weight, bias)])
         assert torch.equal(torch.from_numpy(values), wanted)
         assert torch.equal(key.fallback([x.double(), weight.double(), bias.double()]), wanted)
+        if dilation == 1:
+            assert torch.equal(plans[-1].run(call, OnPyTorch(plans[-1].key)), wanted.half())
         count += 1
     assert count > 200
 
@@ -192,18 +206,6 @@ def test_an_infinity_reaches_only_the_pixels_under_a_transposed_filter():
     out = fast(x)
     assert coverage(fast)["served"] and not out.isnan().any()
     assert torch.equal(out.isinf(), model(x).isinf()) and out.isinf().sum() == 3 * 9
-
-
-def test_a_pack_with_a_conv2d_for_a_transposed_layer_still_opens(tmp_path):
-    """That is how packs held such a layer: with output channels for each pixel of a stride."""
-    stand_in, x = settled(
-        nn.Conv2d(4, 24, 2, padding=1, bias=False), 2, 4, 3, 2, memory_format=torch.channels_last
-    )
-    model = nn.ConvTranspose2d(4, 6, 3, 2, 1).half().eval()
-    fast = load_pack(twin_of(model), save_pack(optimize(stand_in, x), tmp_path / "old.pack"))
-    assert not fast.warptune_report.swapped
-    with pytest.warns(MissWarning):
-        assert torch.equal(fast(x), model(x))
 
 
 def test_a_unet_runs_no_other_kernel_for_its_transposed_layers():

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from warptune_schemas.formula import Length
 from warptune_tuner.kernels.views import Output, ceil_div
 
 Index = Any
 """An int, or a target's expression."""
-Divide = Callable[[Index, int], tuple[Index, Index]]
+Divide = Callable[[Index, Index], tuple[Index, Index]]
 """A target's quotient and remainder of a value that is not negative."""
 
 
@@ -30,7 +31,7 @@ class Taps(NamedTuple):
 
 @dataclass(frozen=True)
 class PhaseAxis:
-    size: int
+    size: Length
     """Of the output."""
     taps: int
     stride: int
@@ -39,9 +40,14 @@ class PhaseAxis:
     """How far before an output pixel the first tap lies, counted in output pixels."""
 
     @property
-    def outputs(self) -> int:
+    def outputs(self) -> Length:
         """Of each phase. The last may lie past the output's end."""
         return ceil_div(self.size, self.stride)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no phase has a pixel past the output's end."""
+        return bool(self.outputs * self.stride == self.size)
 
     @property
     def padding(self) -> int:
@@ -122,12 +128,14 @@ class Phase:
         (down, across), y, x = self._split(tap), self.phases.y, self.phases.x
         return self.y.offset + down * y.offset_step, self.x.offset + across * x.offset_step
 
-    def pixel(self, row: Index) -> tuple[Index, Index, Index]:
-        """The image, line and column in the output of one of the phase's rows."""
+    def pixel(self, row: Index, length: Callable[[Length], Index]) -> tuple[Index, list[Index]]:
+        """The output's pixel for one of the phase's rows, and the conditions under which it exists."""
         y, x = self.phases.y, self.phases.x
-        line, column = self._divide(row, x.outputs)
-        image, line = self._divide(line, y.outputs)
-        return image, line * y.stride + self._place[0], column * x.stride + self._place[1]
+        line, column = self._divide(row, length(x.outputs))
+        image, line = self._divide(line, length(y.outputs))
+        line, column = line * y.stride + self._place[0], column * x.stride + self._place[1]
+        inside = [at < length(axis.size) for at, axis in ((line, y), (column, x)) if not axis.is_whole]
+        return (image * length(y.size) + line) * length(x.size) + column, inside
 
 
 class PhasedOutput(Output):

@@ -20,18 +20,19 @@ _PIXELS = 5
 def _scatter(conv: Conv2dDgrad, dy: Array, weights: Array) -> Array:
     """Each tap hands `dy` back to the pixels that it read."""
     dy, weights, (top, left) = channels_last(conv, dy), channels_last(conv, weights), conv.padding
-    padded = np.zeros((len(dy), conv.height + 2 * top, conv.width + 2 * left, conv.in_channels), dy.dtype)
+    height, width = conv.in_size
+    padded = np.zeros((len(dy), height + 2 * top, width + 2 * left, conv.in_channels), dy.dtype)
     pixels = np.ascontiguousarray(by_group(conv, dy))
     for row, column, lines, columns in windows(conv):
         tap = np.ascontiguousarray(weights[:, row, column]).reshape(conv.groups, pixels.shape[2], -1)
         padded[:, lines, columns] += (pixels @ tap).transpose(1, 0, 2).reshape(*dy.shape[:3], -1)
-    dx = padded[:, top : top + conv.height, left : left + conv.width]
+    dx = padded[:, top : top + height, left : left + width]
     return np.ascontiguousarray(dx if conv.layout == "nhwc" else dx.transpose(0, 3, 1, 2))
 
 
 def _values(conv: Conv2dDgrad, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple[Array, Array]:
     values, errors = plain_product(conv, partial(_scatter, conv), inputs[0], inputs[1], arithmetic)
-    size = conv.height, conv.width
+    size = conv.in_size
     shapes = ((-1,), (-1, *size, 1)) if conv.layout == "nhwc" else ((-1, 1, 1), (-1, 1, *size))
     return through_epilogue(conv, values, errors, inputs[2:], arithmetic, *shapes)
 

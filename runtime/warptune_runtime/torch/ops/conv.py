@@ -88,6 +88,22 @@ def channels_last(runner: Runner, inputs: Sequence[Tensor], shape: Sequence[int]
     return out.contiguous() if is_planar else out
 
 
+def sides_of(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    """They stay symbolic, unless gradients are wanted, whose kernels take one size of image."""
+    is_trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return (1,) * (x.dim() == 3) + (fixed(x.shape[2:]) if is_trained else tuple(x.shape[2:]))
+
+
+def with_any_size(plans: Sequence["ConvPlan"], image: Sequence[int], result: Sequence[int]) -> list[Plan]:
+    """These plans for one size of image, and their likes for any size, which lead if the size is symbolic."""
+    for_any_size = [
+        replace(each, key=key, size=math.prod(result if each.patch else image, start=each.size))
+        for each in plans
+        if (key := each.key.for_any_size())
+    ]
+    return [*for_any_size, *plans] if None in map(static_of, image) else [*plans, *for_any_size]
+
+
 class Conv(NamedTuple):
     """`conv1d`, `conv2d` or `conv3d`, then an epilogue."""
 
@@ -122,7 +138,6 @@ class Conv(NamedTuple):
         return self._replace(x=autocast(self.x), weight=autocast(self.weight), bias=autocast_bias(self.bias))
 
     def plans(self) -> Sequence[Plan]:
-        """Those for this size of image, and those for any size. The latter lead if the size is symbolic."""
         x, weight, axes = self.x, self.weight, self.weight.dim() - 2
         if x.dim() != weight.dim():
             raise NoPlanError(NO_BATCH)
@@ -134,7 +149,7 @@ class Conv(NamedTuple):
             raise NoPlanError(MISMATCHED)
         kernel, stride, dilation = (pair(each, axes, 1) for each in (filter_, self.stride, self.dilation))
         padding, kind = self.padding_for(kernel, stride, dilation), Conv3d if axes == 3 else Conv2d
-        image = (1,) * (axes == 1) + self._sides()
+        image = sides_of(x, weight)
         fields: dict[str, Any] = {
             "op": f"conv{len(image)}d", "batch": 1,
             **dict(zip(kind.axes, map(example_of, image), strict=True)),
@@ -159,17 +174,7 @@ class Conv(NamedTuple):
             plans.insert(0 if self.prefers_channels_last else 1, patches)
         planes = plan(layout="ncdhw" if axes == 3 else "nchw")
         plans.insert(0 if is_planar and not self.prefers_channels_last else len(plans), planes)
-        for_any_size = [
-            replace(each, key=key, size=math.prod(sides if each.patch else image, start=x.shape[0]))
-            for each in plans
-            if (key := each.key.for_any_size())
-        ]
-        return [*for_any_size, *plans] if None in map(static_of, image) else [*plans, *for_any_size]
-
-    def _sides(self) -> tuple[int, ...]:
-        """They stay symbolic, unless gradients are wanted, whose kernels take one size of image."""
-        is_trained = torch.is_grad_enabled() and (self.x.requires_grad or self.weight.requires_grad)
-        return fixed(self.x.shape[2:]) if is_trained else tuple(self.x.shape[2:])
+        return with_any_size(plans, image, sides)
 
     def padding_for(
         self, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
@@ -203,18 +208,28 @@ class ConvKey(EpilogueKey):
     def too_large(self) -> str:  # type: ignore[override]
         return TOO_MANY_PIXELS if self.workload.has_formulas else TOO_MANY_IMAGES
 
+    @property
+    def _pixels(self) -> int:
+        """Of one image of the layer's input."""
+        return int(math.prod(self.workload.in_size))
+
+    @property
+    def _channels(self) -> int:
+        """The elements that the layer's larger tensor has for each of those."""
+        conv = self.workload
+        return max(conv.in_channels, conv.out_channels // math.prod(conv.stride))
+
     def for_any_size(self) -> Self | None:
         conv = self.workload
         # An image of one pixel comes from pooling, and has that size whatever the model's input.
-        if conv.has_formulas or max(conv.in_size) == 1:
+        if conv.has_formulas or self._pixels == 1:
             return None
         return replace(self, workload=conv.for_any_size())
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
-        conv = self.workload
-        channels = max(conv.in_channels, conv.out_channels // math.prod(conv.stride))
-        if not conv.has_formulas:
-            return most_images(options, sizes, default, channels * math.prod(conv.in_size))
+        channels = self._channels
+        if not self.workload.has_formulas:
+            return most_images(options, sizes, default, channels * self._pixels)
         largest = max([1, *sizes])
         usual = min(max(MAX_GROWTH * largest, _LEAST_ELEMENTS // channels), _MAX_ELEMENTS // channels)
         wanted = default or ((options.max_growth or 0) * largest or usual)
@@ -261,7 +276,7 @@ class ConvPlan(Plan):
         conv = self.key.workload
         if runner.op_name:
             # A compiler has to guard on each side for which the kernel has no range.
-            sides = zip(conv.axes, inputs[0].shape[2:], strict=True)
+            sides = zip(conv.range_fields[1:], inputs[0].shape[2:], strict=True)
             fixed(side for name, side in sides if name not in conv.ranges)
         if not conv.is_planar:
             out = channels_last(runner, inputs, shape, self.is_planar)

@@ -1,7 +1,7 @@
 """A transposed convolution, which is the gradient of an ordinary one's input: a `conv2d_dgrad`."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from warptune_runtime.torch.ops.base import (
     autocast,
     autocast_bias,
     check_operands,
+    example_of,
     fixed,
     workload_dtype,
     workload_of,
@@ -26,12 +27,13 @@ from warptune_runtime.torch.ops.conv import (
     ConvPlan,
     PerAxis,
     gives_planes,
-    most_images,
     pair,
+    sides_of,
     stored_as,
+    with_any_size,
 )
+from warptune_runtime.torch.ops.conv_shuffle import ShuffledPlan
 from warptune_runtime.torch.ops.epilogue import NO_EPILOGUE, Epilogue
-from warptune_runtime.torch.options import Options
 from warptune_schemas.conv2d_gradients import Conv2dDgrad
 
 
@@ -77,13 +79,13 @@ class ConvTranspose(NamedTuple):
         inputs, depth, groups = fixed((*self.weight.shape[:2], self.groups))
         if self.x.shape[1] != inputs:
             raise NoPlanError(MISMATCHED)
-        size, kernel, stride, dilation = (
-            pair(each, axes, 1)
-            for each in (self.x.shape[2:], self.weight.shape[2:], self.stride, self.dilation)
+        kernel, stride, dilation = (
+            pair(each, axes, 1) for each in (self.weight.shape[2:], self.stride, self.dilation)
         )
         padding, extra = pair(self.padding, axes, 0), pair(self.output_padding, axes, 0)
         if not all(0 <= each < step for each, step in zip(extra, stride, strict=True)):
             raise NoPlanError("its output padding is not less than its stride")
+        size = map(example_of, sides_of(self.x, self.weight))
         height, width = map(_least_side, size, kernel, stride, padding, dilation)
         return {
             "op": "conv2d_dgrad", "height": height + extra[0], "width": width + extra[1],
@@ -93,9 +95,10 @@ class ConvTranspose(NamedTuple):
 
     def plans(self) -> Sequence[Plan]:
         x, fields = self.x, self.fields() | {"batch": 1, "dtype": workload_dtype(self.x)}
-        _, height, width, channels = workload_of(**fields).output.shape
-        check_operands(x, self.weight, self.bias, channels)
-        shape = (x.shape[0], channels, *(height, width)[4 - x.dim() :])
+        plain, image = workload_of(**fields), sides_of(x, self.weight)
+        check_operands(x, self.weight, self.bias, plain.in_channels)
+        sides = plain.in_size_for(image)
+        shape = (x.shape[0], plain.in_channels, *sides[4 - x.dim() :])
         fields["epilogue"] = ["bias"] * (self.bias is not None) + self.epilogue.steps(shape, 1, x)
         is_planar = gives_planes(x, self.weight) if self.is_planar is None else self.is_planar
         layouts = ("nchw", "nhwc") if is_planar and not self.prefers_channels_last else ("nhwc", "nchw")
@@ -103,7 +106,10 @@ class ConvTranspose(NamedTuple):
             ConvDgradKey(workload_of(**fields, layout=layout), False, self.epilogue.fixed_epsilon())
             for layout in layouts
         )
-        return [ConvPlan(key, x.shape[0], shape, is_planar, ()) for key in keys]
+        plans = with_any_size([ConvPlan(key, x.shape[0], shape, is_planar, ()) for key in keys], image, sides)
+        if self.epilogue.signature() == NO_EPILOGUE.signature() and max(plain.dilation) == 1:
+            plans.append(ShuffledPlan.of(plain, x.shape[0], shape, is_planar))
+        return plans
 
     def unfused(self) -> Sequence[Call]:
         return [self._replace(epilogue=NO_EPILOGUE)]
@@ -124,16 +130,16 @@ class ConvDgradKey(ConvKey):
 
     workload: Conv2dDgrad  # type: ignore[assignment]
 
-    def for_any_size(self) -> None:
-        return None
+    @property
+    def _pixels(self) -> int:
+        return int(math.prod(self.workload.out_size))
 
-    def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
-        elements = max(math.prod(each.shape) for each in (self.workload.inputs[0], self.workload.output))
-        return most_images(options, sizes, default, elements)
+    @property
+    def _channels(self) -> int:
+        conv = self.workload
+        return max(conv.out_channels, conv.in_channels * math.prod(conv.stride))
 
     def _call(self, x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Call:
         conv = self.workload
-        least = map(_least_side, conv.out_size, conv.kernel, conv.stride, conv.padding, conv.dilation)
-        extra = tuple(side - each for side, each in zip((conv.height, conv.width), least, strict=True))
-        geometry = conv.stride, conv.padding, extra, conv.groups, conv.dilation
+        geometry = conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
         return ConvTranspose(x, weight, bias, *geometry, epilogue)

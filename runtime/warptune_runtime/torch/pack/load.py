@@ -95,15 +95,11 @@ def _fitting(module: nn.Module, choices: Sequence[Choice]) -> list[Choice]:
     return [choice for choice in choices if any(_fits(choice, module, weight) for weight in weights)]
 
 
-def _is_outdated(choice: Choice, module: nn.Module) -> bool:
-    """Older packs have a `conv2d` for a transposed layer. It shows that the pack is this model's."""
-    return isinstance(choice.kernel.workload, Conv2d) and getattr(module, "transposed", False) is True
-
-
 def _fits(choice: Choice, module: nn.Module, weight: Tensor) -> bool:
     workload, taken = choice.kernel.workload, choice.kernel.arguments[1:5]
-    if _is_outdated(choice, module):
-        fits = choice.kernel.arguments[0].shape[-1] == len(weight)
+    if isinstance(workload, Conv2d) and getattr(module, "transposed", False) is True:
+        # That is how a pack of format 1 holds such a layer, with its filter rearranged.
+        fits = workload.in_channels == len(weight)
     elif isinstance(workload, Conv | Conv2dDgrad):
         fits = weight.dim() > 2 and math.prod(taken[0].shape) == weight.numel()
     elif torchao.is_torchao(weight):
@@ -146,13 +142,12 @@ def _decisions(
     for name, part in model.named_modules():
         if isinstance(part, QuantisedLayer | nn.Embedding):
             continue
-        usable = [each for each in fitting[part] if not _is_outdated(each, part)]
-        if choices := [each for each in usable if id(each) not in failed]:
+        if choices := [each for each in fitting[part] if id(each) not in failed]:
             yield decision_for(
                 name or "model", min(choices, key=lambda each: (not each.spans, _is_fused(each)))
             )
-        elif usable:
-            yield _failure(name or "model", usable[0], source)
+        elif fitting[part]:
+            yield _failure(name or "model", fitting[part][0], source)
         elif isinstance(part, eager.LAYERS) or private.is_experts(type(part)):
             yield Decision(name or "model", None, False, source.missing)
 

@@ -13,4 +13,5 @@ def image_of(conv: ConvGradient, tensor: int, channels: int, y: Window, x: Windo
     pixel, channel = (channels * item, item) if conv.layout == "nhwc" else (item, plane * item)
     y, x = replace(y, step_bytes=x.size * pixel), replace(x, step_bytes=pixel)
     strides = Linear(depth * channel * (conv.groups > 1)), plane * channels * item, Linear(channel)
-    return Image(Address(tensor), conv.dtype, conv.max_size, y, x, depth, *strides, dynamic=bool(conv.span))
+    by_batch = bool(conv.span) and not conv.has_formulas
+    return Image(Address(tensor), conv.dtype, conv.images, y, x, depth, *strides, dynamic=by_batch)

@@ -32,9 +32,9 @@ def _write(kernel: Blocks, conv: Conv2dDgrad, thread: Expr) -> None:
             return decode(call.buffers[weights.address.tensor][at], weights.dtype)
 
         def sink(row: Expr, column: Expr, sums: list[Expr]) -> None:
-            image, y, x = phase.pixel(row)
-            with body.when(tirx.all(y < conv.height, x < conv.width)):
-                kernel.store(group, body.let((image * conv.height + y) * conv.width + x), column, sums)
+            pixel, inside = phase.pixel(row, call.length)
+            with body.when(tirx.all(tirx.const(True), *inside)):
+                kernel.store(group, body.let(pixel), column, sums)
 
         columns, k = span(body, strip, kernel.plan.tile_n, gemm.n), body.let(phase.taps * dy.depth)
         kernel.multiply(gemm, by_element(of_dy), by_element(of_filter), rows, columns, k, sink)

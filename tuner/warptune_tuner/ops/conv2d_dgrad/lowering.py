@@ -14,7 +14,7 @@ from warptune_tuner.ops.conv2d.gradients import image_of
 
 
 def phases_of(conv: Conv2dDgrad) -> Phases:
-    axes = zip((conv.height, conv.width), conv.kernel, conv.stride, conv.dilation, conv.padding, strict=True)
+    axes = zip(conv.in_size, conv.kernel, conv.stride, conv.dilation, conv.padding, strict=True)
     return Phases(
         *(
             PhaseAxis(size, taps, stride, dilation, (taps - 1) * dilation - padding)
@@ -55,8 +55,8 @@ def _dx(conv: Conv2dDgrad, tensor: int, columns: int) -> Output:
     view = partial(PhasedOutput if max(conv.stride) > 1 else Output, Address(tensor), conv.result_dtype)
     if conv.layout == "nhwc":
         return view(columns, Linear(columns * item * grouped), conv.in_channels * item, item)
-    pixels = conv.height * conv.width
-    image = conv.in_channels * pixels * item * (conv.max_size > 1)
+    pixels = math.prod(conv.in_size)
+    image = conv.in_channels * pixels * item * (conv.images != 1)
     return view(columns, Linear(columns * pixels * item * grouped), item, pixels * item, pixels, image)
 
 
@@ -68,7 +68,7 @@ def _dgrad(conv: Conv2dDgrad) -> Gemm:
 
 
 def _features(conv: Conv2dDgrad) -> dict[str, float]:
-    phases = phases_of(conv)
+    phases = phases_of(conv.at(conv.max_size))
     return {
         "conv": 3.0,
         "dgrad": 1.0,

@@ -22,7 +22,7 @@ def _expectation(gpu: Gpu, conv: Conv2dDgrad, inputs: Sequence[int], exact: bool
     expected = Memory(8 * task.bands * BAND_ROWS * n)
     task.expected = expected.address
     geometry = *conv.out_size, *conv.kernel, *conv.stride, *conv.padding, *conv.dilation
-    values = conv.height, conv.width, *geometry, forward.n, *forward.out_strides, *forward.b_strides
+    values = *conv.in_size, *geometry, forward.n, *forward.out_strides, *forward.b_strides
     transposition = (ctypes.c_int64 * len(values))(*values)
     gpu.launch("expect_dgrad", gpu.blocks_for(math.prod((groups, m, n))), task, transposition)
     return Expectation([task], task.bands, task.bands, [expected])

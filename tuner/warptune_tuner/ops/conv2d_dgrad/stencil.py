@@ -1,13 +1,15 @@
 """The stencil template for a `conv2d_dgrad` with narrow groups, as of a depthwise convolution."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from warptune_schemas.conv2d import Conv2d
 from warptune_schemas.conv2d_gradients import Conv2dDgrad
 from warptune_schemas.device import Device
+from warptune_schemas.formula import Length, divisor
+from warptune_schemas.operation import Range
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.program import Program
@@ -21,15 +23,31 @@ class Transposed(Conv2d):
 
     gradient: Conv2dDgrad
 
+    range_fields: ClassVar[tuple[str, ...]] = Conv2dDgrad.range_fields
+
     @property
-    def out_size(self) -> tuple[int, int]:
-        return self.gradient.height, self.gradient.width
+    def dy_height(self) -> int | Range:
+        return self.height
+
+    @property
+    def dy_width(self) -> int | Range:
+        return self.width
+
+    @property
+    def in_size(self) -> tuple[Length, ...]:
+        return self.gradient.out_size
+
+    @property
+    def out_size(self) -> tuple[Length, ...]:
+        return self.gradient.in_size
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Transposed":
+        return _transposed(self.gradient.with_sizes(sizes))
 
 
 @lru_cache(maxsize=256)
 def _transposed(conv: Conv2dDgrad) -> Transposed:
-    height, width = conv.out_size
-    sizes = {"height": height, "width": width, "stride": (1, 1)}
+    sizes = {"height": conv.dy_height, "width": conv.dy_width, "stride": (1, 1)}
     channels = {"in_channels": conv.out_channels, "out_channels": conv.in_channels}
     fields: dict[str, Any] = dict(conv) | sizes | channels | {"op": "conv2d"}
     return Transposed.model_construct(**fields, gradient=conv)
@@ -54,7 +72,7 @@ class DgradTiling(StencilTiling):
         if not self.planar:
             return super().load_bytes
         return math.gcd(
-            16, math.gcd(self.conv.in_size[1], self.width // self.upsampling[1]) * self.item_bytes
+            16, math.gcd(divisor(self.conv.in_size[1]), self.width // self.upsampling[1]) * self.item_bytes
         )
 
 

@@ -53,10 +53,9 @@ def _patch(kernel: Kernel, tiling: Tiling, tile: Expr) -> Callable[[Expr], tuple
     return pixel
 
 
-def _in_phase(phase: Phase, origin: Expr, rows: Expr, position: Expr) -> tuple[Expr, Expr]:
-    (image, y, x), down, across = phase.pixel(origin + position), phase.phases.y, phase.phases.x
-    inside = (axis.size % axis.stride == 0 or at < axis.size for at, axis in ((y, down), (x, across)))
-    return (image * down.size + y) * across.size + x, ir.all_of(origin + position < rows, *inside)
+def _in_phase(kernel: Kernel, phase: Phase, origin: Expr, rows: Expr, position: Expr) -> tuple[Expr, Expr]:
+    pixel, inside = phase.pixel(origin + position, kernel.length)
+    return pixel, ir.all_of(origin + position < rows, *inside)
 
 
 def _rows(kernel: Kernel, tiling: Tiling, work: WorkTile, output: Output) -> Axis:
@@ -70,7 +69,7 @@ def _rows(kernel: Kernel, tiling: Tiling, work: WorkTile, output: Output) -> Axi
         )
     pixel = _patch(kernel, tiling, tile) if tiling.patch_width else lambda at: (origin + at, origin + at < m)
     if isinstance(work, PhaseTile):
-        pixel = partial(_in_phase, work.phase, origin, m)
+        pixel = partial(_in_phase, kernel, work.phase, origin, m)
 
     def place(position: Expr) -> Place:
         index, valid = pixel(position)

@@ -16,7 +16,7 @@ class PhaseTile(WorkTile):
     index: Expr
 
 
-def _divide(value: Expr, by: int) -> tuple[Expr, Expr]:
+def _divide(value: Expr, by: Expr) -> tuple[Expr, Expr]:
     remainder, quotient = ir.digits(value, by)
     return quotient, remainder
 
