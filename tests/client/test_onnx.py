@@ -57,13 +57,31 @@ def test_layers_are_counted_and_the_heaviest_comes_first(save):
     listing = warptune.workloads(path)
     assert described(listing) == [
         (2, "conv2d 2x8x8 4->4 float16 kernel=3 padding=1 layout=nchw bias+relu"),
+        (1, "conv2d_dgrad 2x6x6 4->4 float16 kernel=3 layout=nchw"),
         (1, "matmul 2x4x144 float16 bias"),
     ]
     assert listing[0].names == ("first", "second")
-    assert listing.skipped_lines() == [
-        "skipped uneven: its padding differs between opposite sides",
-        "skipped up: ConvTranspose has no workload",
-    ]
+    assert listing.skipped_lines() == ["skipped uneven: its padding differs between opposite sides"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        (
+            {"pads": [1, 0, 1, 0], "output_padding": [1, 0]},
+            "2x10x13 6->4 float16 kernel=3 stride=2 padding=(1,0)",
+        ),
+        ({"pads": [1, 1, 0, 0]}, "2x10x12 6->4 float16 kernel=3 stride=2 padding=1"),
+        ({"auto_pad": "SAME_LOWER"}, "2x10x12 6->4 float16 kernel=3 stride=2 padding=1"),
+        ({"output_shape": [9, 11]}, "2x9x11 6->4 float16 kernel=3 stride=2 padding=1"),
+        ({"auto_pad": "SAME_UPPER"}, None),
+    ],
+)
+def test_a_transposed_convolution_is_a_dgrad(save, settings, wanted):
+    layer = node("ConvTranspose", ["x", "w", "b"], ["y"], strides=[2, 2], group=2, **settings)
+    listing = warptune.workloads(save([layer], {"x": [2, 4, 5, 6]}, {"w": (4, 3, 3, 3), "b": (6,)}))
+    assert described(listing) == [(1, f"conv2d_dgrad {wanted} groups=2 layout=nchw bias")] * bool(wanted)
+    assert len(listing.skipped) == (not wanted)
 
 
 @pytest.mark.parametrize(

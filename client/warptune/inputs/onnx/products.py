@@ -36,6 +36,7 @@ _OPS = {
     "MatMul": _Op(),
     "Gemm": _Op(c=2),
     "Conv": _Op(bias=2),
+    "ConvTranspose": _Op(bias=2),
     "Einsum": _Op(),
     "MatMulInteger": _Op(zeros=(2, 3)),
     "ConvInteger": _Op(zeros=(2, 3)),
@@ -107,7 +108,8 @@ def _layer(graph: Graph, shapes: Shapes, node: Node, op: _Op) -> Layer:
     if not (a and b and node.output):
         raise SkipError(f"{node.op_type} lacks an operand")
     settings, is_conv = attributes(node), "Conv" in node.op_type
-    layer = (_conv if is_conv else _matmul)(node, settings, shapes[a].shape, shapes[b].shape, shapes[a].dtype)
+    describe = _conv_transpose if node.op_type == "ConvTranspose" else _conv if is_conv else _matmul
+    layer = describe(node, settings, shapes[a].shape, shapes[b].shape, shapes[a].dtype)
     if not shapes.sampled.isdisjoint((a, b)):
         layer.differences.append("its size may depend on the values of the inputs, and is that of one run")
     if layer.weights is None:
@@ -203,3 +205,32 @@ def _conv(node: Node, settings: dict[str, Any], x: Sequence[int], weight: Sequen
     if is_nhwc and node.op_type != "NhwcConv":
         layer.differences.append("its filter is channels-first, where the workload's is channels-last")
     return layer
+
+
+def _conv_transpose(
+    node: Node, settings: dict[str, Any], x: Sequence[int], weight: Sequence[int], dtype: str
+) -> Layer:
+    """It is the input's gradient of the convolution that leads from its result to `x`."""
+    if (axes := len(x) - 2) not in (1, 2) or len(weight) != len(x):
+        raise SkipError(f"a transposed convolution over {axes} axes has no workload")
+    stride, dilation = (settings.get(name) or [1] * axes for name in ("strides", "dilations"))
+    extra, pads = settings.get("output_padding") or [0] * axes, settings.get("pads") or [0] * 2 * axes
+    if {len(stride), len(dilation), len(extra), len(pads) / 2} != {axes}:
+        raise SkipError("its attributes do not match its axes")
+    mode, groups, sides, padding = settings.get("auto_pad", b""), settings.get("group", 1), [], []
+    wanted = settings.get("output_shape", [])[-axes:]
+    if not wanted and mode.startswith(b"SAME"):
+        wanted = [size * step for size, step in zip(x[2:], stride, strict=True)]
+    for axis, size in enumerate(x[2:]):
+        reached = (size - 1) * stride[axis] + (weight[2 + axis] - 1) * dilation[axis] + 1
+        before, total = pads[axis], pads[axis] + pads[axes + axis]
+        if wanted:
+            total = reached + extra[axis] - wanted[axis]
+            before = max(0, total + (mode != b"SAME_UPPER")) // 2
+        # Less padding at the end is the same as more output padding.
+        if not 0 <= extra[axis] + 2 * before - total < stride[axis]:
+            raise SkipError("its padding differs between opposite sides")
+        sides.append(reached + extra[axis] - total)
+        padding.append(before)
+    fields = conv_fields((x[0], weight[1] * groups, *sides), weight, stride, padding, dilation, groups)
+    return Layer(fields | {"op": "conv2d_dgrad"}, dtype)

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from warptune.inputs.listing import Entry
 from warptune.torch.listing import module_workloads
+from warptune_schemas.conv2d_gradients import Conv2dDgrad
 from warptune_schemas.workload import Conv2d
 
 MAX_IMAGES = 32
@@ -27,7 +28,7 @@ def convolutions(model: PreTrainedModel, dtype: str, notices: list[str]) -> list
     found = [
         replace(entry, workload=entry.workload.with_span(1, MAX_IMAGES))
         for entry in ran
-        if isinstance(entry.workload, Conv2d) and entry.workload.batch == 1
+        if isinstance(entry.workload, Conv2d | Conv2dDgrad) and entry.workload.batch == 1
     ]
     if found:
         notices.append(f"its convolutions are those of {height}x{width} images")
