@@ -155,17 +155,25 @@ def without_waiting(backend: Backend, options: JobOptions) -> JobOptions:
     return options.model_copy(update={"trials": 0, "force": False})
 
 
-def queue_jobs(tasks: Sequence[Task], answered: Iterable[Result]) -> int:
-    """Start the real jobs of the workloads that got a kernel, and return how many the server is left with.
+def queue_jobs(tasks: Sequence[Task], answered: Iterable[Result]) -> list[Job]:
+    """Start the real jobs of the workloads that got a kernel, and return those that the server is left with.
 
     Call this once the bundles are fetched, as the jobs would compete with predictions for the server's cores.
     """
-    return sum(not tasks[result.index]().done for result in answered if result.record)
+    jobs = [tasks[result.index]() for result in answered if result.record]
+    return [job for job in jobs if not job.done]
 
 
-def still_tuning(count: int) -> str:
-    jobs = f"{count} job{'s' * (count > 1)}"
-    return f"The server goes on with {jobs}. Ask again afterwards to get the measured kernels."
+def still_tuning(jobs: Sequence[Job]) -> str:
+    count = f"{len(jobs)} job{'s' * (len(jobs) > 1)}"
+    if obstacle := next(filter(None, map(obstacle_of, jobs)), None):
+        return f"The server has queued {count}, but {obstacle}"
+    return f"The server goes on with {count}. Ask again afterwards to get the measured kernels."
+
+
+def obstacle_of(job: Job) -> str | None:
+    """Why a job waits, unless it is only behind others."""
+    return job.waiting if job.waiting and "its turn" not in job.waiting else None
 
 
 def add_page(

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 import torch
+from tests.client.hosting import serving
 from tests.torch.helpers import assert_served, optimize
 from torch import nn
 
@@ -13,6 +14,8 @@ from warptune.progress import Forecast
 from warptune_runtime.torch.pack.file import read_pack
 from warptune_schemas.job import Job
 from warptune_schemas.workload import parse_workload
+from warptune_service.service import Service
+from warptune_service.settings import Settings
 
 
 def matmul(m, n=40):
@@ -72,6 +75,12 @@ def test_the_command_does_not_wait_and_names_the_page(command, client, tmp_path,
     assert sorted((each.count, each.names) for each in page.layers) == [(1, []), (3, ["up"])]
     finish_jobs(client)
     assert "goes on" not in command(f"tune layers.json --trials 1 --no-wait {output}").err
+
+
+def test_the_command_says_when_no_worker_can_run_its_jobs(command, tmp_path):
+    with Service(Settings(home=tmp_path / "server"), fleet=True) as service, serving(service) as url:
+        ran = command(f"tune matmul --m 2 --n 8 --k 8 --dtype float16 --arch cpu --no-wait --server {url}")
+    assert ran.status == 0 and "has queued 1 job, but no worker with cpu is connected" in ran.err
 
 
 def test_the_time_left_follows_the_pace_and_ignores_stored_kernels():
