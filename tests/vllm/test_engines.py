@@ -171,6 +171,17 @@ kernel(*torch.ones(2, 3, 5, dtype=torch.float16))
     assert "ArgumentError: a must have shape" in ran.stderr
 
 
+def test_a_layer_that_is_not_vllms_own_is_counted_and_named(python):
+    program = """
+from torch import nn
+from warptune_runtime.torch.frontends.vllm.layers import take_over
+take_over(nn.ModuleDict({"router": nn.Linear(8, 4)}), has_adapters=False)
+"""
+    log = subprocess.run([python, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert "serves 0 of 1 layers" in log
+    assert "leaves router to vLLM: the model builds it as a plain nn.Linear" in log
+
+
 def test_a_changed_hook_stops_vllm(python):
     program = """
 from vllm import envs, plugins

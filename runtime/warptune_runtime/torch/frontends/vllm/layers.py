@@ -83,7 +83,7 @@ def _layers_of(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, layer in model.named_modules():
         # Mamba keeps a convolution's filter in a linear layer.
         is_filter = isinstance(layer, LinearBase) and getattr(layer, "weight", torch.empty(0)).dim() > 2
-        if (isinstance(layer, LinearBase | RoutedExperts) and not is_filter) or layer in heads:
+        if (isinstance(layer, LinearBase | RoutedExperts | nn.Linear) and not is_filter) or layer in heads:
             yield name, layer
 
 
@@ -113,6 +113,8 @@ def _linear_method(name: str, layer: Any, gate: Gate | None, kernels: Kernels) -
         parts, k = [layer.num_embeddings_per_partition], layer.embedding_dim
     elif type(layer).forward in _FORWARDS:
         parts, k = layer.output_partition_sizes, getattr(layer, "input_size_per_partition", layer.input_size)
+    elif not isinstance(layer, LinearBase):
+        raise NoPlanError("the model builds it as a plain nn.Linear")
     else:
         raise NoPlanError(f"{type(layer).__name__} chooses its own kernel")
     matrix = _matrix(layer, parts, k, kernels)
@@ -142,7 +144,7 @@ def _linear_method(name: str, layer: Any, gate: Gate | None, kernels: Kernels) -
             chosen = method(gate.step)
             gate.remove_activation()
         except NoPlanError as error:
-            logger.info_once("warptune leaves a gate's activation to vLLM: %s", str(error))
+            logger.warning_once("warptune leaves a gate's activation to vLLM: %s", str(error))
     chosen = chosen or method()
     # These ask the layer before to quantise the input, which our kernel does itself.
     for request in ("input_quant_key", "_input_quant_key"):
