@@ -4,7 +4,7 @@ import random
 
 from warptune_schemas import dtypes
 from warptune_schemas.errors import InvalidWorkloadError
-from warptune_schemas.steps import NORM_STEPS
+from warptune_schemas.steps import GRADIENT_STEPS, NORM_STEPS
 from warptune_schemas.weights import FORMATS
 from warptune_schemas.workload import parse_workload
 from warptune_tuner.kernels.steps import STEPS
@@ -25,7 +25,9 @@ def _size(rng, largest):
 
 
 def _ending(rng, dtype):
-    steps = rng.choices([step for step in STEPS if step not in NORM_STEPS], k=rng.choice((0, 0, 1, 2, 4)))
+    steps = rng.choices(
+        [step for step in STEPS if step not in {*NORM_STEPS, *GRADIENT_STEPS}], k=rng.choice((0, 0, 1, 2, 4))
+    )
     named = (steps and dtypes.is_integer(dtype)) or rng.random() < 0.3
     choices = OUTPUTS + ("int32",) * dtypes.is_integer(dtype)
     return {"dtype": dtype, "epilogue": steps, "out_dtype": rng.choice(choices) if named else None}

@@ -11,6 +11,7 @@ from warptune_runtime.reference.draws import unpack
 from warptune_runtime.reference.inputs import make_inputs
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
+from warptune_schemas.steps import GRADIENT_STEPS
 from warptune_schemas.workload import Conv2d
 
 _SLICE_ELEMENTS = 2**26
@@ -62,6 +63,9 @@ def expected(workload, values):
             mean, variance, weight, bias, epsilon = (next(operands).reshape(column) for _ in range(5))
             scale = weight / (variance + epsilon).sqrt()
             x, size = (x - mean) * scale + bias, (size + mean.abs()) * scale.abs() + bias.abs()
+        elif step in GRADIENT_STEPS:
+            _, backward = torch.func.vjp(_ACTIVATIONS[GRADIENT_STEPS[step]], next(operands))
+            [x], size = backward(x), size * 1.2
         elif step in _ACTIVATIONS:
             x, size = _ACTIVATIONS[step](x), size * 1.2 + 1
         elif step in ("scale", "row_scale", "tensor_scale"):

@@ -31,22 +31,22 @@ class Conv2d(Convolution):
 
     axes: ClassVar[tuple[str, ...]] = ("height", "width")
     range_fields: ClassVar[tuple[str, ...]] = ("batch", *axes)
-    norm_steps: ClassVar[frozenset[str]] = frozenset({"group_stats"})
+    norm_steps: ClassVar[frozenset[str]] = frozenset({"group_stats", "column_stats"})
 
     @model_validator(mode="after")
     def _consistent_stats(self) -> Self:
         if ("group_stats" in self.steps) != bool(self.norm_groups):
             raise ValueError("group_stats and norm_groups go together")
-        if not self.norm_groups:
+        if self.norm_steps.isdisjoint(self.steps):
             return self
-        if self.out_channels % self.norm_groups:
+        if self.out_channels % (self.norm_groups or 1):
             raise ValueError(
                 f"norm_groups ({self.norm_groups}) does not divide out_channels ({self.out_channels})"
             )
         if self.ranges or self.is_planar or self.groups > 1:
-            raise ValueError("group_stats needs fixed sizes, layout nhwc and groups 1")
+            raise ValueError(f"{self.steps[-1]} needs fixed sizes, layout nhwc and groups 1")
         if self.gated or self.result_dtype not in ("float16", "bfloat16"):
-            raise ValueError("group_stats needs an output in float16 or bfloat16, and no gate")
+            raise ValueError(f"{self.steps[-1]} needs an output in float16 or bfloat16, and no gate")
         return self
 
     def without_norms(self) -> Self:

@@ -43,7 +43,7 @@ class Matmul(Quantisable):
     """If set, `b` and any bias before a gate come as separate tensors, for this many columns each."""
 
     dynamic_field: ClassVar[str] = "m"
-    norm_steps: ClassVar[frozenset[str]] = ROW_STEPS
+    norm_steps: ClassVar[frozenset[str]] = ROW_STEPS | {"column_stats"}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -80,10 +80,12 @@ class Matmul(Quantisable):
 
     @model_validator(mode="after")
     def _consistent_row_steps(self) -> Self:
-        for step in (step for step in self.steps if step in ROW_STEPS):
+        for step in (step for step in self.steps if step in self.norm_steps):
             writes = step in STEP_OUTPUTS
             field, length = ("n", self.n) if writes else ("k", self.k)
-            if length % SUM_RUN:
+            if step == "column_stats" and self.span:
+                raise ValueError("column_stats needs a fixed m")
+            if step in ROW_STEPS and length % SUM_RUN:
                 raise ValueError(f"with {step}, {field} must be a multiple of {SUM_RUN}, not {length}")
             if self.batch > 1 or self.batch_invariant:
                 raise ValueError(f"with {step}, batch must be 1 and batch_invariant false")

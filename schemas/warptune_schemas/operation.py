@@ -112,7 +112,7 @@ class Operation(BaseModel):
         shapes = {
             "element": shape,
             "row": (*shape[:-1], shape[-1] // SUM_RUN),
-            "column": (shape[0], 2, shape[-1]),
+            "column": (2, shape[-1]) if "column_stats" in self.steps else (shape[0], 2, shape[-1]),
         }
         return tuple(
             Argument(

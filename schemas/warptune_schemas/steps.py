@@ -10,6 +10,8 @@ from warptune_schemas.fields import AnyCase, at_most
 Step = Literal[
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual", "batch_norm",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
+    "gelu_grad", "gelu_tanh_grad", "silu_grad", "swiglu_grad", "geglu_grad",
+    "also_gelu", "also_gelu_tanh", "also_silu", "column_stats",
     "rms_norm", "layer_norm", "rms_weight", "rms_scale", "group_stats",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
@@ -18,6 +20,12 @@ Reach = Literal["column", "row", "tensor", "element"]
 
 GATES = frozenset({"swiglu", "geglu", "clamped_swiglu"})
 """The first half of the columns gates the second, which leaves half as many."""
+GRADIENT_STEPS = {"gelu_grad": "gelu", "gelu_tanh_grad": "gelu_tanh", "silu_grad": "silu"}
+"""Each multiplies by the slope of this activation, at the inputs that it had in the forward pass."""
+GATE_GRADIENTS = {"swiglu_grad": "silu", "geglu_grad": "gelu_tanh"}
+"""Each turns the gradient of `activation(preactivation) * gated` into those of its two operands."""
+ALSO_ACTIVATED = {"also_gelu": "gelu", "also_gelu_tanh": "gelu_tanh", "also_silu": "silu"}
+"""Each writes this activation of `out` beside `out`, as a backward pass needs both."""
 SUM_RUN = 16
 """The columns that one partial sum covers. Every tile holds whole runs, so they suit every schedule."""
 MAX_ROW_TILES = 8
@@ -36,6 +44,7 @@ class StepArgument:
 
 
 _RESIDUAL = StepArgument("residual", "element", "result")
+_PREACTIVATION = StepArgument("preactivation", "element", "result")
 _EPSILON = StepArgument("epsilon", "tensor")
 _NORM_WEIGHT = StepArgument("norm_weight", "column", "result")
 STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
@@ -45,6 +54,8 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "bias": (StepArgument("bias", "column", "parameter"),),
     "residual": (_RESIDUAL,),
     "scaled_residual": (_RESIDUAL, StepArgument("residual_scale", "tensor")),
+    **dict.fromkeys(GRADIENT_STEPS, (_PREACTIVATION,)),
+    **dict.fromkeys(GATE_GRADIENTS, (StepArgument("gated", "element", "result"), _PREACTIVATION)),
     "batch_norm": (
         *(
             StepArgument(name, "column", "parameter")
@@ -57,6 +68,7 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "rms_weight": (_NORM_WEIGHT,),
     "rms_scale": (StepArgument("mean_squares", "row", by_run=True), _EPSILON),
     "group_stats": (_EPSILON,),
+    **dict.fromkeys([*ALSO_ACTIVATED, "column_stats"], ()),
 }
 
 _NORMED = StepArgument("out_normed", "element", "result")
@@ -68,14 +80,23 @@ STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
         StepArgument("out_mean_squares", "row", by_run=True),
     ),
     "group_stats": (StepArgument("out_stats", "column"),),
+    "column_stats": (StepArgument("out_stats", "column"),),
+    **dict.fromkeys(ALSO_ACTIVATED, (StepArgument("out_activated", "element", "result"),)),
+    **dict.fromkeys(GATE_GRADIENTS, (StepArgument("out_preactivation_grad", "element", "result"),)),
 }
 """The output steps. Each leaves `out` as it is, and writes these further outputs from its rounded values.
 
+Only a gate's gradient makes both from the sums.
 The launchers know a further output by the `out_` in its name.
 """
 NORM_STEPS = frozenset({*STEP_OUTPUTS, "rms_scale"})
-"""The steps that reduce, which only some ops have."""
-ROW_STEPS = NORM_STEPS - {"group_stats"}
+"""The steps that reduce or write further outputs, which only some ops have."""
+ROW_STEPS = NORM_STEPS - {"group_stats", "column_stats"}
+
+
+def steps_of_out(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """Those that `out` depends on."""
+    return tuple(step for step in steps if step not in STEP_OUTPUTS or step in GATE_GRADIENTS)
 
 
 def row_tile_widths(n: int) -> tuple[int, ...]:

@@ -443,6 +443,10 @@ DIRECTED = {
     "grouped-wgmma-scaled": case(grouped(100, 3, 136, 272, E4M3, block_scale=128), "wgmma"),
     "grouped-mma-repacked": case(grouped(70, 4, 37, 75, steps="bias"), "mma", "sm_80", repack=True),
     "grouped-mma-one-short-tile": case(grouped(20, 3, 4, 80, weight_dtype="int4"), "mma"),
+    "gelu-grad": case(
+        matmul(150, 136, 72, "bfloat16", steps="gelu_grad", b_layout="kn"), "wgmma",
+        tile_q=64, stage_residual=True, store="tma"),
+    "other-grads": case(matmul(40, 45, 72, out="float32", steps="gelu_tanh_grad silu_grad"), "mma", "sm_75"),
     "moe-wgmma": layer_case(
         moe({"min": 1, "max": 50}, 6, 3, 136, 72), "wgmma", down={"swap": True, "tile_q": 24}),
     "moe-wgmma-by-pair": layer_case(
@@ -623,6 +627,20 @@ DIRECTED = {
     "group-stats-mma": case(
         conv((1, 7, 9), (24, 40), 3, steps="bias group_stats", norm_groups=1), "mma", "sm_75",
         swap=True, warps_q=2, split_k=2),
+    "also-gelu": case(
+        matmul({"min": 1, "max": 150}, 144, 72, "bfloat16", steps="bias also_gelu"), "wgmma", store="tma"),
+    "also-silu-mma": case(matmul(21, 48, 40, steps="also_silu"), "mma", "sm_75", swap=True),
+    "also-gelu-tanh-direct": case(matmul(3, 32, 64, steps="also_gelu_tanh"), "mma_direct"),
+    "column-stats-gradient": case(
+        matmul(150, 72, 64, "bfloat16", steps="gelu_grad column_stats", b_layout="kn"), "wgmma",
+        swap=True, tile_q=64, stage_residual=True, store="tma"),
+    "column-stats-images": case(
+        conv((3, 7, 7), (16, 40), 3, "bfloat16", steps="column_stats", padding=1), "mma", swap=True),
+    "gate-gradient": case(
+        matmul({"min": 1, "max": 150}, 144, 72, "bfloat16", steps="swiglu_grad", b_layout="kn"), "wgmma",
+        tile_q=128, store="tma"),
+    "gate-gradient-mma": case(
+        matmul(37, 48, 136, steps="bias geglu_grad"), "mma", swap=True, split_k=2, store="staged"),
     "dynamic-invariant": bucketed(
         matmul({"min": 1, "max": 140}, 48, 200, "bfloat16", steps="scale bias", batch_invariant=True),
         (8, "wgmma", {"swap": True, "tile_q": 8}),

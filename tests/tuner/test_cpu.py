@@ -84,6 +84,9 @@ def norm_steps():
     }
     yield product | {"epilogue": ["rms_scale", "residual", "rms_weight"], "weight_dtype": "int4"}
     yield product | {"epilogue": ["rms_scale", "bias", "swiglu"]}
+    yield product | {"epilogue": ["also_gelu_tanh"]}
+    yield product | {"epilogue": ["geglu_grad"], "dtype": "float16"}
+    yield product | {"epilogue": ["silu_grad", "column_stats"], "m": 21, "n": 27}
     yield {
         "op": "conv2d", "batch": 3, "height": 7, "width": 5, "in_channels": 6, "out_channels": 42,
         "kernel": 3, "dtype": "float16", "epilogue": ["bias", "group_stats"], "norm_groups": 7,

@@ -10,7 +10,7 @@ import numpy as np
 from warptune_runtime.dtypes import numpy_dtype
 from warptune_runtime.reference.draws import Array
 from warptune_schemas import dtypes
-from warptune_schemas.steps import GATES, STEP_OUTPUTS
+from warptune_schemas.steps import GATE_GRADIENTS, GATES, GRADIENT_STEPS, steps_of_out
 from warptune_schemas.workload import Workload
 
 FLOAT32_ROUNDING = 2.0**-24
@@ -61,7 +61,7 @@ def through_epilogue(
 ) -> tuple[Array, Array]:
     """Apply the steps. The two shapes line up a column's and a row's operand with `values`."""
     remaining = (operand.astype(np.float64) for operand in operands)
-    for step in (step for step in workload.steps if step not in STEP_OUTPUTS):
+    for step in steps_of_out(workload.steps):
         errors = in_float32(values, errors)
         if step in ("scale", "row_scale", "tensor_scale"):
             scale = next(remaining).reshape(row_shape if step == "row_scale" else column_shape)
@@ -71,6 +71,13 @@ def through_epilogue(
         elif step in ("residual", "scaled_residual"):
             term = next(remaining) * (next(remaining) if step == "scaled_residual" else 1.0)
             values, errors = values + term, errors + 2 * in_float32(term, np.zeros_like(term))
+        elif step in GRADIENT_STEPS:
+            values, errors = times(values, errors, *slope(GRADIENT_STEPS[step], next(remaining), arithmetic))
+        elif step in GATE_GRADIENTS:
+            _, gate = next(remaining), next(remaining)
+            values, errors = times(
+                values, errors, *activate(GATE_GRADIENTS[step], gate, 0 * gate, arithmetic)
+            )
         elif step == "batch_norm":
             mean, variance, weight, bias, epsilon = (next(remaining).reshape(column_shape) for _ in range(5))
             factor, centred = weight / np.sqrt(variance + epsilon), values - mean
@@ -109,6 +116,14 @@ def activate(name: str, x: Array, errors: Array, arithmetic: Arithmetic) -> tupl
     if name == "relu2":
         x, errors = activate("relu", x, errors, arithmetic)
         return x * x, errors * (2 * x + errors)
+    gate = _gate(name, x)
+    if name == "sigmoid":
+        return gate, errors / 4 + arithmetic.activation
+    return x * gate, errors * _STEEPEST_ACTIVATION + np.abs(x) * arithmetic.activation
+
+
+def _gate(name: str, x: Array) -> Array:
+    """The factor between 0 and 1 by which a smooth activation multiplies."""
     if name == "gelu":
         # NumPy has no erf, and the runtime does without SciPy.
         gate = np.fromiter(map(math.erfc, (x / -math.sqrt(2)).flat), np.float64, x.size).reshape(x.shape) / 2
@@ -118,9 +133,20 @@ def activate(name: str, x: Array, errors: Array, arithmetic: Arithmetic) -> tupl
         gate = 0.5 * (1 + np.tanh(x / 2))
     else:
         raise ValueError(f"the reference has no epilogue step {name!r}")
-    if name == "sigmoid":
-        return gate, errors / 4 + arithmetic.activation
-    return x * gate, errors * _STEEPEST_ACTIVATION + np.abs(x) * arithmetic.activation
+    return np.asarray(gate)
+
+
+def slope(name: str, x: Array, arithmetic: Arithmetic) -> tuple[Array, Array]:
+    """An activation's derivative, and its error."""
+    gate = _gate(name, x)
+    rate = math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x) if name == "gelu_tanh" else np.ones_like(x)
+    rise = np.exp(-x * x / 2) / math.sqrt(2 * math.pi) if name == "gelu" else gate * (1 - gate) * rate
+    return gate + x * rise, (1 + np.abs(x) * rate) * arithmetic.activation
+
+
+def times(x: Array, errors: Array, factor: Array, of_factor: Array) -> tuple[Array, Array]:
+    """The product of two values that both have errors."""
+    return x * factor, errors * (np.abs(factor) + of_factor) + np.abs(x) * of_factor
 
 
 def in_float32(values: Array, errors: Array) -> Array:

@@ -6,15 +6,25 @@ are the reference's input, and no error of the product widens these bounds.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
+import ml_dtypes
 import numpy as np
 
 from warptune_runtime.dtypes import numpy_dtype
-from warptune_runtime.reference.bounds import FLOAT32_ROUNDING, RSQRT_ERROR, mean_error, stored
+from warptune_runtime.reference.bounds import (
+    FLOAT32_ROUNDING,
+    RSQRT_ERROR,
+    activate,
+    mean_error,
+    slope,
+    stored,
+    times,
+)
 from warptune_runtime.reference.draws import Array
-from warptune_runtime.reference.results import compare
+from warptune_runtime.reference.results import TENSOR_CORES, compare
 from warptune_schemas.errors import WrongResultError
-from warptune_schemas.steps import STEP_ARGUMENTS, SUM_RUN
+from warptune_schemas.steps import ALSO_ACTIVATED, GATE_GRADIENTS, STEP_ARGUMENTS, SUM_RUN
 from warptune_schemas.workload import Workload
 
 Bounded = tuple[Array, Array]
@@ -22,6 +32,7 @@ Read = Callable[[int, int, int], bytes]
 """Takes a tensor's place in the call, an offset and a count of bytes."""
 
 _BAND_ELEMENTS = 2**17
+_BAND_COLUMNS = 32
 _TREE_ERROR = 64 * FLOAT32_ROUNDING
 """Of a sum whose terms are added in short runs, and those in a tree."""
 
@@ -50,10 +61,36 @@ def _group_stats(x: Array, epsilon: Array) -> Bounded:
     return np.array([[mean], [variance**-0.5]]), np.array([[shift], [variance**-0.5 * (slack + RSQRT_ERROR)]])
 
 
+def _column_stats(x: Array) -> Bounded:
+    """The means and the variances, as two rows."""
+    means, reach = x.mean(0), np.ptp(x, 0)
+    shift = (np.abs(means) + reach) * _TREE_ERROR
+    return np.stack([means, x.var(0)]), np.stack(
+        [shift, reach * reach * _TREE_ERROR + shift * (2 * reach + shift)]
+    )
+
+
+def _activated(name: str, x: Array) -> list[Bounded]:
+    return [activate(name, x, np.zeros_like(x), TENSOR_CORES)]
+
+
+def _gate_gradient(name: str, dtype: str, out: Array, gated: Array, gate: Array) -> list[Bounded]:
+    """The sums come from dividing `out` by the activation, so nothing bounds them where that vanishes."""
+    limits = ml_dtypes.finfo(numpy_dtype(dtype))
+    factor, of_factor = activate(name, gate, np.zeros_like(gate), TENSOR_CORES)
+    is_known = np.abs(factor) > 2 * of_factor
+    factor = np.where(is_known, factor, 1.0)
+    sums, rounding = out / factor, np.abs(out) * float(limits.eps) + float(limits.smallest_subnormal)
+    errors = 2 * (rounding + np.abs(sums) * of_factor) / np.abs(factor)
+    values, errors = times(sums * gated, errors * np.abs(gated), *slope(name, gate, TENSOR_CORES))
+    return [(values, np.where(is_known, errors, np.inf))]
+
+
 _STEPS: dict[str, Callable[..., list[Bounded]]] = {
     "rms_norm": lambda x, weight, epsilon: _norm(x, weight, None, epsilon),
     "layer_norm": _norm,
     "rms_weight": _rms_weight,
+    **{step: partial(_activated, name) for step, name in ALSO_ACTIVATED.items()},
 }
 
 
@@ -72,8 +109,11 @@ class _Tensors:
     def __init__(self, workload: Workload, read: Read) -> None:
         self._arguments, self._read = (*workload.inputs, workload.output), read
         self.places = places = workload.further_places
-        first = places.start - len(STEP_ARGUMENTS[workload.steps[-1]])
-        self.operands = [self.rows(at, range(1)).astype(np.float64) for at in range(first, places.start)]
+        self._operands = range(places.start - len(STEP_ARGUMENTS[workload.steps[-1]]), places.start)
+
+    def operands(self, rows: range = range(1)) -> list[Array]:
+        """The last step's. A vector has one row."""
+        return [self.rows(at, rows).astype(np.float64) for at in self._operands]
 
     def rows(self, at: int, rows: range) -> Array:
         dtype, width = numpy_dtype(self._arguments[at].dtype), self._arguments[at].shape[-1]
@@ -96,7 +136,11 @@ def _row_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: in
         out = tensors.rows(tensors.places.stop, rows).astype(np.float64)
         # A row that has overflowed has no right norm.
         if len(known := np.flatnonzero(np.isfinite(out).all(-1))):
-            results = _STEPS[workload.steps[-1]](out[known], *tensors.operands)
+            if activation := GATE_GRADIENTS.get(workload.steps[-1]):
+                operands = (each[known] for each in tensors.operands(rows))
+                results = _gate_gradient(activation, workload.result_dtype, out[known], *operands)
+            else:
+                results = _STEPS[workload.steps[-1]](out[known], *tensors.operands())
             for at, result in zip(tensors.places, results, strict=True):
                 yield tensors.compare(at, rows, result, (known, np.arange(result[0].shape[1])))
 
@@ -114,17 +158,33 @@ def _group_errors(
             columns = np.arange(channels).reshape(count, -1)[group]
             x = out[:, columns[0] : columns[-1] + 1].astype(np.float64)
             if np.isfinite(x).all():
-                values, errors = _group_stats(x, *tensors.operands)
+                values, errors = _group_stats(x, *tensors.operands())
                 result = values.repeat(len(columns), 1), errors.repeat(len(columns), 1)
                 rows = range(2 * image, 2 * image + 2)
                 yield tensors.compare(tensors.places.start, rows, result, (np.arange(2), columns))
+
+
+def _column_errors(
+    workload: Workload, m: int, tensors: _Tensors, most_elements: int | None
+) -> Iterator[float]:
+    """With a limit, it takes some columns that are spread out."""
+    *leading, n = workload.output.shape_at(m)
+    out = tensors.rows(tensors.places.stop, range(math.prod(leading)))
+    count = min(n, max(2, most_elements // len(out))) if most_elements else n
+    chosen = np.linspace(0, n - 1, count).astype(int)
+    for columns in np.array_split(chosen, math.ceil(count / _BAND_COLUMNS)):
+        x = out[:, columns].astype(np.float64)
+        if len(known := np.flatnonzero(np.isfinite(x).all(0))):
+            result = _column_stats(x[:, known])
+            yield tensors.compare(tensors.places.start, range(2), result, (np.arange(2), columns[known]))
 
 
 def compare_further(workload: Workload, m: int, read: Read, most_elements: int | None = None) -> float:
     """The largest error in the further outputs, as a fraction of its bound. Raises `WrongResultError`."""
     if not workload.further_outputs:
         return 0.0
-    errors = _group_errors if workload.steps[-1] == "group_stats" else _row_errors
+    by_step = {"group_stats": _group_errors, "column_stats": _column_errors}
+    errors = by_step.get(workload.steps[-1], _row_errors)
     return max(errors(workload, m, _Tensors(workload, read), most_elements), default=0.0)
 
 

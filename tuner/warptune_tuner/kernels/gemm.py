@@ -114,6 +114,8 @@ class Gemm:
     """In the order of use. Before a gate, each step has them for the gating sum and then for the other."""
     further: Further | None = None
     column_groups: ColumnGroups | None = None
+    fork: Output | None = None
+    """Where the second value of a `ForkStep` goes."""
     bit_op: str | None = None
     gates_neighbours: bool = False
     """Whether each even column gates the next. Otherwise, with a gate, `b.gate_rows` pairs the columns."""

@@ -11,7 +11,7 @@ from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.gemm import BlockScales, ColumnGroups, Further, Gemm, RowQuantisation, StepOperand
-from warptune_tuner.kernels.steps import STEPS, GroupStep, OutputStep
+from warptune_tuner.kernels.steps import STEPS, ForkStep, GroupStep, OutputStep
 from warptune_tuner.kernels.views import (
     GATE_RUN,
     Address,
@@ -148,11 +148,14 @@ def gemm_with_steps(
         return Gemm(workload, batch, a, b, output, operands)
     step, first = STEPS[workload.steps[-1]], len(operands) - len(STEP_ARGUMENTS[workload.steps[-1]])
     if isinstance(step, GroupStep):
-        sizes = workload.output.shape[0], getattr(workload, "norm_groups", 1)
+        count = getattr(workload, "norm_groups", None)
+        sizes = (workload.output.shape[0], count) if count else (1, columns)
         groups = ColumnGroups(step, operands[first:], Address(places[0]), *sizes)
         return Gemm(workload, batch, a, b, output, operands[:first], column_groups=groups)
-    assert isinstance(step, OutputStep)
     elements = replace(layout(places[0], columns), strided=False)
+    if isinstance(step, ForkStep):
+        return Gemm(workload, batch, a, b, output, operands, fork=elements)
+    assert isinstance(step, OutputStep)
     further = Further(step, operands[first:], elements, Address(places[1]) if step.run_term else None)
     return Gemm(workload, batch, a, b, output, operands[:first], further)
 

@@ -21,6 +21,9 @@ class Functions(Protocol):
 
     def erf(self, x: Expr) -> Expr: ...
 
+    def normal(self, x: Expr) -> tuple[Expr, Expr]:
+        """The normal distribution's cumulative function, and its density."""
+
     def sigmoid(self, x: Expr) -> Expr: ...
 
     def rsqrt(self, x: Expr) -> Expr: ...
@@ -58,12 +61,36 @@ class GroupStep(Step):
     """A last step. `apply` takes the `Moments` of a group of columns in one image, and gives two values."""
 
 
+@dataclass(frozen=True)
+class ForkStep(Step):
+    """A last step. `apply` gives an element of `out`, and one of a further output."""
+
+
 # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision in the negative tail.
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def _gelu_tanh(f: Functions, x: Expr) -> Expr:
     return x * f.sigmoid(x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE))
+
+
+def _gelu_and_slope(f: Functions, x: Expr) -> tuple[Expr, Expr]:
+    gate, density = f.normal(x)
+    return x * gate, gate + x * density
+
+
+def _gelu_tanh_and_slope(f: Functions, x: Expr) -> tuple[Expr, Expr]:
+    gate = f.sigmoid(x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE))
+    return x * gate, gate + gate * (1.0 - gate) * x * (x * x * (3 * 0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
+
+
+def _silu_and_slope(f: Functions, x: Expr) -> tuple[Expr, Expr]:
+    gate = f.sigmoid(x)
+    return x * gate, gate + gate * (1.0 - gate) * x
+
+
+def _gate_gradients(x: Expr, gated: Expr, activated: Expr, slope: Expr) -> tuple[Expr, Expr]:
+    return x * activated, x * gated * slope
 
 
 def _clamped_swiglu(f: Functions, gate: Expr, x: Expr) -> Expr:
@@ -100,6 +127,15 @@ STEPS: dict[str, Step] = {
     "gelu_tanh": Step(_gelu_tanh, 12),
     "silu": Step(lambda f, x: x * f.sigmoid(x), 10),
     "sigmoid": Step(lambda f, x: f.sigmoid(x), 9),
+    "gelu_grad": Step(lambda f, x, z: x * _gelu_and_slope(f, z)[1], 20),
+    "gelu_tanh_grad": Step(lambda f, x, z: x * _gelu_tanh_and_slope(f, z)[1], 18),
+    "silu_grad": Step(lambda f, x, z: x * _silu_and_slope(f, z)[1], 15),
+    "swiglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_silu_and_slope(f, z)), 22),
+    "geglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_gelu_tanh_and_slope(f, z)), 25),
+    "also_gelu": OutputStep(lambda f, x: _gelu_and_slope(f, x)[0], 18),
+    "also_gelu_tanh": OutputStep(_gelu_tanh, 14),
+    "also_silu": OutputStep(lambda f, x: x * f.sigmoid(x), 12),
+    "column_stats": GroupStep(lambda f, column: column, 4),
     "swiglu": Step(lambda f, gate, x: gate * f.sigmoid(gate) * x, 5),
     "geglu": Step(lambda f, gate, x: _gelu_tanh(f, gate) * x, 6),
     "clamped_swiglu": Step(_clamped_swiglu, 8),
@@ -127,10 +163,13 @@ def apply_steps(
     """Run `steps` for one element of the output. `bind` names a result, so that no later step repeats it.
 
     With a gate, `value` is the element's two sums, and `operands` are in the order of `Gemm.step_operands`.
+    After a `ForkStep`, the result is a tuple of its two values.
     """
     values, remaining = value if isinstance(value, list) else [value], iter(operands)
     for name in steps:
         step, arguments = STEPS[name], STEP_ARGUMENTS.get(name, ())
+        if isinstance(step, ForkStep):
+            return tuple(map(bind, step.apply(functions, *values, *remaining)))
         inputs = [values] if name in GATES else [[each] for each in values]
         values = [
             bind(step.apply(functions, *each, *(next(remaining) for _ in arguments))) for each in inputs

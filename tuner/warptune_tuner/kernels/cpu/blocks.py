@@ -100,6 +100,10 @@ class Blocks:
         """Finish an element of a workload that is one product, and write it to the output."""
         gemm, call = self.gemm, self.call
         total = self.finished(gemm, call, batch, row, column, sums)
+        if fork := gemm.fork:
+            total, other = total
+            at = call.position(fork, batch, row, column)
+            self.body.store(call.buffers[fork.address.tensor], at, self.convert(other))
         self.body.store(self.out, call.position(gemm.output, batch, row, column), self.convert(total))
 
     def whole_block(self, batch: Expr, rows: Span, strip: Expr) -> None:

@@ -1,5 +1,7 @@
 """Conversions between stored types and float32. LLVM has no fp8, so it and bfloat16 travel as bits."""
 
+import math
+
 from tvm import tirx
 
 from warptune_schemas import dtypes
@@ -74,6 +76,10 @@ class Functions:
 
     def erf(self, x: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "erff", x)
+
+    def normal(self, x: Expr) -> tuple[Expr, Expr]:
+        density = tirx.call_pure_extern("float32", "expf", x * x * -0.5) * (2 * math.pi) ** -0.5
+        return (self.erf(x * math.sqrt(0.5)) + 1.0) * 0.5, density
 
     def rsqrt(self, x: Expr) -> Expr:
         return _float(1) / tirx.sqrt(x)

@@ -7,6 +7,7 @@ typedef unsigned long long Word;
 enum Type { kF32, kF16, kBF16, kE4M3, kE5M2, kI32, kI8, kU8, kI4, kU4, kI1, kExpected };
 enum Step { kScale, kRowScale, kTensorScale, kBias, kResidual, kScaledResidual,
             kRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kBatchNorm, kSwiglu, kGeglu, kClampedSwiglu, kRelu2,
+            kGeluGrad, kGeluTanhGrad, kSiluGrad, kSwigluGrad, kGegluGrad,
             kRmsScale };
 
 // What an element should be, and how far off it may be. An int32 output keeps its integer in `value`.
@@ -226,6 +227,21 @@ __device__ __noinline__ int Apply(const Task& t, Int step, Bounded& value, const
       }
       double slack = size / variance * (8 + 2 * sqrt(double(terms))) * Power(-24) + Power(-21);
       return x /= sqrt(variance), error = error / sqrt(variance) + fabs(x) * slack, 2;
+    }
+    case kGeluGrad: case kGeluTanhGrad: case kSiluGrad: {
+      double z = Read(*operand, element, t.out_type);
+      double inner = step == kGeluTanhGrad ? 0.7978845608028654 * (z + 0.044715 * z * z * z) : z / 2;
+      double rate = step == kGeluTanhGrad ? 1.5957691216057308 * (1 + 0.134145 * z * z) : 1;
+      double gate = 0.5 + 0.5 * (step == kGeluGrad ? erf(z * 0.7071067811865476) : tanh(inner));
+      double rise = step == kGeluGrad ? exp(-z * z / 2) * 0.3989422804014327 : gate * (1 - gate) * rate;
+      double slope = gate + z * rise, slack = (1 + fabs(z) * rate) * t.activation_error;
+      return error = error * (fabs(slope) + slack) + fabs(x) * slack, x *= slope, 1;
+    }
+    case kSwigluGrad: case kGegluGrad: {
+      double z = Read(operand[1], element, t.out_type);
+      double inner = step == kGegluGrad ? 0.7978845608028654 * (z + 0.044715 * z * z * z) : z / 2;
+      double factor = z * (0.5 + 0.5 * tanh(inner)), slack = fabs(z) * t.activation_error;
+      return error = error * (fabs(factor) + slack) + fabs(x) * slack, x *= factor, 2;
     }
     case kRelu:
       return error = x + error <= 0 ? 0 : error, x = fmax(x, 0.0), 0;

@@ -7,7 +7,7 @@ from typing import Any
 from warptune_runtime.reference.results import TENSOR_CORES
 from warptune_schemas import dtypes
 from warptune_schemas.quantisable import scale_blocks
-from warptune_schemas.steps import STEP_OUTPUTS
+from warptune_schemas.steps import steps_of_out
 from warptune_schemas.workload import Workload
 from warptune_tuner.measure.cuda.gpu import THREADS, Gpu, Memory
 
@@ -18,7 +18,8 @@ TYPES = (
 STEPS = (
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "batch_norm", "swiglu", "geglu",
-    "clamped_swiglu", "relu2", "rms_scale",
+    "clamped_swiglu", "relu2", "gelu_grad", "gelu_tanh_grad", "silu_grad", "swiglu_grad",
+    "geglu_grad", "rms_scale",
 )  # fmt: skip
 
 
@@ -50,7 +51,7 @@ class Task(ctypes.Structure):
 
 def with_operands(task: Task, workload: Workload, inputs: Sequence[int], exact: bool) -> Task:
     """Complete a task that has only its geometry, with the addresses, the types and the steps."""
-    steps = [step for step in workload.steps if step not in STEP_OUTPUTS]
+    steps = steps_of_out(workload.steps)
     if unknown := set(steps) - set(STEPS):
         raise ValueError(f"the reference has no epilogue step {min(unknown)!r}")
     task.sums = 1 + workload.gated

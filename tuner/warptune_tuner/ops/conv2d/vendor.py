@@ -60,8 +60,9 @@ def autotuned_ways(conv: Workload, function: Callable[..., Any]) -> list[Way]:
 
 
 def _ways(race: Race, conv: Conv, sample: Sequence[int]) -> list[Way]:
-    if groups := getattr(conv, "norm_groups", None):
-        return before_a_norm(conv, sample, partial(_ways, race), groups)
+    if conv.further_outputs:
+        groups = getattr(conv, "norm_groups", None)
+        return before_a_norm(conv, sample, partial(_ways, race), *filter(None, [groups]))
     return race.with_pointwise(conv, sample, lambda each, _: cudnn_ways(each))
 
 

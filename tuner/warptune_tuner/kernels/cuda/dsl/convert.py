@@ -9,6 +9,10 @@ from warptune_schemas import dtypes
 from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
 
+_TAIL_SCALE = 0.3275911 * math.sqrt(0.5)
+_TAIL_TERMS = [each / 2 for each in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)]
+"""Abramowitz and Stegun's 7.1.26, which has the normal distribution's tail within 1e-7."""
+
 
 class GpuFunctions:
     def relu(self, x: Expr) -> Expr:
@@ -25,6 +29,17 @@ class GpuFunctions:
 
     def erf(self, x: Expr) -> Expr:
         return T.erf(x)
+
+    def normal(self, x: Expr) -> tuple[Expr, Expr]:
+        """The normal tail and the normal density share their exponential, which `erf` would not."""
+        x = ir.let(x)
+        bell = isa.result("ex2.approx.ftz.f32", x * x * (-0.5 * math.log2(math.e)), dtype="float32")
+        size = T.call_pure_extern("float32", "fabsf", x)
+        t = isa.result("rcp.approx.ftz.f32", size * _TAIL_SCALE + 1.0, dtype="float32")
+        tail = ir.let(
+            reduce(lambda total, term: (total + term) * t, _TAIL_TERMS[1:], t * _TAIL_TERMS[0]) * bell
+        )
+        return ir.select(x > 0, 1.0 - tail, tail), bell * (2 * math.pi) ** -0.5
 
     def rsqrt(self, x: Expr) -> Expr:
         # Not inline PTX, which the compiler would repeat for every row of a column.

@@ -15,7 +15,7 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.axes import Cursor, Place, TileAxes
 from warptune_tuner.kernels.cuda.epilogue.columns import ColumnSums
-from warptune_tuner.kernels.cuda.epilogue.further import FurtherOutputs
+from warptune_tuner.kernels.cuda.epilogue.further import Fork, FurtherOutputs
 from warptune_tuner.kernels.cuda.epilogue.layout import Store, residual_registers
 from warptune_tuner.kernels.cuda.epilogue.neighbours import neighbouring_sums
 from warptune_tuner.kernels.cuda.epilogue.rows import ClusterMoments, RowMeans
@@ -93,6 +93,7 @@ class Epilogue:
         further = tiling.problem.further
         self._further = further and FurtherOutputs(kernel, tiling, store, span, staging, moments)
         self._further_operands = further.operands if further else ()
+        self._fork = tiling.problem.fork and Fork(kernel, tiling, store, span, staging)
 
     def aim(self, tile: WorkTile) -> None:
         """Work out the tile's addresses, which need not wait for the previous kernel."""
@@ -106,6 +107,8 @@ class Epilogue:
         }
         if self._further:
             self._further.aim(tile)
+        if self._fork:
+            self._fork.aim(tile)
 
     def _aim(self, tile: WorkTile, view: Output) -> _Aim:
         axes = TileAxes.of(self._kernel, self._tiling, tile, view)
@@ -195,6 +198,10 @@ class Epilogue:
                 self._store.write(axes, chunk)
                 sums.add(chunk)
             sums.write()
+        elif self._fork:
+            for chunk in chunks:
+                self._store.write(axes, self._fork.part(chunk, 0))
+                self._fork.write(chunk)
         else:
             for chunk in chunks:
                 self._store.write(axes, chunk)
@@ -315,4 +322,7 @@ class Epilogue:
             values.append(value)
         if not steps and problem.output.dtype == "int32":
             return [ir.u32(value) for value in values]
+        if problem.fork:
+            pairs = zip(*values, strict=True)
+            return [convert.pack_pair(first, second, problem.output.dtype)[0] for first, second in pairs]
         return convert.pack_pair(values[0], values[1], problem.output.dtype)

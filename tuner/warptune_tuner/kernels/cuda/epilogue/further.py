@@ -119,3 +119,25 @@ class FurtherOutputs:
             at = wide(row.index) * (further.elements.columns // SUM_RUN) + wide(ir.div(column.index, SUM_RUN))
             address = self._kernel.pointer(further.run_means) + at * 4
             isa.store_global(address, [isa.as_word(mean)], 4, ir.all_of(leads, row.valid, column.valid))
+
+
+class Fork:
+    """The further output of a `ForkStep`. Its chunks alternate with those of `out` in the staging buffers."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, store: Store, span: WarpTile, staging: Expr) -> None:
+        assert tiling.problem.fork
+        self._kernel = kernel
+        self._tiling = replace(tiling, problem=replace(tiling.problem, output=tiling.problem.fork))
+        self._store = make_store(kernel, self._tiling, store, span, staging)
+
+    def aim(self, tile: WorkTile) -> None:
+        self._axes = TileAxes.of(self._kernel, self._tiling, tile, self._tiling.problem.output)
+
+    @staticmethod
+    def part(chunk: Chunk, output: int) -> Chunk:
+        """One output's chunk, from one that has a word of each for every pair."""
+        pairs = [[[words[output]] for words in halves] for halves in chunk.pairs]
+        return replace(chunk, number=2 * chunk.number + output, pairs=pairs)
+
+    def write(self, chunk: Chunk) -> None:
+        self._store.write(self._axes, self.part(chunk, 1))
