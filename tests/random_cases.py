@@ -13,7 +13,7 @@ from warptune_tuner.kernels.template import Rejected
 WIDE = ("float16", "bfloat16", "tfloat32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 OUTPUTS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8")
 KINDS = ("matmul", "conv2d", "subbyte", "chain")
-CONV_KINDS = ("narrow", "planar")
+CONV_KINDS = ("narrow", "planar", "family")
 """Convolutions that a plain draw seldom gives."""
 LLM_KINDS = ("weights", "scaled", "grouped", "moe", "w8a8")
 
@@ -88,6 +88,21 @@ def _planar(rng, scale):
     return fields | {"kernel": 1, "padding": 0} | _ending(rng, rng.choice(WIDE[:2]))
 
 
+def _family(rng, scale):
+    """With a third axis or with upsampling, and half of the time with ranges for the sides."""
+    fields = _conv(rng, scale)
+    if rng.random() < 0.5:
+        fields |= {"stride": 1, "upsample": [rng.choice((1, 2, 2, 3)) for _ in "hw"]}
+    else:
+        fields |= {"op": "conv3d", "depth": rng.randint(1, 2 + 2 * scale)}
+        fields["layout"] = {"nhwc": "ndhwc", "nchw": "ncdhw"}[fields["layout"]]
+        for name in ("kernel", "stride", "padding", "dilation"):
+            fields[name] = [rng.choice(fields[name]), *fields[name]]
+    if rng.random() < 0.5:
+        fields |= {side: {"min": -(-fields[side] // 3), "max": fields[side]} for side in ("height", "width")}
+    return fields
+
+
 def _chain(rng, scale):
     widest = min(256, 96 * scale)
     return {
@@ -137,6 +152,7 @@ def random_workload(rng: random.Random, kind: str, scale: int = 1):
         "conv2d": lambda: _conv(rng, scale),
         "narrow": lambda: _narrow(rng, scale),
         "planar": lambda: _planar(rng, scale),
+        "family": lambda: _family(rng, scale),
         "chain": lambda: _chain(rng, scale),
     } | dict.fromkeys(LLM_KINDS, lambda: _language(rng, scale, kind))
     while True:

@@ -12,7 +12,7 @@ from warptune_runtime.reference.inputs import make_inputs
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.steps import GRADIENT_STEPS
-from warptune_schemas.workload import Conv2d
+from warptune_schemas.workload import Conv
 
 _SLICE_ELEMENTS = 2**26
 _ACTIVATIONS = {
@@ -32,13 +32,12 @@ def to_torch(array, dtype, device):
 
 
 def _product(workload, a, b):
-    if isinstance(workload, Conv2d):
-        last = workload.layout == "nhwc"
-        a, b = (x.permute(0, 3, 1, 2) if last else x for x in (a, b))
-        out = functional.conv2d(
-            a, b, None, workload.stride, workload.padding, workload.dilation, workload.groups
-        )
-        return out.permute(0, 2, 3, 1) if last else out
+    if isinstance(workload, Conv):
+        a, b = (x if workload.is_planar else x.movedim(-1, 1) for x in (a, b))
+        a = functional.interpolate(a, scale_factor=workload.upsampling) if workload.upsamples else a
+        geometry = workload.stride, workload.padding, workload.dilation, workload.groups
+        out = getattr(functional, workload.op)(a, b, None, *geometry)
+        return out if workload.is_planar else out.movedim(1, -1)
     a, b = a if workload.a_layout == "mk" else a.mT, b.mT if workload.b_layout == "nk" else b
     return a @ (1 - b) + (1 - a) @ b if workload.dtype == "int1" and workload.bit_op == "xor" else a @ b
 
@@ -46,17 +45,17 @@ def _product(workload, a, b):
 def expected(workload, values):
     """The result, and the size of the terms behind each element."""
     x, size = _product(workload, *values[:2]), _product(workload, values[0].abs(), values[1].abs())
-    planar, operands = isinstance(workload, Conv2d) and workload.layout == "nchw", iter(values[2:])
-    column = (-1, 1, 1) if planar else (-1,)
-    row = (x.shape[0], 1, *x.shape[2:]) if planar else (*x.shape[:-1], 1) if x.dim() == 4 else (-1, 1)
+    planar, operands = isinstance(workload, Conv) and workload.is_planar, iter(values[2:])
+    column = (-1, *(1 for _ in x.shape[2:])) if planar else (-1,)
+    row = (x.shape[0], 1, *x.shape[2:]) if planar else (*x.shape[:-1], 1) if x.dim() > 3 else (-1, 1)
     for step in workload.steps:
         if step == "clamped_swiglu":
-            (gate, x), (gate_size, size) = (each.chunk(2, -3 if planar else -1) for each in (x, size))
+            (gate, x), (gate_size, size) = (each.chunk(2, 1 if planar else -1) for each in (x, size))
             gate, x = gate.clamp(max=7), x.clamp(-7, 7) + 1
             gate = gate * torch.sigmoid(1.702 * gate)
             x, size = gate * x, gate.abs() * (size + 1) + (gate_size * 1.2 + 1) * x.abs()
         elif step in _GATES:
-            (gate, x), (gate_size, size) = (each.chunk(2, -3 if planar else -1) for each in (x, size))
+            (gate, x), (gate_size, size) = (each.chunk(2, 1 if planar else -1) for each in (x, size))
             gate = _ACTIVATIONS[_GATES[step]](gate)
             x, size = gate * x, gate.abs() * size + (gate_size * 1.2 + 1) * x.abs()
         elif step == "batch_norm":
@@ -95,7 +94,7 @@ def assert_close(workload, out, x, size):
 
 def _slices(workload, values, out, elements):
     """Runs of whole images, or of rows, each with the inputs behind it."""
-    axis = 0 if isinstance(workload, Conv2d) else -2
+    axis = 0 if isinstance(workload, Conv) else -2
     first_axis = -1 if getattr(workload, "a_layout", None) == "km" else axis
     length = out.shape[axis]
     step = max(1, elements * length // max(out.numel(), values[0].numel()))
@@ -133,6 +132,7 @@ def random_inputs(workload, device):
 
 
 def compare_with_torch(workload, built, device="cuda"):
+    workload = workload.at(workload.max_size) if workload.has_formulas else workload
     tensors, values = random_inputs(workload, device)
     shape, dtype = workload.output.shape_at(workload.max_size), getattr(torch, workload.output.dtype)
     out = torch.empty(shape, dtype=dtype, device=device)

@@ -28,6 +28,8 @@ class Conv2d(Convolution):
     epilogue: Epilogue = ()
     norm_groups: Size | None = None
     """For `group_stats`: the groups of channels that a GroupNorm of the output has."""
+    upsample: SizePair = (1, 1)
+    """The filter sees each pixel of x this many times, down and across, as after nearest upsampling."""
 
     axes: ClassVar[tuple[str, ...]] = ("height", "width")
     range_fields: ClassVar[tuple[str, ...]] = ("batch", *axes)
@@ -45,9 +47,15 @@ class Conv2d(Convolution):
             )
         if self.ranges or self.is_planar or self.groups > 1:
             raise ValueError(f"{self.steps[-1]} needs fixed sizes, layout nhwc and groups 1")
+        if any(side % factor for side, factor in zip(self.out_size, self.upsample, strict=True)):
+            raise ValueError(f"{self.steps[-1]} needs an output whose sides are multiples of upsample")
         if self.gated or self.result_dtype not in ("float16", "bfloat16"):
             raise ValueError(f"{self.steps[-1]} needs an output in float16 or bfloat16, and no gate")
         return self
+
+    @property
+    def upsampling(self) -> tuple[int, ...]:
+        return self.upsample
 
     def without_norms(self) -> Self:
         return super().without_norms().model_copy(update={"norm_groups": None}) if self.norm_groups else self

@@ -44,10 +44,13 @@ class Convolution(SeveralSizes):
                 raise ValueError(f"groups ({self.groups}) does not divide {name} ({channels})")
         if self.gated and (self.groups > 1 or self.out_channels % 2):
             raise ValueError("a gate halves the channels, so it needs one group and even out_channels")
+        if self.upsamples and max(self.stride) > 1:
+            raise ValueError("upsample needs a stride of 1")
         longest = []
         for axis, name in enumerate(self.axes):
             side, margin = getattr(self, name), 2 * self.padding[axis]
-            least, most = (side.min, side.max) if isinstance(side, Range) else (side, side)
+            ends = (side.min, side.max) if isinstance(side, Range) else (side, side)
+            least, most = (end * self.upsampling[axis] for end in ends)
             if (span := self._reach(axis)) > least + margin:
                 raise ValueError(
                     f"kernel spans {span} pixels, more than the padded {name} of {least + margin}"
@@ -65,14 +68,25 @@ class Convolution(SeveralSizes):
         return any(isinstance(getattr(self, name), Range) for name in self.axes)
 
     def least(self, name: str) -> int:
-        sides = {side: self._reach(axis) - 2 * self.padding[axis] for axis, side in enumerate(self.axes)}
-        return max(1, sides.get(name, 1))
+        if name not in self.axes:
+            return 1
+        axis = self.axes.index(name)
+        return max(1, math.ceil((self._reach(axis) - 2 * self.padding[axis]) / self.upsampling[axis]))
 
     def for_any_size(self) -> Self:
         """With a range for the batch and for each side, but for the height of a line."""
         is_line = len(self.axes) == 2 and (self.in_size[0], self.kernel[0], self.padding[0]) == (1, 1, 0)
         least = {name: self.least(name) for name in ("batch", *self.range_fields[1 + is_line :])}
         return self._with({name: Range(min=low, max=low) for name, low in least.items()}).up_to(1)
+
+    @property
+    def upsampling(self) -> tuple[int, ...]:
+        """How often the filter sees each pixel, along each side."""
+        return (1,) * len(self.axes)
+
+    @property
+    def upsamples(self) -> bool:
+        return max(self.upsampling) > 1
 
     @property
     def is_planar(self) -> bool:
@@ -96,7 +110,8 @@ class Convolution(SeveralSizes):
 
     def out_size_for(self, sides: Sequence[Length]) -> tuple[Length, ...]:
         return tuple(
-            (side + (2 * self.padding[axis] - self._reach(axis))) // self.stride[axis] + 1
+            (side * self.upsampling[axis] + (2 * self.padding[axis] - self._reach(axis))) // self.stride[axis]
+            + 1
             for axis, side in enumerate(sides)
         )
 
@@ -149,7 +164,7 @@ class Convolution(SeveralSizes):
 
     def __str__(self) -> str:
         fields = self.model_dump(
-            include={"kernel", "stride", "padding", "dilation", "groups", "layout", "norm_groups"}
+            include={"kernel", "stride", "padding", "dilation", "groups", "layout", "norm_groups", "upsample"}
         )
         details = [f"{name}={value}".replace(" ", "") for name, value in fields.items()]
         sizes = "x".join(str(getattr(self, name)) for name in ("batch", *self.axes))

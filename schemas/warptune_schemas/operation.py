@@ -385,7 +385,7 @@ class Operation(BaseModel):
             for name, value in handler(self).items()
             if name == "op" or getattr(self, name) != fields[name].default
         }
-        for name in kept.keys() & {"kernel", "stride", "padding", "dilation"}:
+        for name in kept.keys() & {"kernel", "stride", "padding", "dilation", "upsample"}:
             if len(set(kept[name])) == 1:
                 kept[name] = kept[name][0]
         return kept

@@ -136,7 +136,8 @@ class SeveralSizes(Operation):
 
     def sizes_at(self, size: int) -> dict[str, int]:
         """The usual call of at most this size. A range that does not count is at its largest."""
-        ranges = self.ranges
+        if not (ranges := self.ranges):
+            return {}
         counted = _usual(tuple(ranges[name] for name in self.size_fields), size)
         return {name: each.max for name, each in ranges.items()} | dict(
             zip(self.size_fields, counted, strict=True)

@@ -11,7 +11,7 @@ OPERATIONS: dict[str, type[Operation]] = {
     tag.tag: model for model, tag in map(get_args, get_args(get_args(Workload)[0]))
 }
 LISTS = ("epilogue", "gate_up_epilogue", "down_epilogue", "widths", "parts")
-PAIRS = ("kernel", "stride", "padding", "dilation")
+PAIRS = ("kernel", "stride", "padding", "dilation", "upsample")
 _RANGES = {name for model in OPERATIONS.values() for name in model.fields_with_ranges()}
 
 

@@ -263,6 +263,13 @@ DIRECTED = {
         conv((2, (1, 11), (1, 12)), (8, 8), 3, steps="bias residual", padding=1, groups=8), "stencil",
         thread_channels=4, thread_height=2, thread_width=4, channel_threads=2),
     "any-length-folded": case(conv((2, 1, (5, 200)), (2, 16), (1, 5)), "wgmma", fold=True, tile_k_bytes=64),
+    "upsampled": case(
+        conv((2, 9, 11), (64, 40), 3, "bfloat16", steps="bias residual", padding=1, upsample=2), "wgmma"),
+    "upsampled-any-size-nchw": case(
+        conv(((1, 2), (2, 7), (1, 9)), (24, 16), (3, 2), steps="row_scale swiglu", padding=(0, 3),
+             dilation=(1, 2), upsample=(2, 3), layout="nchw"), "wgmma", swap=True),
+    "upsampled-sm80-groups": case(
+        conv((2, (2, 6), 5), (16, 12), (4, 1), padding=(1, 0), groups=2, upsample=(3, 2)), "mma", "sm_80"),
     "conv3d-im2col": case(
         conv((2, 5, 4, 7), (64, 24), (3, 2, 2), steps="bias silu", stride=(2, 1, 1), padding=(1, 0, 2),
              dilation=(1, 2, 1)), "wgmma"),
@@ -624,6 +631,12 @@ DIRECTED = {
     "group-stats-whole": case(
         conv((2, 8, 12), (16, 128), 1, "bfloat16", steps="group_stats", norm_groups=32), "wgmma",
         swap=True, tile_p=128, tile_q=96, tile_k_bytes=32, store="tma", cluster_q=4, stages=1),
+    "group-stats-upsampled": case(
+        conv((1, 9, 10), (64, 72), 3, steps="bias group_stats", padding=1, upsample=2, norm_groups=4),
+        "wgmma", swap=True, tile_q=32),
+    "group-stats-upsampled-images": case(
+        conv((2, 4, 8), (16, 24), 3, steps="group_stats", padding=1, upsample=(2, 3), norm_groups=2), "mma",
+        swap=True),
     "group-stats-mma": case(
         conv((1, 7, 9), (24, 40), 3, steps="bias group_stats", norm_groups=1), "mma", "sm_75",
         swap=True, warps_q=2, split_k=2),
@@ -665,5 +678,6 @@ def random_case(seed, kinds=KINDS):
 
 
 CASES = DIRECTED | {f"random-{seed}": random_case(seed) for seed in range(8)}
-CASES |= {f"random-conv-{seed}": random_case(seed, CONV_KINDS) for seed in range(6)}
+CASES |= {f"random-conv-{seed}": random_case(seed, CONV_KINDS[:2]) for seed in range(6)}
+CASES |= {f"random-family-{seed}": random_case(seed, CONV_KINDS[2:]) for seed in range(6)}
 CASES |= {f"random-llm-{seed}": random_case(seed, LLM_KINDS) for seed in range(5)}

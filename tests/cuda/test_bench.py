@@ -66,7 +66,7 @@ def test_an_honest_kernel_is_timed_and_passes_every_check(bench, sabotaged):
         "w8a8-wgmma", "w8a8-wgmma-parts-gate", "w8a8-wgmma-repacked", "w8a8-direct", "w8a8-grouped",
         "w8a8-moe-wgmma", "w8a8-moe-mma", "w8a8-moe-no-gate", "moe-mma-as-stored", "moe-mma-interleaved",
         "dgrad-stencil", "dgrad-empty-phases", "wgrad-im2col", "wgrad-mma-planes",
-        "gelu-grad", "other-grads", "gate-gradient", "gate-gradient-mma",
+        "gelu-grad", "other-grads", "gate-gradient", "gate-gradient-mma", "conv3d-im2col", "upsampled",
     ],
 )  # fmt: skip
 def test_the_reference_on_the_device_agrees_with_numpy(gpu, name):

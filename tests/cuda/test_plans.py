@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from tests.cuda.cases import case, chain, conv, matmul
+from tests.cuda.harness import first_legal, plan_of
 from tests.random_cases import CONV_KINDS, KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_schemas import dtypes
@@ -192,3 +193,17 @@ def test_rows_that_split_sectors_are_seeded_with_clusters_that_share_both_operan
     space = Space(matmul(900, 1100, k), H100)
     legal = [seed for seed in space.seeds if not isinstance(space.plan(seed), Rejected)]
     assert any(seed.get("cluster_p") == seed.get("cluster_q") == 2 for seed in legal) == shared
+
+
+def test_patches_that_fill_a_wave_on_only_one_shape_of_image_are_ranked_as_slower():
+    sides = {"height": {"min": 16, "max": 256}, "width": {"min": 16, "max": 256}}
+    layer = {"in_channels": 512, "out_channels": 512, "kernel": 3, "padding": 1, "dtype": "float16"}
+    workload = parse_workload({"op": "conv2d", "batch": 1, **sides, **layer}).with_span(1, 63 * 64)
+    tile = {"swap": False, "tile_p": 128, "tile_q": 128, "split_k": 1, "cluster_p": 1, "cluster_q": 1}
+
+    def favour(workload, patch_width):
+        schedule = first_legal("wgmma", workload, H100, patch_width=patch_width, **tile)
+        return plan_of(workload, schedule, H100).favour
+
+    assert favour(workload, 8) > 1.2
+    assert favour(workload, 0) == favour(workload.at(63 * 64), 8) == 1

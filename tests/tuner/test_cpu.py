@@ -147,6 +147,9 @@ def contract():
     images |= {"in_channels": 6, "out_channels": 10, "dtype": "float16"}
     yield images | {"epilogue": ["batch_norm", "row_scale", "residual"], "groups": 2}
     yield images | {"epilogue": ["bias", "swiglu", "residual"], "layout": "nchw"}
+    sides = {"height": {"min": 2, "max": 9}, "width": {"min": 1, "max": 7}, "padding": [1, 2], "batch": 2}
+    yield images | sides | {"epilogue": ["row_scale", "residual"], "upsample": [2, 3], "dilation": [2, 1]}
+    yield images | sides | {"op": "conv3d", "depth": 4, "padding": 1, "stride": [2, 1, 2], "layout": "ncdhw"}
 
 
 def random_build(workload, folder, device=CPU):

@@ -42,6 +42,11 @@ WORKLOADS = {
         "op": "conv2d", "batch": 4, "height": 41, "width": 30, "in_channels": 4, "out_channels": 50,
         "kernel": 3, "stride": [2, 1], "padding": [2, 1], "dtype": "bfloat16", "epilogue": ["residual"],
     },
+    "any image, upsampled": {
+        "op": "conv2d", "batch": 1, "height": {"min": 2, "max": 20}, "width": {"min": 2, "max": 30},
+        "in_channels": 4, "out_channels": 8, "kernel": 3, "padding": 1, "upsample": [2, 3],
+        "dtype": "float16", "epilogue": ["residual"],
+    },
     "chain": {"op": "matmul_chain", "m": 70, "k": 32, "widths": [32, 16], "dtype": "float16"},
     "attention": {
         "op": "attention", "batch": 4, "heads": 8, "kv_heads": 4, "queries": 150, "keys": 160, "head_dim": 16,
@@ -93,6 +98,7 @@ def test_a_miniature_has_the_reference_results_of_the_whole_call(kind):
     rng = random.Random(kind)
     for _ in range(6):
         workload = random_workload(rng, kind, 2).dequantised()
+        workload = workload.at(workload.max_size) if workload.has_formulas else workload
         size = rng.randint(1, workload.max_size) if workload.span else workload.max_size
         miniature = miniature_of(workload, True, FLOAT32)
         call = miniature.call_at(size)

@@ -165,6 +165,7 @@ class Selection:
     stride: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
     padding: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
     dilation: Annotated[str | None, _field("Convolutions.", "N|HxW|DxHxW")] = None
+    upsample: Annotated[str | None, _field("conv2d: repeat each pixel of the input.", "N|HxW")] = None
     layout: Annotated[
         str | None, _field("Convolutions: nhwc or nchw; for conv3d, ndhwc or ncdhw.", "NAME")
     ] = None

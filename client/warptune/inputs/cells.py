@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-PAIRS = ("kernel", "stride", "padding", "dilation")
+PAIRS = ("kernel", "stride", "padding", "dilation", "upsample")
 _RANGES = {"m", "batch", "depth", "height", "width", "size", "queries", "keys"}
 _NUMBERS = {
     "m", "n", "k", "batch", "group_size", "height", "width", "in_channels", "out_channels", "groups", "count",

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from warptune_schemas.experts import Moe
-from warptune_schemas.workload import Attention, Conv3d, Matmul, MatmulChain
+from warptune_schemas.workload import Attention, Conv2d, Conv3d, Matmul, MatmulChain
 
-FIELDS = {*Matmul.model_fields, *Conv3d.model_fields, *MatmulChain.model_fields, *Moe.model_fields}
+FIELDS = {name for kind in (Matmul, Conv2d, Conv3d, MatmulChain, Moe) for name in kind.model_fields}
 _OF_ATTENTION = Attention.model_fields.keys() - FIELDS
 FIELDS |= _OF_ATTENTION
 ABOUT = {"name", "group", "count"}

@@ -15,6 +15,8 @@ from warptune_runtime.torch.dispatch.route import EagerRunner, Route
 from warptune_runtime.torch.dispatch.source import Choice, Request
 
 Timer = Callable[[], float]
+"""Returns the seconds of one call."""
+_REPEATS = 8
 
 
 def speedup_at(kernel: Kernel, request: Request, size: int) -> float:
@@ -34,6 +36,14 @@ def speedup_at(kernel: Kernel, request: Request, size: int) -> float:
         timer = _host_timer if device.type == "cpu" or may_wait else _graph_timer
         theirs, ours = (timer(function, device) for function in functions)
         return statistics.median(theirs() / ours() for _ in range(7))
+
+
+def write_us(size_bytes: int, device: torch.device) -> float:
+    """The median time to fill a tensor of this size."""
+    with private.without_dispatch_modes():
+        fill = partial(torch.empty(-(-size_bytes // 4), dtype=torch.int32, device=device).fill_, 1)
+        timer = (_graph_timer if device.type == "cuda" else _host_timer)(fill, device)
+        return statistics.median(timer() for _ in range(7)) * 1e6
 
 
 def _host_timer(function: Callable[[], object], device: torch.device) -> Timer:
@@ -56,7 +66,7 @@ def _graph_timer(function: Callable[[], object], device: torch.device) -> Timer:
         with torch.cuda.stream(stream):
             function()
             graph.capture_begin(capture_error_mode="thread_local")
-            for _ in range(8):
+            for _ in range(_REPEATS):
                 function()
             graph.capture_end()
         torch.cuda.synchronize()
@@ -68,6 +78,6 @@ def _graph_timer(function: Callable[[], object], device: torch.device) -> Timer:
             graph.replay()
             end.record()
             end.synchronize()
-        return float(start.elapsed_time(end))
+        return float(start.elapsed_time(end)) / 1e3 / _REPEATS
 
     return on_gpu

@@ -24,7 +24,7 @@ from warptune.jobs import (
     tuning_tasks,
     without_waiting,
 )
-from warptune.torch.timers import speedup_at
+from warptune.torch.timers import speedup_at, write_us
 from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch.dispatch.source import (
     UNBOUNDED,
@@ -100,6 +100,9 @@ class TunerSource(KernelSource):
                     self.refusals[tasks[workload].request.key.workload] = self.failures[workload] = kernel
                 else:
                     self.add(self._choose(tasks[workload], kernel))
+
+    def write_us(self, size_bytes: int, device: torch.device) -> float:
+        return 0.0 if device.type == "meta" else write_us(size_bytes, device)
 
     def _is_predicted(self, request: Request) -> bool:
         """A spare kernel is timed beside PyTorch afterwards. On the meta device only a search can do that."""

@@ -12,6 +12,8 @@ from warptune_schemas.operation import Range
 from warptune_schemas.workload import Workload
 
 _FUNCTIONS: Functions = {"//": operator.floordiv, "min": np.minimum, "max": np.maximum}
+_PEERS = 32
+_MOST_IMAGES = 64
 
 
 def _cells(sizes: Range) -> Iterator[tuple[int, int]]:
@@ -29,6 +31,7 @@ class CallSizes:
         self._workload = workload
         self._usual: dict[Formula, int] = {}
         self._most: dict[Formula, int] = {}
+        self._among_peers: dict[Formula, Any] = {}
 
     def usual(self, value: Length) -> int:
         """In the call on which the workload is timed."""
@@ -45,6 +48,28 @@ class CallSizes:
         if value not in self._most:
             self._most[value] = int(np.max(evaluate(value, self._corners, _FUNCTIONS)))
         return self._most[value]
+
+    def among_peers(self, value: Formula) -> Any:
+        """An array of its values in calls of about the usual one's size, but of other shapes."""
+        if value not in self._among_peers:
+            self._among_peers[value] = evaluate(value, self._peers, _FUNCTIONS)
+        return self._among_peers[value]
+
+    @cached_property
+    def _peers(self) -> dict[str, Any]:
+        """The last two sizes are an image's sides, within a factor of two. Any before them count images."""
+        ranges, names = self._workload.ranges, self._workload.size_fields
+        peers: dict[str, Any] = {name: each.max for name, each in ranges.items()}
+        rng, left = np.random.default_rng(0), np.full(_PEERS, float(self._workload.max_size))
+        for after, name in zip(reversed(range(len(names))), names, strict=True):
+            spread = rng.permutation(np.linspace(0, 1, _PEERS))
+            if after > 1:
+                wanted = np.minimum(np.sqrt(left), _MOST_IMAGES) ** spread
+            else:
+                wanted = np.sqrt(left * 4**spread / 2) if after else left
+            peers[name] = np.clip(np.floor(wanted), ranges[name].min, ranges[name].max)
+            left = left / peers[name]
+        return peers
 
     @cached_property
     def _corners(self) -> dict[str, Any]:

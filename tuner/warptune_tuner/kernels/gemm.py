@@ -124,6 +124,8 @@ class Gemm:
     """Whether schedules may ask L2 for `b` while the kernel before still runs."""
     by_plane: "Gemm | None" = None
     """The same products with a batch for each of the output's planes, if `a` is then a plain matrix."""
+    in_phases: "Gemm | None" = None
+    """The form in which a GPU reads an upsampled image."""
     groups: Groups | None = None
     scales: BlockScales | None = None
     row_quantisation: RowQuantisation | None = None
@@ -145,7 +147,11 @@ class Gemm:
     @property
     def products(self) -> int:
         """Those that have tiles of their own."""
-        return self.batch * (self.phases.count if self.phases else 1)
+        return self.batch * self.phase_count
+
+    @property
+    def phase_count(self) -> int:
+        return self.phases.count if self.phases else 1
 
     def batches(self, operand: Operand) -> int:
         return self.groups.count if self.groups and operand.batch_stride != Linear(0) else self.batch
@@ -188,7 +194,7 @@ class Gemm:
     @property
     def n(self) -> int:
         """The columns that are multiplied."""
-        return self.b.rows.base
+        return int(self.b.rows.base)
 
     @property
     def k(self) -> int:

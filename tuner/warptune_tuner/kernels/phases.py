@@ -1,17 +1,18 @@
-"""A transposed convolution with a stride, as one ordinary convolution for each phase of its output.
+"""A convolution that enlarges its image, as one ordinary convolution for each phase of its output.
 
-The pixels at one remainder of the stride form a phase, and only some taps reach them. Each phase multiplies
-just those taps, so no work is spent on zeros, and no infinity meets one.
+The pixels at one remainder of the stride form a phase. In a transposed convolution only some taps reach them.
+Each phase multiplies just those taps, so no work is spent on zeros, and no infinity meets one. After nearest
+upsampling a phase has every tap, and neighbouring taps may read the same pixel.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from warptune_schemas.formula import Length
-from warptune_tuner.kernels.views import Output, ceil_div
+from warptune_tuner.kernels.views import Image, Output, Window, ceil_div
 
 Index = Any
 """An int, or a target's expression."""
@@ -71,6 +72,14 @@ class PhaseAxis:
         """Every phase has this many, one fewer, or none."""
         return ceil_div(self.taps, self.tap_step)
 
+    @property
+    def least_taps(self) -> int:
+        return self.taps // self.stride * (self.tap_step == self.stride)
+
+    def offset(self, taps: Taps, number: Index, divide: Divide) -> Index:
+        """Of the pixel that one of a phase's taps reads, from the start of the window."""
+        return taps.offset + number * self.offset_step
+
     def taps_of(self, phase: Index, divide: Divide = divmod) -> Taps:
         """Solve `phase - reach + tap * dilation = 0` modulo the stride."""
         common, step = self._common, self.tap_step
@@ -80,6 +89,28 @@ class PhaseAxis:
         is_solvable = divide(common - spare, common)[0]
         count = is_solvable * divide(self.taps + step - 1 - first, step)[0]
         return Taps(count, first, divide(phase + first * self.dilation, self.stride)[0])
+
+
+class UpsampledAxis(PhaseAxis):
+    """Its `stride` is the factor of the upsampling, and its taps' `offset` counts upsampled pixels."""
+
+    @property
+    def padding(self) -> int:
+        return ceil_div(self.reach, self.stride)
+
+    @property
+    def tap_step(self) -> int:
+        return 1
+
+    @property
+    def least_taps(self) -> int:
+        return self.taps
+
+    def offset(self, taps: Taps, number: Index, divide: Divide) -> Index:
+        return divide(taps.offset + number * self.dilation, self.stride)[0]
+
+    def taps_of(self, phase: Index, divide: Divide = divmod) -> Taps:
+        return Taps(self.taps, 0, phase + (self.padding * self.stride - self.reach))
 
 
 @dataclass(frozen=True)
@@ -97,16 +128,25 @@ class Phases:
 
     @property
     def least_taps(self) -> int:
-        return math.prod(
-            axis.taps // axis.stride * (axis.tap_step == axis.stride) for axis in (self.y, self.x)
-        )
+        return self.y.least_taps * self.x.least_taps
+
+
+def upsampled_phases(image: Image) -> tuple[Phases, Image]:
+    """With the image as it is stored, and a row for each pixel of one phase."""
+
+    def split(window: Window) -> tuple[PhaseAxis, Window]:
+        axis = UpsampledAxis(window.outputs, window.taps, window.upsample, window.dilation, window.padding)
+        return axis, replace(window, outputs=axis.outputs, padding=axis.padding, upsample=1)
+
+    (down, y), (across, x) = split(image.y), split(image.x)
+    return Phases(down, across), replace(image, y=y, x=x)
 
 
 class Phase:
     """One of the phases, whose number may be known only when the kernel runs."""
 
     def __init__(self, phases: Phases, number: Index, divide: Divide = divmod) -> None:
-        self.phases, self._divide = phases, divide
+        self.phases, self.number, self._divide = phases, number, divide
         self._place = divide(number, phases.x.stride)
         self.y, self.x = phases.y.taps_of(self._place[0], divide), phases.x.taps_of(self._place[1], divide)
         self.taps = self.y.count * self.x.count
@@ -126,7 +166,7 @@ class Phase:
     def offsets(self, tap: Index) -> tuple[Index, Index]:
         """Of the pixel that a tap reads, down and across from the start of the window."""
         (down, across), y, x = self._split(tap), self.phases.y, self.phases.x
-        return self.y.offset + down * y.offset_step, self.x.offset + across * x.offset_step
+        return y.offset(self.y, down, self._divide), x.offset(self.x, across, self._divide)
 
     def pixel(self, row: Index, length: Callable[[Length], Index]) -> tuple[Index, list[Index]]:
         """The output's pixel for one of the phase's rows, and the conditions under which it exists."""

@@ -26,7 +26,7 @@ class Rejected:
 class Plan(Protocol):
     """Everything that follows from a workload, a schedule and a device, derived once.
 
-    It may also have `favour`: a factor below 1 by which its time is ranked, for a gain that no trial shows.
+    It may also have `favour`: a factor by which its time is ranked, for a gain or a loss that no trial shows.
     """
 
     @property

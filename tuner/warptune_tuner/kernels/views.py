@@ -176,6 +176,8 @@ class Window:
     stride: int = 1
     padding: int = 0
     dilation: int = 1
+    upsample: int = 1
+    """The filter slides over this many copies of each pixel. Only `cpu` reads such a window."""
 
     @property
     def span(self) -> int:

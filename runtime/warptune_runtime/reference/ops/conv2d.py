@@ -21,6 +21,8 @@ def _convolve(conv: Conv, x: Array, weights: Array) -> Array:
     """One product per filter tap, over the outputs for which the tap lies inside the image."""
     if conv.is_planar:
         x, weights = np.moveaxis(x, 1, -1), np.moveaxis(weights, 1, -1)
+    for axis, factor in enumerate(conv.upsampling, 1):
+        x = x.repeat(factor, axis) if factor > 1 else x
     groups, _, n, _ = conv.extents
     out = np.zeros((len(x), *conv.out_size, conv.out_channels), x.dtype)
     for along_axes in itertools.product(*(_taps(conv, axis) for axis in range(len(conv.axes)))):
@@ -34,7 +36,7 @@ def _convolve(conv: Conv, x: Array, weights: Array) -> Array:
 
 def _taps(conv: Conv, axis: int) -> list[tuple[int, slice, slice]]:
     """(tap, outputs, the pixels that they read) along one axis."""
-    size, stride, taps = conv.in_size[axis], conv.stride[axis], []
+    size, stride, taps = conv.in_size[axis] * conv.upsampling[axis], conv.stride[axis], []
     for tap in range(conv.kernel[axis]):
         offset = tap * conv.dilation[axis] - conv.padding[axis]
         first, last = max(0, -(offset // stride)), min(conv.out_size[axis] - 1, (size - 1 - offset) // stride)
@@ -56,13 +58,15 @@ def _pixels(conv: Conv, axis: int) -> Axis:
     """The outputs that reach into the padding keep their distances from both edges."""
     field, stride, outputs = conv.axes[axis], conv.stride[axis], conv.out_size[axis]
     edge, places = -(-conv.padding[axis] // stride), np.arange(outputs)
+    factor = conv.upsampling[axis]
+    period = _PIXELS * factor
     # A `row_scale` has one axis for all the pixels, along which they would not repeat.
-    kept = outputs if "row_scale" in conv.steps else shortened(outputs, _PIXELS, 2 * edge + _PIXELS + 1)
-    inside = np.minimum(places, edge + (places - edge) % _PIXELS)
+    kept = outputs if "row_scale" in conv.steps else shortened(outputs, period, 2 * edge + period + 1)
+    inside = np.minimum(places, edge + (places - edge) % period)
     return Axis(
-        {field: getattr(conv, field) - (outputs - kept) * stride},
+        {field: getattr(conv, field) - (outputs - kept) * stride // factor},
         {field: getattr(conv, field)},
-        lambda argument: _PIXELS * (stride if argument.name == "x" else 1),
+        lambda argument: _PIXELS * stride if argument.name == "x" else period,
         np.maximum(inside, places - (outputs - kept)),
     )
 

@@ -145,6 +145,10 @@ class KernelSource:
     def fetch(self, requests: Sequence[Request]) -> None:
         """Add kernels for these, if it can."""
 
+    def write_us(self, size_bytes: int, device: torch.device) -> float:
+        """The time to fill a tensor of this size, or 0 if this source measures nothing."""
+        return 0.0
+
     def find(self, workload: Workload, device: torch.device) -> list[Choice]:
         """The choices of this family, best first. Another card's are used only if this one has none."""
         found = self._families.get(workload, [])[::-1]

@@ -43,6 +43,7 @@ from warptune_runtime.torch.passes.graph import is_parameter, is_static
 from warptune_runtime.torch.passes.layers import Layers, find_layers, unmark
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
+from warptune_runtime.torch.passes.upsampling import read_upsampling_in_place
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 PACK_VARIABLE = "WARPTUNE_PACK"
@@ -93,7 +94,11 @@ def compile_graph(
     for part in parts:
         simplify_attention(part.graph)
         layers, survey = survey_layers(part.graph, resolver, is_exact)
-        _report(table.fetch(survey), ours.quiet)
+        decisions = table.fetch(survey)
+        if is_exact:
+            decisions, plain = read_upsampling_in_place(layers.matches, resolver, decisions, ours.min_speedup)
+            compiled.choices += plain
+        _report(decisions, ours.quiet)
         _replace_layers(part.graph, resolver, layers, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.

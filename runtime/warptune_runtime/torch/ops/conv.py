@@ -119,6 +119,8 @@ class Conv(NamedTuple):
     """Whether the result is in the default layout or channels-last. By default, as PyTorch has it."""
     prefers_channels_last: bool = False
     """Whether to run an `nhwc` kernel even for a planar result."""
+    upsample: tuple[int, ...] = ()
+    """If set, each pixel of x is first repeated this often along each side."""
 
     @property
     def is_required(self) -> bool:
@@ -156,6 +158,8 @@ class Conv(NamedTuple):
             "in_channels": channels, "out_channels": outputs, "kernel": kernel, "stride": stride,
             "padding": padding, "dilation": dilation, "groups": groups, "dtype": workload_dtype(x),
         }  # fmt: skip
+        if self.upsample:
+            fields["upsample"] = pair(self.upsample, axes, 1)
         sides = workload_of(**fields).out_size_for(image)
         shape = (x.shape[0], outputs, *sides[-axes:])
         fields["epilogue"] = ["bias"] * (self.bias is not None) + self.epilogue.steps(shape, 1, x)
@@ -195,7 +199,8 @@ class Conv(NamedTuple):
 
     def on_pytorch(self) -> Tensor:
         convolve: Callable[..., Tensor] = getattr(functional, _CONVOLUTIONS[self.weight.dim() - 3])
-        return stored_as(self.epilogue.on_pytorch(convolve(*self[:7])), self.is_planar)
+        x = functional.interpolate(self.x, scale_factor=self.upsample) if self.upsample else self.x
+        return stored_as(self.epilogue.on_pytorch(convolve(x, *self[1:7])), self.is_planar)
 
 
 @dataclass(frozen=True)
@@ -217,7 +222,7 @@ class ConvKey(EpilogueKey):
     def _channels(self) -> int:
         """The elements that the layer's larger tensor has for each of those."""
         conv = self.workload
-        return max(conv.in_channels, conv.out_channels // math.prod(conv.stride))
+        return max(conv.in_channels, conv.out_channels * math.prod(conv.upsampling) // math.prod(conv.stride))
 
     def for_any_size(self) -> Self | None:
         conv = self.workload
@@ -252,7 +257,8 @@ class ConvKey(EpilogueKey):
 
     def _call(self, x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Call:
         conv = self.workload
-        return Conv(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups, epilogue)
+        geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+        return Conv(x, weight, bias, *geometry, epilogue, upsample=conv.upsampling if conv.upsamples else ())
 
 
 @dataclass

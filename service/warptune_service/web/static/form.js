@@ -4,7 +4,7 @@ import { ask, serverIsBack } from "./api.js";
 
 const OPTIONS = new Set(["arch", "device", "trials", "sizes", "force"]);
 const LISTS = new Set(["epilogue", "gate_up_epilogue", "down_epilogue", "widths", "parts", "sizes"]);
-const PAIRS = new Set(["kernel", "stride", "padding", "dilation"]);
+const PAIRS = new Set(["kernel", "stride", "padding", "dilation", "upsample"]);
 // The words by which an error may mean a field without naming it.
 const SYNONYMS = { gate: "epilogue", steps: "epilogue", padded: "padding" };
 

@@ -155,9 +155,13 @@ def image(call: Call, view: Image, group: Expr, channels_last: bool) -> Loader:
         pixel = [first + tap * each.dilation for first, tap, each in zip(corner, taps, windows, strict=True)]
         strides = view.batch_stride.base, view.image_stride, view.k_stride.base
         steps = (window.step_bytes for window in windows)
-        places = zip((group, picture, channel, *pixel), (*strides, *steps), strict=True)
+        stored = [
+            div(at, each.upsample) if each.upsample > 1 else at
+            for at, each in zip(pixel, windows, strict=True)
+        ]
+        places = zip((group, picture, channel, *stored), (*strides, *steps), strict=True)
         at = sum(place * call.length(stride // view.item_bytes) for place, stride in places)
-        below = (place < call.length(window.size) for place, window in zip(pixel, windows, strict=True))
+        below = (at < call.length(each.size * each.upsample) for at, each in zip(pixel, windows, strict=True))
         inside = tirx.all(*(place >= 0 for place in pixel), *below)
         return tirx.if_then_else(inside, decode(buffer[at], view.dtype), tirx.const(0, "float32"))
 

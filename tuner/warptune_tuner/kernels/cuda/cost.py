@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
+from warptune_schemas.formula import Formula
 from warptune_tuner.kernels.cuda.arch import occupancy, rates, usable_sms
 from warptune_tuner.kernels.cuda.epilogue.layout import STORES, Store
 from warptune_tuner.kernels.cuda.problem import Problem
@@ -143,6 +146,26 @@ class Cost:
         serial = sum(terms[name] for name in ("epilogue_us", "reduction_us", "restart_us", "extra_us"))
         return LAUNCH_US + clustered + main + serial
 
+    @cached_property
+    def shape_factor(self) -> float:
+        """The mean time over images of the timed one's size, as a multiple of its time.
+
+        Patches that just fill a wave on one image hang over another's edges, and spill into a second wave.
+        """
+        tiling, rows = self.tiling, self.tiling.rows.base
+        if not isinstance(rows, Formula):
+            return 1.0
+        sms, abreast = (
+            usable_sms(self.device, self.geometry.cluster),
+            tiling.cluster_tiles // tiling.row_clusters,
+        )
+        tiles = np.ceil(tiling.problem.sizes.among_peers(rows) / tiling.cluster_rows) * abreast
+        waves = np.ceil(tiles * tiling.cluster_size / sms) / ceil_div(
+            tiling.cluster_tiles * tiling.cluster_size, sms
+        )
+        fixed_share = LAUNCH_US / self.estimate_us
+        return float(np.exp(np.log(fixed_share + (1 - fixed_share) * waves).mean()))
+
     def features(self) -> dict[str, float]:
         tiling, geometry, problem, total = self.tiling, self.geometry, self.tiling.problem, self.estimate_us
         covered = tiling.row_clusters * tiling.cluster_rows * tiling.column_clusters * tiling.cluster_columns
@@ -198,6 +221,10 @@ class Costed:
     """The start of a plan whose estimate is its cost's."""
 
     cost: Cost
+
+    @property
+    def favour(self) -> float:
+        return self.cost.shape_factor
 
     @property
     def estimate_us(self) -> float:

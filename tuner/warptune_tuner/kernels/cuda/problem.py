@@ -279,6 +279,7 @@ class Problem(Gemm):
 @lru_cache(maxsize=1024)
 def problem_of(workload: Workload) -> Problem:
     gemm = lower(workload)
+    gemm = gemm.in_phases or gemm
     if (planes := gemm.by_plane) and planes.a.transposable and planes.b.alignment == 16:
         gemm = planes if planes.batch == 1 or planes.max_m >= _LEAST_PLANE else gemm
     inherited = {field.name: getattr(gemm, field.name) for field in fields(Gemm)}

@@ -170,6 +170,7 @@ struct Task {
   Int a_type, b_type, out_type, bias_type, is_xor, is_hidden, a_banded, sums;
   Int m, n, channels, first_band, bands;
   Int size[2], outputs[2], taps[2], stride[2], padding[2], dilation[2];
+  Int upsample[2];  // If set, `size` is this many times what is stored.
   struct { Int size, outputs, taps, stride, padding, dilation, a_stride; } depth;  // Zeros without a third axis.
   Int a_strides[5];    // group, image, y, x, channel
   Int b_strides[4];    // group, column, tap, channel
@@ -332,7 +333,9 @@ extern "C" __global__ void __launch_bounds__(256) expect(const __grid_constant__
       double from_a = 0, from_b = 0, carried = 0;
       bool in_depth = !t.depth.size || Word(z[i] + back) < Word(t.depth.size);
       if (at < k && top + line < t.m && in_depth && Word(y[i] + down) < Word(t.size[0]) && Word(x[i] + right) < Word(t.size[1])) {
-        Int index = origin[i] + (y[i] + down) * t.a_strides[2] + (x[i] + right) * t.a_strides[3] + channel * t.a_strides[4];
+        unsigned stored_y = y[i] + down, stored_x = x[i] + right;
+        if (t.upsample[0]) stored_y /= unsigned(t.upsample[0]), stored_x /= unsigned(t.upsample[1]);
+        Int index = origin[i] + stored_y * t.a_strides[2] + stored_x * t.a_strides[3] + channel * t.a_strides[4];
         index += (z[i] + back) * t.depth.a_stride;
         from_a = Read(t.a, index, t.a_type);
         if (t.a_type == kExpected) carried = static_cast<const Expected*>(t.a)[index].bound;

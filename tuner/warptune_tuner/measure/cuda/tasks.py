@@ -38,7 +38,7 @@ class Task(ctypes.Structure):
         *integer_fields("a_rows a_scales b_scales row_scales expected"),
         *integer_fields("a_type b_type out_type bias_type is_xor is_hidden a_banded"),
         *integer_fields("sums m n channels first_band bands"),
-        *integer_fields("size outputs taps stride padding dilation", 2),
+        *integer_fields("size outputs taps stride padding dilation upsample", 2),
         *integer_fields("depth", 7),
         *integer_fields("a_strides", 5),
         *integer_fields("b_strides out_strides wide_strides", 4),

@@ -5,14 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from warptune_schemas import dtypes
+from warptune_schemas.steps import Reach
 from warptune_schemas.workload import Conv
 from warptune_tuner.kernels.gemm import Gemm
 from warptune_tuner.kernels.lowering import Lowering, dense_matrix, gemm_with_steps
+from warptune_tuner.kernels.phases import PhasedOutput, upsampled_phases
 from warptune_tuner.kernels.views import Address, Image, Linear, Matrix, Operand, Output, Window
 
 
 def _is_pointwise(conv: Conv) -> bool:
-    return {*conv.kernel, *conv.stride} == {1} and not any(conv.padding)
+    return {*conv.kernel, *conv.stride, *conv.upsampling} == {1} and not any(conv.padding)
 
 
 def _conv_input(conv: Conv) -> Operand:
@@ -25,20 +27,21 @@ def _conv_input(conv: Conv) -> Operand:
         images = Linear(0, 1) if by_batch else Linear(conv.images)
         return Matrix(Address(0), conv.dtype, images * plane, depth, group, pixel, Linear(item))
     steps = (math.prod(sides[axis + 1 :]) * pixel for axis in range(len(sides)))
-    *z, y, x = map(Window, sides, steps, conv.out_size, conv.kernel, conv.stride, conv.padding, conv.dilation)
+    geometry = conv.kernel, conv.stride, conv.padding, conv.dilation, conv.upsampling
+    *z, y, x = map(Window, sides, steps, conv.out_size, *geometry)
     strides = group, plane * conv.in_channels * item, Linear(channel)
     return Image(Address(0), conv.dtype, conv.images, y, x, depth, *strides, by_batch, *z)
 
 
-def _conv_output(conv: Conv, tensor: int, columns: int) -> Output:
+def _conv_output(conv: Conv, tensor: int, columns: int, view: type[Output] = Output) -> Output:
     item, grouped = dtypes.item_bytes(conv.result_dtype), conv.groups > 1
     start, channels = (Address(tensor), conv.result_dtype, columns), columns * conv.groups
     if not conv.is_planar:
-        return Output(*start, Linear(columns * item * grouped), channels * item, item)
+        return view(*start, Linear(columns * item * grouped), channels * item, item)
     pixels = math.prod(conv.out_size)
     plane = pixels * item
     image = channels * plane * (conv.images != 1)
-    return Output(*start, Linear(columns * plane * grouped), item, plane, pixels, image)
+    return view(*start, Linear(columns * plane * grouped), item, plane, pixels, image)
 
 
 def _by_plane(conv: Conv) -> Gemm | None:
@@ -64,10 +67,14 @@ def _conv(conv: Conv) -> Gemm:
     tap_stride, k_stride = (item, a.taps * item) if conv.is_planar else (a.depth * item, item)
     strides = Linear(n * k * item * (groups > 1)), k * item, Linear(k_stride)
     b = Matrix(Address(1), conv.dtype, Linear(n), a.depth, *strides, a.taps, tap_stride * (a.taps > 1))
-    gemm = gemm_with_steps(
-        conv, groups, a, b, partial(_conv_output, conv), {"column": n} if groups > 1 else {}
-    )
-    return replace(gemm, by_plane=_by_plane(conv))
+    apart: dict[Reach, int] = {"column": n} if groups > 1 else {}
+    gemm = gemm_with_steps(conv, groups, a, b, partial(_conv_output, conv), apart)
+    if not conv.upsamples:
+        return replace(gemm, by_plane=_by_plane(conv))
+    assert isinstance(a, Image)
+    phases, pixels = upsampled_phases(a)
+    phased = gemm_with_steps(conv, groups, pixels, b, partial(_conv_output, conv, view=PhasedOutput), apart)
+    return replace(gemm, in_phases=replace(phased, phases=phases))
 
 
 def _features(conv: Conv) -> dict[str, float]:
@@ -77,7 +84,7 @@ def _features(conv: Conv) -> dict[str, float]:
         "log_stride": math.log2(max(conv.stride)),
         "log_width": math.log2(conv.at(conv.max_size).out_size[-1]) / 2,
         "nchw": 3.0 * conv.is_planar,
-    }
+    } | ({"log_phases": math.log2(math.prod(conv.upsampling))} if conv.upsamples else {})
 
 
 LOWERING = Lowering(_conv, _features, line_values=lambda conv: conv.in_channels // conv.groups)

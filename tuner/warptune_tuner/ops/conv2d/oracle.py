@@ -17,6 +17,8 @@ def conv_task(conv: Conv) -> Task:
     task = Task(m=m, n=widths[1], channels=channels, columns_per_group=n)
     geometry = conv.in_size, conv.out_size, conv.kernel, conv.stride, conv.padding, conv.dilation
     task.size, task.outputs, task.taps, task.stride, task.padding, task.dilation = (x[-2:] for x in geometry)
+    if conv.upsamples:
+        task.size, task.upsample = (height * conv.upsampling[0], width * conv.upsampling[1]), conv.upsampling
     image, pixel = plane * conv.in_channels, 1 if conv.is_planar else conv.in_channels
     if len(conv.axes) > 2:
         task.depth = *(each[0] for each in geometry), height * width * pixel

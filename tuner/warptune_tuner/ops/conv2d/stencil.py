@@ -107,6 +107,8 @@ class StencilTemplate:
             return Rejected("not a convolution")
         if workload.further_outputs:
             return Rejected("it writes no further outputs")
+        if workload.upsamples:
+            return Rejected("a patch reads no upsampled pixels")
         if workload.gated:
             return Rejected("a thread would need channels from both halves")
         depth, n = workload.in_channels // workload.groups, workload.extents[2]

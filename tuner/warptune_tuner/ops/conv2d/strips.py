@@ -201,6 +201,8 @@ class StripTemplate:
             return Rejected("takes only 16-bit channels-last images")
         if max(*workload.stride, *workload.dilation) > 1 or not 1 < max(workload.kernel) <= _LONGEST_SIDE:
             return Rejected(f"takes only dense windows with sides of up to {_LONGEST_SIDE}")
+        if isinstance(workload, Conv2d) and workload.upsamples:
+            return Rejected("reads no upsampled pixels")
         if workload.further_outputs:
             return Rejected("writes no further outputs")
         if not copies_async(device):

@@ -28,7 +28,10 @@ def _conv(conv: Conv) -> Callable[..., Any] | None:
     }
 
     def run(*tensors: Any) -> Any:
-        return forms[conv.steps](*(x.movedim(-1, 1) if x.dim() > 3 else x for x in tensors[:-1]))
+        x, *others = (each.movedim(-1, 1) if each.dim() > 3 else each for each in tensors[:-1])
+        if conv.upsamples:
+            x = torch.nn.functional.interpolate(x, scale_factor=conv.upsampling)
+        return forms[conv.steps](x, *others)
 
     return run if conv.steps in forms else None
 

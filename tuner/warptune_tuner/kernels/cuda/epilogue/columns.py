@@ -15,6 +15,7 @@ from warptune_tuner.kernels.cuda.epilogue.rows import ACROSS_QUADS, QUAD, lane_s
 from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, WarpTile
 from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.program import Geometry, Grid, Launch
+from warptune_tuner.kernels.cuda.scheduler.phases import PhaseTile
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.steps import Moments
 from warptune_tuner.kernels.views import Image, ceil_div, round_up
@@ -72,8 +73,10 @@ class ColumnSums:
         run, image = ir.digits(
             self._axes.tile.n * (self._tiling.tile_n // partials.run_rows)
             + ir.div(span.n, partials.run_rows),
-            partials.runs,
+            partials.runs // problem.phase_count,
         )
+        if isinstance(tile := self._axes.tile, PhaseTile):
+            run = run * problem.phase_count + tile.phase.number
         count = lane_sum([self._count], QUAD) if self._rows else self._count * 4.0
         share, columns = ir.let(1.0 / count), self._axes.m(span.m + self._group)
         for (block, half), (pivot, *sums) in self._sums.items():
@@ -101,7 +104,7 @@ def _join_groups(kernel: Kernel, problem: Problem) -> None:
     partials, groups, threads = problem.column_partials, problem.column_groups, kernel.geometry.threads
     assert partials and groups
     width = problem.n // groups.count
-    records, share = width * partials.runs, groups.images / (width * problem.max_m)
+    records, share = width * partials.runs, groups.images / (width * problem.max_m * problem.phase_count)
     loads = min(_LOADS_IN_FLIGHT, ceil_div(records, threads))
     start = ir.let(kernel.pointer(partials.address) + wide(kernel.block) * (16 * records))
 

@@ -83,7 +83,7 @@ def with_column_partials(tiling: Tiling, run_rows: int) -> Tiling | Rejected:
     rows = tiling.max_rows // groups.images
     if groups.images > 1 and rows % run_rows:
         return Rejected("a warp's rows must lie in one image")
-    runs = ceil_div(rows, run_rows)
+    runs = ceil_div(rows, run_rows) * tiling.problem.phase_count
     problem, address = tiling.problem.reserve(16 * groups.images * tiling.problem.n * runs)
     return replace(tiling, problem=replace(problem, column_partials=ColumnPartials(address, run_rows, runs)))
 

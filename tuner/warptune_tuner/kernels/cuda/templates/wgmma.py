@@ -76,7 +76,7 @@ class WgmmaPlan(WarpSpecialized):
     @property
     def favour(self) -> float:
         gains = self.plain_prefetch and gains_by_prefetch(self.cost.tiling.problem, self.cost.device)
-        return FAVOUR if gains else 1.0
+        return super().favour * (FAVOUR if gains else 1.0)
 
     def features(self) -> Mapping[str, float]:
         return self.cost.features() | {

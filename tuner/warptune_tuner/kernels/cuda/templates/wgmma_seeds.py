@@ -163,8 +163,12 @@ def _loads(problem: Problem, shape: _Shape, knobs: Any) -> Iterator[tuple[Schedu
             y, across, down = view.a.y, view.sizes.usual(view.a.x.outputs), view.sizes.usual(view.a.y.outputs)
             widths = [width for width in knobs["patch_width"][1:] if rows % width == 0]
             width = min(widths, key=lambda w: ceil_div(across, w) * ceil_div(down, rows // w))
-            stage = (rows + (y.span - 1) * width + y.taps * columns) * line
-            yield conv | {"tile_k_bytes": line, "patch_width": width}, stage, lines // y.taps
+            stage_rows = rows + (y.span - 1) * width + y.taps * columns
+            # With 96 channels, whole lines would be a quarter zeros.
+            has_half_line = line == 128 and 0 < depth % 128 <= 64 and 64 in knobs["tile_k_bytes"]
+            for own in (line, 64)[: 1 + has_half_line]:
+                steps = view.taps * ceil_div(depth, own) // y.taps
+                yield conv | {"tile_k_bytes": own, "patch_width": width}, stage_rows * own, steps
 
 
 def _window_seeds(problem: Problem, knobs: Any) -> Iterator[Schedule]:
