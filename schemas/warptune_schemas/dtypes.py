@@ -11,7 +11,7 @@ OutDType = Literal["float32", "float16", "bfloat16", "float8_e4m3fn", "int32", "
 BITS = {
     "float32": 32, "tfloat32": 32, "int32": 32, "float16": 16, "bfloat16": 16,
     "float8_e4m3fn": 8, "float8_e5m2": 8, "int8": 8, "uint8": 8, "int4": 4, "uint4": 4, "int1": 1,
-    "bool": 8,
+    "bool": 8, "int64": 64,
 }  # fmt: skip
 INTEGER_RANGE = {
     "int32": (-(2**31), 2**31 - 1), "int8": (-128, 127), "uint8": (0, 255),

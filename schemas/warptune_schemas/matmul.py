@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from warptune_schemas import dtypes
 from warptune_schemas.arguments import Argument
 from warptune_schemas.fields import AnyCase, Size, at_most
+from warptune_schemas.heads import HEAD_DIMS, Heads, is_cache
 from warptune_schemas.operation import Extent
 from warptune_schemas.quantisable import Quantisable
 from warptune_schemas.steps import (
@@ -23,6 +24,7 @@ from warptune_schemas.steps import (
 from warptune_schemas.weights import UNIT_ROWS, WeightLayout
 
 MAX_PARTS = 4
+_NO_HEADS = {"head_dim": None, "kv_heads": None, "head_norm": False, "cache_length": None}
 
 
 class Matmul(Quantisable):
@@ -41,6 +43,11 @@ class Matmul(Quantisable):
     """Whether a row's bits must depend neither on m nor on the other rows."""
     parts: Annotated[tuple[Size, ...], Field(max_length=MAX_PARTS), at_most(MAX_PARTS)] = ()
     """If set, `b` and any bias before a gate come as separate tensors, for this many columns each."""
+    head_dim: Size | None = None
+    kv_heads: Size | None = None
+    """For `rotary`: a row is heads of `head_dim`, and ends with this many of keys and as many of values."""
+    head_norm: bool = False
+    cache_length: Size | None = None
 
     dynamic_field: ClassVar[str] = "m"
     norm_steps: ClassVar[frozenset[str]] = ROW_STEPS | {"column_stats"}
@@ -89,11 +96,58 @@ class Matmul(Quantisable):
                 raise ValueError(f"with {step}, {field} must be a multiple of {SUM_RUN}, not {length}")
             if self.batch > 1 or self.batch_invariant:
                 raise ValueError(f"with {step}, batch must be 1 and batch_invariant false")
-            if writes and (self.gated or self.result_dtype not in ("float16", "bfloat16")):
-                raise ValueError(f"{step} needs an output in float16 or bfloat16, and no gate")
+            if writes and self.result_dtype not in ("float16", "bfloat16"):
+                raise ValueError(f"{step} needs an output in float16 or bfloat16")
+            if writes and self.gated and step != "to_fp8":
+                raise ValueError(f"{step} cannot follow a gate")
             if step == "rms_weight" and self.result_dtype != "bfloat16":
                 raise ValueError("rms_weight needs bfloat16, as unnormalised rows would overflow float16")
         return self
+
+    @model_validator(mode="after")
+    def _consistent_heads(self) -> Self:
+        if "rotary" not in self.steps:
+            if given := [name for name in _NO_HEADS if getattr(self, name)]:
+                raise ValueError(f"{given[0]} applies only to an epilogue that ends with rotary")
+            return self
+        if not self.head_dim or not self.kv_heads:
+            raise ValueError("rotary needs head_dim and kv_heads")
+        if self.head_dim not in HEAD_DIMS:
+            raise ValueError(f"head_dim must be a multiple of 32 up to 256, not {self.head_dim}")
+        if self.n % self.head_dim or self.n // self.head_dim <= 2 * self.kv_heads:
+            raise ValueError(f"n must be more than {2 * self.kv_heads} whole heads, not {self.n} columns")
+        return self
+
+    @property
+    def rotary_heads(self) -> Heads | None:
+        if not self.head_dim or not self.kv_heads:
+            return None
+        query_heads = self.n // self.head_dim - 2 * self.kv_heads
+        return Heads(self.head_dim, query_heads, self.kv_heads, self.head_norm, self.cache_length)
+
+    @property
+    def _head_operands(self) -> tuple[Argument, ...]:
+        return heads.operands(self._size, self.result_dtype) if (heads := self.rotary_heads) else ()
+
+    @property
+    def further_outputs(self) -> tuple[Argument, ...]:
+        heads = self.rotary_heads
+        return heads.outputs(self._size, self.result_dtype) if heads else super().further_outputs
+
+    @property
+    def moved_bytes(self) -> int:
+        if not (length := self.cache_length):
+            return self.tensor_bytes
+        caches = sum(each.bytes_at(self.max_size) for each in filter(is_cache, self.further_outputs))
+        return self.tensor_bytes - caches + caches // length
+
+    def without_rotary(self) -> Self:
+        return (
+            self.model_copy(update={"epilogue": self.steps[:-1], **_NO_HEADS}) if self.rotary_heads else self
+        )
+
+    def without_norms(self) -> Self:
+        return self.without_rotary().without_norms() if self.rotary_heads else super().without_norms()
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -117,7 +171,7 @@ class Matmul(Quantisable):
         if not self.parts:
             return super().input_places
         splits = (False, True, *[False] * self.fixed_scale, *self._in_parts)
-        splits += (False,) * len(self.further_outputs)
+        splits += (False,) * (len(self._head_operands) + len(self.further_outputs))
         counts = (len(self.parts) if split else 1 for split in splits)
         return tuple(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0))))
 
@@ -130,7 +184,7 @@ class Matmul(Quantisable):
                 Argument(name=f"{stem}{at}", dtype=whole.dtype, shape=(n,)) for at, n in enumerate(self.parts)
             )
             listed += [(each, reach) for each in (own if split else [whole])]
-        return tuple(listed)
+        return *listed, *((each, "tensor") for each in self._head_operands)
 
     @property
     def weights(self) -> WeightLayout | None:
@@ -183,6 +237,7 @@ class Matmul(Quantisable):
             f"{self.m}x{self.n}x{self.k}",
             *self._format_details,
             f"parts={'+'.join(map(str, self.parts))}" if self.parts else "",
+            *(f"{name}={value}" for name, value in self.model_dump(include=set(_NO_HEADS)).items()),
             f"batch={self.batch}" if self.batch > 1 else "",
             layouts if layouts != "mk,nk" else "",
             self.bit_op if self.dtype == "int1" else "",

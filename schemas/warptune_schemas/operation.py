@@ -23,6 +23,7 @@ from warptune_schemas.arguments import DYNAMIC, Argument
 from warptune_schemas.dtypes import DType, OutDType
 from warptune_schemas.fields import InSpelling, OutSpelling, Size
 from warptune_schemas.formula import Length
+from warptune_schemas.heads import Heads
 from warptune_schemas.steps import GATES, NORM_STEPS, STEP_ARGUMENTS, STEP_OUTPUTS, SUM_RUN, Reach, Step
 from warptune_schemas.weights import WeightLayout
 
@@ -123,6 +124,11 @@ class Operation(BaseModel):
             for step in self.steps
             for each in STEP_OUTPUTS.get(step, ())
         )
+
+    @property
+    def rotary_heads(self) -> Heads | None:
+        """What a row holds, if the last step is `rotary`."""
+        return None
 
     @property
     def further_places(self) -> range:

@@ -12,7 +12,7 @@ Step = Literal[
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
     "gelu_grad", "gelu_tanh_grad", "silu_grad", "swiglu_grad", "geglu_grad",
     "also_gelu", "also_gelu_tanh", "also_silu", "column_stats",
-    "rms_norm", "layer_norm", "rms_weight", "rms_scale", "group_stats",
+    "rms_norm", "layer_norm", "rms_weight", "rms_scale", "group_stats", "rotary", "to_fp8",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
 Reach = Literal["column", "row", "tensor", "element"]
@@ -37,7 +37,7 @@ MAX_OPERANDS = 32
 class StepArgument:
     name: str
     reach: Reach
-    dtype: Literal["float32", "parameter", "result"] = "float32"
+    dtype: Literal["float32", "float8_e4m3fn", "parameter", "result"] = "float32"
     """A `parameter` has the inputs' dtype if that has 16 bits, and else float32."""
     by_run: bool = False
     """Whether a row has a value for each run of `SUM_RUN` columns, instead of one."""
@@ -68,7 +68,8 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "rms_weight": (_NORM_WEIGHT,),
     "rms_scale": (StepArgument("mean_squares", "row", by_run=True), _EPSILON),
     "group_stats": (_EPSILON,),
-    **dict.fromkeys([*ALSO_ACTIVATED, "column_stats"], ()),
+    "to_fp8": (StepArgument("codes_scale", "tensor"),),
+    **dict.fromkeys([*ALSO_ACTIVATED, "column_stats", "rotary"], ()),
 }
 
 _NORMED = StepArgument("out_normed", "element", "result")
@@ -83,6 +84,8 @@ STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
     "column_stats": (StepArgument("out_stats", "column"),),
     **dict.fromkeys(ALSO_ACTIVATED, (StepArgument("out_activated", "element", "result"),)),
     **dict.fromkeys(GATE_GRADIENTS, (StepArgument("out_preactivation_grad", "element", "result"),)),
+    "to_fp8": (StepArgument("out_codes", "element", "float8_e4m3fn"),),
+    "rotary": (),  # Its tensors depend on the workload's `Heads`.
 }
 """The output steps. Each leaves `out` as it is, and writes these further outputs from its rounded values.
 

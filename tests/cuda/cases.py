@@ -625,6 +625,26 @@ DIRECTED = {
         swap=True, tile_q=48, split_k=2),
     "rms-scale-gated": case(
         matmul(3, 96, 2304, "bfloat16", steps="rms_scale bias swiglu", parts=(48, 48)), "mma_direct"),
+    "rotary": case(
+        matmul(70, 160, 72, steps="bias rotary", head_dim=32, kv_heads=1, head_norm=True), "wgmma",
+        tile_q=64, store="tma"),
+    "rotary-late-tables": case(
+        matmul({"min": 1, "max": 140}, 384, 64, steps="rotary", head_dim=128, kv_heads=1), "wgmma",
+        tile_p=128, tile_q=128),
+    "rotary-cache": case(
+        matmul(3, 384, 256, "bfloat16", steps="rms_scale rotary", parts=(128, 128, 128), head_dim=64,
+               kv_heads=2, head_norm=True, cache_length=5), "wgmma", tile_q=64, split_k=2),
+    "rotary-cache-weights": case(
+        quantised(11, 512, 512, "bfloat16", "int4", 128, "rotary", head_dim=128, kv_heads=1, cache_length=3),
+        "wgmma", tile_p=128, tile_q=16, split_k=2),
+    "rotary-mma": case(
+        matmul(21, 128, 72, steps="rotary", head_dim=32, kv_heads=1, head_norm=True, cache_length=4), "mma",
+        "sm_75", swap=True, tile_p=64),
+    "to-fp8-gated": case(
+        matmul(70, 176, 72, steps="bias swiglu to_fp8"), "wgmma", tile_q=112, store="staged"),
+    "to-fp8-swap": case(
+        matmul(11, 144, 272, "bfloat16", steps="rms_scale geglu to_fp8"), "wgmma", swap=True, tile_p=128,
+        tile_q=16, split_k=2),
     "group-stats-patches": case(
         conv((2, 9, 10), (64, 72), 3, steps="bias residual group_stats", padding=1, norm_groups=4), "wgmma",
         swap=True, patch_width=8, store="staged"),

@@ -87,6 +87,10 @@ def norm_steps():
     yield product | {"epilogue": ["also_gelu_tanh"]}
     yield product | {"epilogue": ["geglu_grad"], "dtype": "float16"}
     yield product | {"epilogue": ["silu_grad", "column_stats"], "m": 21, "n": 27}
+    yield product | {"epilogue": ["bias", "swiglu", "to_fp8"]}
+    rotary = product | {"n": 224, "epilogue": ["bias", "rotary"], "head_dim": 32, "kv_heads": 2}
+    yield rotary
+    yield rotary | {"head_norm": True, "cache_length": 3, "parts": [96, 64, 64], "dtype": "float16"}
     yield {
         "op": "conv2d", "batch": 3, "height": 7, "width": 5, "in_channels": 6, "out_channels": 42,
         "kernel": 3, "dtype": "float16", "epilogue": ["bias", "group_stats"], "norm_groups": 7,

@@ -170,10 +170,17 @@ class Selection:
         str | None, _field("Convolutions: nhwc or nchw; for conv3d, ndhwc or ncdhw.", "NAME")
     ] = None
     heads: Annotated[str | None, _field("attention: of the queries.")] = None
-    kv_heads: Annotated[str | None, _field("attention: of the keys and values. Default: --heads.")] = None
+    kv_heads: Annotated[
+        str | None, _field("attention, rotary: of the keys and values. Default: --heads.")
+    ] = None
     queries: Annotated[str | None, _field("attention: in a sequence; or a range.")] = None
     keys: Annotated[str | None, _field("attention: in a sequence; or a range.")] = None
-    head_dim: Annotated[str | None, _field("attention: features of a head.")] = None
+    head_dim: Annotated[str | None, _field("attention, rotary: features of a head.")] = None
+    head_norm: Annotated[
+        bool | None, typer.Option("--head-norm", help="rotary: normalise each head first.")
+    ] = None
+    cache_length: Annotated[str | None, _field("rotary: positions in the KV cache that it writes.")] = None
+    norm_groups: Annotated[str | None, _field("group_stats: groups of output channels.")] = None
     causal: Annotated[bool | None, typer.Option("--causal", help="attention: a query sees no later key.")] = (
         None
     )

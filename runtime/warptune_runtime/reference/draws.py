@@ -79,10 +79,16 @@ class Draw:
                 values = given[operand.name]
             elif operand in workload.further_outputs:
                 values = np.full(operand.shape_at(self.m), np.nan)
+            elif operand.name in ("cos", "sin", "q_weight", "k_weight"):
+                values = self.addend(operand, 1.0)
+            elif operand.name == "cache_position":
+                values = self.rng.integers(workload.further_outputs[-1].shape[2], size=1)
             elif operand.name.startswith("mean_squares"):
                 # Rows and terms differ widely, so that one in the wrong place shows.
                 shape = operand.shape_at(self.m)
                 values = self.rng.uniform(0, 1, shape) ** 4 * self.rng.uniform(2, 20, (shape[0], 1))
+            elif operand.name == "codes_scale":
+                values = self.scale(operand, spread / LARGEST_CODE["float8_e4m3fn"])
             elif operand.name == "input_scale":
                 # Some values saturate.
                 values = self.scale(operand, 1.5 * reach / LARGEST_CODE[workload.dtype])

@@ -7,6 +7,7 @@ are the reference's input, and no error of the product widens these bounds.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -24,6 +25,7 @@ from warptune_runtime.reference.bounds import (
 from warptune_runtime.reference.draws import Array
 from warptune_runtime.reference.results import TENSOR_CORES, compare
 from warptune_schemas.errors import WrongResultError
+from warptune_schemas.heads import Heads
 from warptune_schemas.steps import ALSO_ACTIVATED, GATE_GRADIENTS, STEP_ARGUMENTS, SUM_RUN
 from warptune_schemas.workload import Workload
 
@@ -86,11 +88,21 @@ def _gate_gradient(name: str, dtype: str, out: Array, gated: Array, gate: Array)
     return [(values, np.where(is_known, errors, np.inf))]
 
 
+def _rotary(x: Array, cos: Array, sin: Array, weight: Array | None = None, epsilon: Any = None) -> Bounded:
+    """`x` is [row, head, column], and the tables are [row, 1, column]."""
+    [(x, errors)] = [(x, np.zeros_like(x))] if weight is None else _norm(x, weight, None, epsilon)
+    half = x.shape[-1] // 2
+    straight, crossed = x * cos, np.concatenate([-x[..., half:], x[..., :half]], -1) * sin
+    errors = errors * np.abs(cos) + np.roll(errors, half, -1) * np.abs(sin)
+    return straight + crossed, errors + (np.abs(straight) + np.abs(crossed)) * FLOAT32_ROUNDING
+
+
 _STEPS: dict[str, Callable[..., list[Bounded]]] = {
     "rms_norm": lambda x, weight, epsilon: _norm(x, weight, None, epsilon),
     "layer_norm": _norm,
     "rms_weight": _rms_weight,
     **{step: partial(_activated, name) for step, name in ALSO_ACTIVATED.items()},
+    "to_fp8": lambda x, scale: [(x / scale, np.abs(x / scale) * FLOAT32_ROUNDING)],
 }
 
 
@@ -114,6 +126,9 @@ class _Tensors:
     def operands(self, rows: range = range(1)) -> list[Array]:
         """The last step's. A vector has one row."""
         return [self.rows(at, rows).astype(np.float64) for at in self._operands]
+
+    def named(self, name: str, rows: range = range(1)) -> Array:
+        return self.rows([each.name for each in self._arguments].index(name), rows).astype(np.float64)
 
     def rows(self, at: int, rows: range) -> Array:
         dtype, width = numpy_dtype(self._arguments[at].dtype), self._arguments[at].shape[-1]
@@ -179,11 +194,50 @@ def _column_errors(
             yield tensors.compare(tensors.places.start, range(2), result, (np.arange(2), columns[known]))
 
 
+def _heads_of(heads: Heads, tensors: _Tensors, rows: range) -> tuple[Array, list[Bounded]]:
+    """The rows that have not overflowed, and their queries, keys and values, as [row, head, column]."""
+    out = tensors.named("out", rows)
+    known = np.flatnonzero(np.isfinite(out).all(-1))
+    in_heads = out[known].reshape(len(known), out.shape[1] // heads.dim, heads.dim)
+    *rotated, values = np.split(in_heads, [heads.query_heads, heads.rotated], 1)
+    cos, sin = (tensors.named(name, rows)[known, None] for name in ("cos", "sin"))
+    norms = ([f"{side}_weight", "epsilon_of_heads"] * heads.is_normed for side in "qk")
+    results = [_rotary(x, cos, sin, *map(tensors.named, own)) for x, own in zip(rotated, norms, strict=True)]
+    return known, [*results, (values, np.zeros_like(values))]
+
+
+def _cache_error(heads: Heads, tensors: _Tensors, at: int, row: int, result: Bounded) -> float:
+    """Every check fills a cache with NaN first, and the other positions must keep that."""
+    assert heads.cache_length
+    lines = heads.kv_heads * heads.cache_length
+    own = range(row * lines, (row + 1) * lines)
+    written = np.arange(int(tensors.named("cache_position").item()), lines, heads.cache_length)
+    if not np.isnan(np.delete(tensors.rows(at, own), written, 0)).all():
+        raise WrongResultError(f"the kernel wrote to another position of the cache of row {row}")
+    return tensors.compare(at, own, result, (written, np.arange(heads.dim)))
+
+
+def _head_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: int | None) -> Iterator[float]:
+    """With a limit, it reads the caches of only the last row of each band."""
+    heads = workload.rotary_heads
+    assert heads
+    for rows in _bands(most_elements, *workload.output.shape_at(m)):
+        known, results = _heads_of(heads, tensors, rows)
+        for at, (values, errors) in zip(tensors.places if len(known) else (), results, strict=False):
+            if heads.cache_length and at > tensors.places.start:
+                for number in range(len(known) - 1 if most_elements else 0, len(known)):
+                    own = values[number], errors[number]
+                    yield _cache_error(heads, tensors, at, rows[known[number]], own)
+            else:
+                flat = values.reshape(len(known), -1), errors.reshape(len(known), -1)
+                yield tensors.compare(at, rows, flat, (known, np.arange(flat[0].shape[1])))
+
+
 def compare_further(workload: Workload, m: int, read: Read, most_elements: int | None = None) -> float:
     """The largest error in the further outputs, as a fraction of its bound. Raises `WrongResultError`."""
     if not workload.further_outputs:
         return 0.0
-    by_step = {"group_stats": _group_errors, "column_stats": _column_errors}
+    by_step = {"group_stats": _group_errors, "column_stats": _column_errors, "rotary": _head_errors}
     errors = by_step.get(workload.steps[-1], _row_errors)
     return max(errors(workload, m, _Tensors(workload, read), most_elements), default=0.0)
 

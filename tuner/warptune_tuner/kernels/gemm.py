@@ -6,7 +6,8 @@ from functools import cached_property
 
 from warptune_schemas import dtypes
 from warptune_schemas.experts import groups_in_use
-from warptune_schemas.steps import Reach
+from warptune_schemas.heads import Heads
+from warptune_schemas.steps import Reach, steps_of_out
 from warptune_schemas.weights import BLOCK_K, UNIT_ROWS
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.call_sizes import CallSizes, call_sizes
@@ -63,6 +64,21 @@ class ColumnGroups:
 
 
 @dataclass(frozen=True)
+class Rotary:
+    """The output step of a joined q, k and v."""
+
+    heads: Heads
+    cos: Address
+    sin: Address
+    targets: tuple[Address, ...]
+    """For the queries and the keys, and with a cache, the values."""
+    weights: tuple[Address, ...] = ()
+    """Of the queries' norm and the keys'."""
+    epsilon: Address | None = None
+    position: Address | None = None
+
+
+@dataclass(frozen=True)
 class Groups:
     """Runs of rows that each take their own batch of `b`, and of the columns' operands."""
 
@@ -116,6 +132,7 @@ class Gemm:
     column_groups: ColumnGroups | None = None
     fork: Output | None = None
     """Where the second value of a `ForkStep` goes."""
+    rotary: Rotary | None = None
     bit_op: str | None = None
     gates_neighbours: bool = False
     """Whether each even column gates the next. Otherwise, with a gate, `b.gate_rows` pairs the columns."""
@@ -209,7 +226,7 @@ class Gemm:
     @property
     def steps(self) -> tuple[str, ...]:
         """Those that make `out`."""
-        return self.workload.steps[:-1] if self.further or self.column_groups else self.workload.steps
+        return steps_of_out(self.workload.steps)
 
     @property
     def needs_whole_rows(self) -> bool:

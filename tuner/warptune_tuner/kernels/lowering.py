@@ -6,11 +6,20 @@ from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from warptune_schemas import dtypes
+from warptune_schemas.heads import Heads
 from warptune_schemas.quantisable import SCALE_BLOCK, Quantisable, scale_blocks
 from warptune_schemas.steps import GATES, STEP_ARGUMENTS, Reach
 from warptune_schemas.weights import BLOCK_K, WeightLayout
 from warptune_schemas.workload import Workload
-from warptune_tuner.kernels.gemm import BlockScales, ColumnGroups, Further, Gemm, RowQuantisation, StepOperand
+from warptune_tuner.kernels.gemm import (
+    BlockScales,
+    ColumnGroups,
+    Further,
+    Gemm,
+    Rotary,
+    RowQuantisation,
+    StepOperand,
+)
 from warptune_tuner.kernels.steps import STEPS, ForkStep, GroupStep, OutputStep
 from warptune_tuner.kernels.views import (
     GATE_RUN,
@@ -136,6 +145,14 @@ def _step_operands(
         halves = 1 if step in GATES else halves
 
 
+def _rotary(workload: Workload, heads: Heads) -> Rotary:
+    named = {each.name: Address(at) for at, each in enumerate(workload.inputs)}
+    weights = (named["q_weight"], named["k_weight"]) if heads.is_normed else ()
+    targets = tuple(map(Address, workload.further_places))
+    scalars = named.get("epsilon_of_heads"), named.get("cache_position")
+    return Rotary(heads, named["cos"], named["sin"], targets, weights, *scalars)
+
+
 def gemm_with_steps(
     workload: Workload, batch: int, a: Operand, b: Matrix, layout: OutputLayout, apart: Mapping[Reach, int]
 ) -> Gemm:
@@ -146,13 +163,16 @@ def gemm_with_steps(
     operands = tuple(_step_operands(workload, layout, apart))
     if not (places := workload.further_places):
         return Gemm(workload, batch, a, b, output, operands)
+    if heads := workload.rotary_heads:
+        return Gemm(workload, batch, a, b, output, operands, rotary=_rotary(workload, heads))
     step, first = STEPS[workload.steps[-1]], len(operands) - len(STEP_ARGUMENTS[workload.steps[-1]])
     if isinstance(step, GroupStep):
         count = getattr(workload, "norm_groups", None)
         sizes = (workload.output.shape[0], count) if count else (1, columns)
         groups = ColumnGroups(step, operands[first:], Address(places[0]), *sizes)
         return Gemm(workload, batch, a, b, output, operands[:first], column_groups=groups)
-    elements = replace(layout(places[0], columns), strided=False)
+    item = dtypes.item_bytes(dtype := workload.further_outputs[0].dtype)
+    elements = Output(Address(places[0]), dtype, columns, Linear(0), columns * item, item)
     if isinstance(step, ForkStep):
         return Gemm(workload, batch, a, b, output, operands, fork=elements)
     assert isinstance(step, OutputStep)

@@ -66,6 +66,7 @@ class ForkStep(Step):
     """A last step. `apply` gives an element of `out`, and one of a further output."""
 
 
+_LARGEST_FLOAT = 3.4e38
 # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision in the negative tail.
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -113,6 +114,12 @@ def _layer_norm(f: Functions, x: Expr, row: Moments, weight: Expr, bias: Expr, e
     return _rms_norm(f, x - row.mean, row, weight, epsilon) + bias
 
 
+def _to_fp8(f: Functions, x: Expr, scale: Expr) -> Expr:
+    """An infinity is divided by another, and becomes NaN. Otherwise it would pass for the largest code."""
+    finite = f.at_most(-f.at_most(-x, _LARGEST_FLOAT), _LARGEST_FLOAT)
+    return x / (scale + (x - finite))
+
+
 STEPS: dict[str, Step] = {
     "scale": Step(lambda f, x, scale: x * scale, 1),
     "row_scale": Step(lambda f, x, scale: x * scale, 1),
@@ -145,6 +152,9 @@ STEPS: dict[str, Step] = {
     "rms_weight": OutputStep(lambda f, x, weight: x * weight, 5, run_term=lambda x: x * x),
     "rms_scale": Step(lambda f, x, mean_square, epsilon: x * f.rsqrt(mean_square + epsilon), 1),
     "group_stats": GroupStep(lambda f, group, epsilon: (group.mean, f.rsqrt(group.variance + epsilon)), 4),
+    "to_fp8": OutputStep(_to_fp8, 14),
+    # `turned` is the value half a head away, with the sign that the rotation gives it.
+    "rotary": Step(lambda f, x, turned, cos, sin: x * cos + turned * sin, 8),
 }
 
 

@@ -1,13 +1,14 @@
 """The test inputs and the reference of `matmul`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from warptune_runtime.reference.bounds import Arithmetic, through_epilogue
 from warptune_runtime.reference.draws import Array, Case, product_case
 from warptune_runtime.reference.miniature import MATRICES, ROWS, column_axis, dense_miniature
-from warptune_runtime.reference.ops import Miniature, Reference
+from warptune_runtime.reference.ops import Call, Miniature, Reference
 from warptune_runtime.reference.products import by_name, plain_product, scaled_product
 from warptune_schemas.matmul import Matmul
 from warptune_schemas.preparing import split_prepared
@@ -46,7 +47,24 @@ def _values(workload: Matmul, inputs: Sequence[Array], arithmetic: Arithmetic) -
     return through_epilogue(workload, values, errors, inputs[2:], arithmetic)
 
 
+def _with_heads(workload: Matmul, plain: Miniature) -> Miniature:
+    """The operands of `rotary` change nothing in `out`, so they come from a case with one head of each."""
+    assert workload.head_dim
+    few = {"m": min(workload.max_size, ROWS), "n": 3 * workload.head_dim, "k": 16, "kv_heads": 1}
+    heads = workload.model_dump(include={"head_dim", "head_norm", "cache_length"}) | few
+    small = Matmul(**heads, dtype=workload.result_dtype, epilogue=("rotary",))
+    periods = product_case(small, small.max_size, np.random.default_rng(0), False, {})[0][2:]
+
+    def call_at(size: int) -> Call:
+        call = plain.call_at(size)
+        return replace(call, inputs=[*call.inputs, *periods])
+
+    return replace(plain, call_at=call_at)
+
+
 def _miniature(workload: Matmul, small_integers: bool, arithmetic: Arithmetic) -> Miniature:
+    if workload.rotary_heads:
+        return _with_heads(workload, _miniature(workload.without_rotary(), small_integers, arithmetic))
     fields = {"m": min(workload.max_size, ROWS), "batch": min(workload.batch, MATRICES)}
     return dense_miniature(workload, fields, [column_axis(workload)], small_integers, arithmetic)
 

@@ -69,7 +69,7 @@ class Blocking:
     def blocks_n(self) -> int:
         """A thread that feeds a further product or output needs whole rows, so it shares no columns out."""
         gemm = lower(self.workload)
-        takes_rows = not is_one_product(self.workload) or gemm.further or gemm.column_groups
+        takes_rows = not is_one_product(self.workload) or gemm.further or gemm.column_groups or gemm.rotary
         return 1 if takes_rows else ceil_div(gemm.n, self.tile_n)
 
     @property

@@ -23,7 +23,7 @@ from warptune_tuner.kernels.template import Built
 
 _DLPACK_CODES = {
     "float32": "kDLFloat", "float16": "kDLFloat", "bfloat16": "kDLBfloat",
-    "int32": "kDLInt", "int8": "kDLInt", "uint8": "kDLUInt", "bool": "kDLBool",
+    "int64": "kDLInt", "int32": "kDLInt", "int8": "kDLInt", "uint8": "kDLUInt", "bool": "kDLBool",
     "float8_e4m3fn": "kDLFloat8_e4m3fn", "float8_e5m2": "kDLFloat8_e5m2",
 }  # fmt: skip
 _ISA_FEATURES = {

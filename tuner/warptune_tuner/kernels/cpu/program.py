@@ -9,7 +9,7 @@ from tvm import tirx
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cpu.blocking import Blocking
 from warptune_tuner.kernels.cpu.blocks import Blocks, ceil_div, pointer_to, span
-from warptune_tuner.kernels.cpu.further import write_further_outputs, write_group_values
+from warptune_tuner.kernels.cpu.further import write_further_outputs, write_group_values, write_heads
 from warptune_tuner.kernels.cpu.ir import Expr, index
 from warptune_tuner.kernels.cpu.numbers import memory_dtype
 from warptune_tuner.kernels.cpu.operands import Span, div, mod
@@ -41,7 +41,7 @@ def program(plan: Blocking, name: str) -> Any:
         _visit_groups(kernel, params[-1])
     elif kernel.gemm.column_groups:
         _visit_images(kernel, params[-1], kernel.gemm.column_groups.images)
-    elif kernel.gemm.further:
+    elif kernel.gemm.further or kernel.gemm.rotary:
         _visit_rows(kernel, params[-1])
     else:
         _visit_blocks(kernel, params[-1])
@@ -70,7 +70,8 @@ def _visit_rows(kernel: Blocks, thread: Expr) -> None:
         with kernel.body.loop("strip", ceil_div(kernel.gemm.n, kernel.plan.tile_n)) as strip:
             kernel.whole_block(index(0), rows, strip)
         with kernel.body.loop("row", rows.count) as row:
-            write_further_outputs(kernel, kernel.body.let(rows.start + row))
+            write = write_heads if kernel.gemm.rotary else write_further_outputs
+            write(kernel, kernel.body.let(rows.start + row))
 
 
 def _visit_images(kernel: Blocks, thread: Expr, images: int) -> None:

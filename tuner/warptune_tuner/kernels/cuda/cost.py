@@ -89,7 +89,8 @@ class Cost:
 
         elements = min(tiling.tile_rows, problem.usual_m) * min(tiling.tile_columns, problem.n)
         per_element = 2 + sum(STEPS[step].cost for step in problem.steps)
-        per_element += last.step.cost if (last := problem.further or problem.column_groups) else 0
+        last = problem.further or problem.column_groups or problem.rotary
+        per_element += STEPS[problem.workload.steps[-1]].cost if last else 0
         per_element -= STEPS["residual"].cost * self.store.stages_residual
         narrow = 16 / self.store.vector_bytes if self.store.kind == "direct" else 1
         store_cycles = elements * problem.output.item_bytes / 52 * narrow**0.35

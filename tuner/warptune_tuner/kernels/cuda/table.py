@@ -12,7 +12,7 @@ from warptune_tuner.kernels.launching import c_expression, freedoms, size_source
 from warptune_tuner.kernels.views import Address, Linear, Stride
 
 DLPACK_CODES = {
-    "int8": 0, "int32": 0, "uint8": 1, "float16": 2, "float32": 2, "bfloat16": 4, "bool": 6,
+    "int8": 0, "int32": 0, "int64": 0, "uint8": 1, "float16": 2, "float32": 2, "bfloat16": 4, "bool": 6,
     "float8_e4m3fn": 10, "float8_e5m2": 12,
 }  # fmt: skip
 _MACROS = """\

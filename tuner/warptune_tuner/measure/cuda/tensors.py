@@ -10,6 +10,7 @@ from warptune_runtime.reference.inputs import draw_routing
 from warptune_runtime.reference.routing import Routing
 from warptune_schemas.arguments import Argument
 from warptune_schemas.errors import WrongResultError
+from warptune_schemas.heads import is_cache
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.views import round_up
 from warptune_tuner.measure.cuda.draws import Draw
@@ -61,6 +62,9 @@ def draw_inputs(
             continue
         if only_dynamic and min(argument.shape) > 0:
             continue
+        if argument.name == "cache_position":
+            gpu.write(address, bytes(ctypes.c_int64(workload.further_outputs[-1].shape[2] * 2 // 3)))
+            continue
         if layout := workload.prepared.get(at):
             part = 0 if workload.routed else at - 1
             draw_prepared(gpu, layout, address, small_integers, math.prod(argument.shape[:-3]), part)
@@ -103,8 +107,8 @@ class Rotation:
         self.needed = -(-2 * gpu.device.l2_bytes // workload.moved_bytes)
         # Within one set, an input that is read again and again could stay in L2 from call to call.
         count = 1 if workload.moved_bytes > 16 * gpu.device.l2_bytes else max(2, min(self.needed, _MOST_SETS))
-        if workload.routed:
-            # Most experts are not read, and take room all the same.
+        if workload.routed or any(map(is_cache, workload.further_outputs)):
+            # Most of the experts or of a cache is not touched, and takes room all the same.
             count = max(1, min(count, gpu.device.memory_bytes // 4 // self._pitch))
         self._memory = Memory(count * self._pitch)
         first = self._memory.address

@@ -8,6 +8,7 @@ from warptune_runtime.reference.inputs import draw_routing
 from warptune_runtime.reference.routing import Routing, routings
 from warptune_schemas import dtypes
 from warptune_schemas.errors import WrongResultError
+from warptune_schemas.heads import is_cache
 from warptune_schemas.trial import Check
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.template import Built
@@ -51,9 +52,10 @@ class _Verification:
         self._library.describe(m)
 
     def _run(self, poison: int) -> list[bytes]:
-        tensors, first = self._tensors, self._outputs.start
-        for address, size in zip(tensors.addresses[first:], tensors.sizes[first:], strict=True):
-            self._gpu.fill(address, size, poison)
+        tensors, inputs = self._tensors, self._workload.inputs
+        for at in range(self._outputs.start, len(tensors.addresses)):
+            is_kept = at < self._out and is_cache(inputs[at])
+            self._gpu.fill(tensors.addresses[at], tensors.sizes[at], POISON if is_kept else poison)
         self._library.run(tensors.addresses)
         return tensors.digests(self._outputs)
 

@@ -133,7 +133,9 @@ def _after_quantising(race: Race, workload: Matmul, sample: Sequence[int]) -> li
 
 def _ways(race: Race, workload: Matmul, sample: Sequence[int]) -> list[Way]:
     if workload.further_outputs:
-        return before_a_norm(workload, sample, partial(_ways, race))
+        heads = workload.rotary_heads
+        settings = (heads.query_heads, heads.kv_heads, heads.is_normed) if heads else ()
+        return before_a_norm(workload, sample, partial(_ways, race), *settings)
     if workload.quantises_rows:
         return _after_quantising(race, workload, sample)
     return race.with_pointwise(workload, sample, partial(_whole, race.gpu))

@@ -18,6 +18,7 @@ from warptune_tuner.kernels.cuda.epilogue.columns import ColumnSums
 from warptune_tuner.kernels.cuda.epilogue.further import Fork, FurtherOutputs
 from warptune_tuner.kernels.cuda.epilogue.layout import Store, residual_registers
 from warptune_tuner.kernels.cuda.epilogue.neighbours import neighbouring_sums
+from warptune_tuner.kernels.cuda.epilogue.rotary import RotaryOutputs
 from warptune_tuner.kernels.cuda.epilogue.rows import ClusterMoments, RowMeans
 from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, StagedStore, WarpTile, make_store
 from warptune_tuner.kernels.cuda.load.parts import part_base
@@ -94,6 +95,7 @@ class Epilogue:
         self._further = further and FurtherOutputs(kernel, tiling, store, span, staging, moments)
         self._further_operands = further.operands if further else ()
         self._fork = tiling.problem.fork and Fork(kernel, tiling, store, span, staging)
+        self._rotary = tiling.problem.rotary and RotaryOutputs(kernel, tiling, span)
 
     def aim(self, tile: WorkTile) -> None:
         """Work out the tile's addresses, which need not wait for the previous kernel."""
@@ -119,6 +121,8 @@ class Epilogue:
         self._held = [[] if operand.terms else self._preload(operand) for operand in self._operands]
         self._further_held = [self._preload(operand) for operand in self._further_operands]
         self._residuals = [self._load_residuals(*chunk) for chunk in self._chunks if self._holds_residuals]
+        if self._rotary:
+            self._rotary.preload(self._out.axes)
         # Last, as adding them up waits for their loads.
         means = {operand: each.load(self._out.axes) for operand, each in self._means.items()}
         self._held = [means.get(*pair) for pair in zip(self._operands, self._held, strict=True)]
@@ -192,6 +196,10 @@ class Epilogue:
             for chunk in held:
                 self._store.write(axes, chunk)
             self._further.write(held, self._further_held)
+        elif self._rotary:
+            self._rotary.write(held := list(chunks))
+            for chunk in held:
+                self._store.write(axes, chunk)
         elif self._tiling.problem.column_groups:
             sums = ColumnSums(self._kernel, self._tiling, self._span, axes)
             for chunk in chunks:

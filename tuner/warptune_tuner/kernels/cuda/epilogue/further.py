@@ -11,7 +11,7 @@ from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.axes import TileAxes
 from warptune_tuner.kernels.cuda.epilogue.layout import Store
 from warptune_tuner.kernels.cuda.epilogue.rows import ACROSS_QUADS, QUAD, ClusterMoments, lane_sum
-from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, WarpTile, make_store
+from warptune_tuner.kernels.cuda.epilogue.stores import Chunk, WarpTile, make_store, words_of
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.steps import Moments
@@ -32,6 +32,10 @@ class FurtherOutputs:
         assert bool(moments) == bool(further.step.moments)
         self._kernel, self._span, self._moments = kernel, span, moments
         self._tiling = replace(tiling, problem=replace(tiling.problem, output=further.elements))
+        self._out_dtype = tiling.problem.output.dtype
+        if further.elements.dtype != self._out_dtype:
+            # The buffers are laid out for 16 bits.
+            store = Store("direct", 1 if tiling.flipped else 8, store.chunk_fragments)
         self._store = make_store(kernel, self._tiling, store, span, staging)
         self._quad, self._group = ir.digits(kernel.lane, 4)
         self._words: dict[tuple[int, int, int], Expr] = {}
@@ -40,18 +44,12 @@ class FurtherOutputs:
         self._axes = TileAxes.of(self._kernel, self._tiling, tile, self._further.elements)
 
     def _values(self, cells: Iterable[Cell]) -> list[Expr]:
-        dtype = self._further.elements.dtype
+        dtype = self._out_dtype
         return [ir.let(convert.to_float(self._words[cell[:3]], dtype, cell[3])) for cell in cells]
 
     def take(self, chunks: Sequence[Chunk]) -> None:
         """Call this before `out` is stored, so that the cluster's messages travel meanwhile."""
-        span = self._span
-        self._words = {
-            (chunk.block, half, chunk.first + at): word
-            for chunk in chunks
-            for at, halves in enumerate(chunk.pairs)
-            for half, (word,) in enumerate(halves)
-        }
+        span, self._words = self._span, words_of(chunks)
         if self._moments:
             rows = product(range(span.blocks), (0, 1))
             self._moments.send(
@@ -84,8 +82,8 @@ class FurtherOutputs:
             for e in (0, 1)
             if operand.reach == along_n
         }
-        for half in (0, 1):
-            line, results = 2 * block + half, []
+        for half in range(self._span.halves):
+            line, results = self._span.halves * block + half, []
             for e, value in enumerate(self._values((block, half, fragment, e) for e in (0, 1))):
                 arguments = [
                     convert.to_float(

@@ -11,6 +11,9 @@ from warptune_tuner.kernels.views import ceil_div, round_up
 STORES = ("direct", "direct8", "direct16", "staged", "tma")
 """From registers: as they lie, or shuffled into 8- or 16-byte vectors. Through shared memory: by the
 warp's own vector stores, or by TMA."""
+ROTARY_REGISTERS = 64
+"""The most that a thread gives at one time to the cosines, sines and weights of `rotary`."""
+_ROTARY_SCALARS = 4
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,46 @@ def with_column_partials(tiling: Tiling, run_rows: int) -> Tiling | Rejected:
     runs = ceil_div(rows, run_rows) * tiling.problem.phase_count
     problem, address = tiling.problem.reserve(16 * groups.images * tiling.problem.n * runs)
     return replace(tiling, problem=replace(problem, column_partials=ColumnPartials(address, run_rows, runs)))
+
+
+@dataclass(frozen=True)
+class HeldHeads:
+    """What a lane holds for `rotary`, as distances from its first row and from its first column in a head."""
+
+    rows: tuple[int, ...]
+    """Without those that no call has."""
+    columns: tuple[int, ...]
+    """Of each word, which has two neighbours if the columns lie along N."""
+    heads: int
+    early_registers: int
+    """To hold the step's operands from before the multiply; 0 if too many, and they are loaded after it."""
+
+    @classmethod
+    def of(cls, tiling: Tiling, blocks: int, block_stride: int, fragments: int) -> "HeldHeads":
+        assert tiling.problem.rotary
+        heads = tiling.problem.rotary.heads
+        along_m = [block * block_stride + half for block in range(blocks) for half in (0, 8)]
+        along_n = range(0, 8 * fragments, 8)
+        every_row = [first + e for first in along_n for e in (0, 1)] if tiling.swap else along_m
+        rows = tuple(row for row in every_row if row < tiling.problem.max_m)
+        columns = tuple(column for column in (along_m if tiling.swap else along_n) if column < heads.dim)
+        count = (blocks * block_stride if tiling.swap else 8 * fragments) // heads.dim
+        registers = len(columns) * (2 * len(rows) + count * heads.is_normed)
+        return cls(rows, columns, count, registers if registers <= ROTARY_REGISTERS else 0)
+
+
+def rotary_registers(tiling: Tiling, blocks: int, block_stride: int, fragments: int) -> int | Rejected:
+    """What a thread holds for `rotary` while it multiplies, if its warp's part suits that step."""
+    if not tiling.problem.rotary:
+        return 0
+    heads = tiling.problem.rotary.heads
+    if (blocks * block_stride if tiling.swap else 8 * fragments) % heads.dim:
+        return Rejected("a warp's part must span whole heads")
+    if tiling.swap and heads.dim // 2 % block_stride:
+        return Rejected("a lane must hold both values of each pair that it rotates")
+    if tiling.swap and heads.is_normed and block_stride > 16:
+        return Rejected("a warp must hold all the values of a head that it normalises")
+    return HeldHeads.of(tiling, blocks, block_stride, fragments).early_registers + _ROTARY_SCALARS
 
 
 def moment_bytes(tiling: Tiling, blocks: int) -> int:

@@ -48,6 +48,16 @@ class Chunk:
     pairs: Sequence[Sequence[Words]]
 
 
+def words_of(chunks: Sequence[Chunk]) -> dict[tuple[int, int, int], Expr]:
+    """The pairs of 16-bit values, by block, half and fragment."""
+    return {
+        (chunk.block, half, chunk.first + at): word
+        for chunk in chunks
+        for at, halves in enumerate(chunk.pairs)
+        for half, (word,) in enumerate(halves)
+    }
+
+
 class _Writer:
     def __init__(self, kernel: Kernel, tiling: Tiling, store: Store, span: WarpTile, staging: Expr) -> None:
         self._kernel, self._tiling, self._store = kernel, tiling, store
@@ -78,7 +88,8 @@ class DirectStore(_Writer):
             while done < len(pairs):
                 most = min(self._store.vector_bytes // (2 * self._item), len(pairs) - done)
                 count = 4 if most >= 4 else 2 if most >= 2 else 1
-                words, position = self._gather(pairs[done : done + count])
+                some = pairs[done : done + count]
+                words, position = gathered(some, self._kernel.lane, self._quad, self._item)
                 cursor, start = axes.n(span.n + position), 8 * (chunk.first + done)
                 if most == 0:
                     for e in (0, 1):
@@ -89,28 +100,27 @@ class DirectStore(_Writer):
                     isa.store_global(address, words, 2 * self._item * count, valid)
                 done += count
 
-    def _gather(self, pairs: list[Words]) -> tuple[Words, Expr]:
-        """One, two or four fragments' pairs as one vector, and its position among those fragments."""
-        quad = self._quad
-        if len(pairs) == 1:
-            return pairs[0], 2 * quad
-        quads = [self._trade(pairs[i], pairs[i + 1], 1) for i in range(0, len(pairs), 2)]
-        if self._item == 1:
-            quads = [[low | (high << u32(16))] for low, high in quads]
-        if len(quads) == 1:
-            return quads[0], 8 * ir.mod(quad, 2) + 4 * ir.div(quad, 2)
-        return self._trade(quads[0], quads[1], 2), 8 * quad
 
-    def _trade(self, first: Words, second: Words, bit: int) -> Words:
-        """Of two lanes, the lower ends with both `first`s, and the upper with both `second`s."""
-        upper = (self._kernel.lane & bit) > 0
-        received = [
-            isa.shuffle(ir.select(upper, a, b), bit, "bfly") for a, b in zip(first, second, strict=True)
-        ]
-        return [
-            *(ir.select(upper, other, own) for own, other in zip(first, received, strict=True)),
-            *(ir.select(upper, own, other) for own, other in zip(second, received, strict=True)),
-        ]
+def gathered(pairs: list[Words], lane: Expr, quad: Expr, item_bytes: int) -> tuple[Words, Expr]:
+    """One, two or four fragments' pairs as one vector, and its position among those fragments."""
+    if len(pairs) == 1:
+        return pairs[0], 2 * quad
+    quads = [_trade(lane, pairs[i], pairs[i + 1], 1) for i in range(0, len(pairs), 2)]
+    if item_bytes == 1:
+        quads = [[low | (high << u32(16))] for low, high in quads]
+    if len(quads) == 1:
+        return quads[0], 8 * ir.mod(quad, 2) + 4 * ir.div(quad, 2)
+    return _trade(lane, quads[0], quads[1], 2), 8 * quad
+
+
+def _trade(lane: Expr, first: Words, second: Words, bit: int) -> Words:
+    """Of two lanes, the lower ends with both `first`s, and the upper with both `second`s."""
+    upper = (lane & bit) > 0
+    received = [isa.shuffle(ir.select(upper, a, b), bit, "bfly") for a, b in zip(first, second, strict=True)]
+    return [
+        *(ir.select(upper, other, own) for own, other in zip(first, received, strict=True)),
+        *(ir.select(upper, own, other) for own, other in zip(second, received, strict=True)),
+    ]
 
 
 class StagedStore(_Writer):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import ceil
-from typing import Any
+from typing import Any, cast
 
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Schedule
@@ -26,6 +26,7 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
     STORES,
     epilogue_registers,
     plan_store,
+    rotary_registers,
     with_column_partials,
 )
 from warptune_tuner.kernels.cuda.load.layout import is_transposed, splits_sectors
@@ -214,6 +215,8 @@ class MmaTemplate:
             return Rejected("more stages than steps")
         if tiling.split_k > 1 and tiling.cluster_tiles > 8 * device.cores:
             return Rejected("enough tiles without a split")
+        if isinstance(for_rotary := rotary_registers(tiling, blocks, 16, fragments), Rejected):
+            return for_rotary
         summed = with_column_partials(tiling, 8 * fragments)
         return summed if isinstance(summed, Rejected) else (summed, warps)
 
@@ -227,6 +230,7 @@ class MmaTemplate:
         if scales := scale_stage(tiling, 1):
             operands += scales.registers(warps.blocks, warps.fragments)
         epilogue = epilogue_registers(tiling, warps.blocks, warps.fragments)
+        epilogue += cast(int, rotary_registers(tiling, warps.blocks, 16, warps.fragments))
         return 4 * warps.blocks * warps.fragments + operands + epilogue + _WORKING_REGISTERS
 
     def _step_cycles(

@@ -24,6 +24,7 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
     moment_bytes,
     plan_store,
     residual_registers,
+    rotary_registers,
     with_column_partials,
     with_residual,
 )
@@ -155,7 +156,9 @@ def _roles(tiling: Tiling, multiply: Multiply, knobs: Mapping[str, Any]) -> Role
         return Rejected("consumers cannot take turns where tiles may be passed over")
     if isinstance(needed := multiply.registers(blocks), Rejected):
         return needed
-    needed += _WORKING_REGISTERS + epilogue_registers(tiling, blocks, tiling.tile_n // 8)
+    if isinstance(for_rotary := rotary_registers(tiling, blocks, 64, tiling.tile_n // 8), Rejected):
+        return for_rotary
+    needed += _WORKING_REGISTERS + for_rotary + epilogue_registers(tiling, blocks, tiling.tile_n // 8)
     if knobs.get("stage_residual"):
         needed -= residual_registers(tiling, blocks, tiling.tile_n // 8)
     if producer := threaded_producer(tiling, multiply.packs_a, any(_by_cp_async(knobs))):

@@ -7,6 +7,7 @@ from typing import Any
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
+from warptune_schemas.heads import Heads
 from warptune_schemas.trial import Schedule
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.cuda.arch import shared_limit, usable_sms
@@ -41,6 +42,10 @@ def table_room(problem: Problem) -> int:
     return 8 * problem.groups.count + 512 if problem.groups else 0
 
 
+def _splits_heads(heads: Heads, swap: bool, tile_m: int, tile_n: int) -> bool:
+    return bool((heads.is_normed or heads.dim % 128 or tile_m % heads.dim) if swap else tile_n % heads.dim)
+
+
 def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
     """The tiles whose busiest SM has the least to multiply and load, a few of each kind."""
     lines = ceil_div(problem.k_bytes * (2 if is_widened(problem.dtype) else 1), 128)
@@ -57,6 +62,8 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
                 continue
             # Such tiles neither straddle two images nor split a patch's lines.
             if problem.column_groups and tile_n & (tile_n - 1):
+                continue
+            if problem.rotary and _splits_heads(problem.rotary.heads, swap, tile_m, tile_n):
                 continue
             tiles_m, tiles_n = ceil_div(m, tile_m), ceil_div(n, tile_n)
             if tile_m * tile_n > largest or (tiles_n in seen and tile_n % 64) or tile_n >= n + 64:
@@ -106,6 +113,8 @@ def _teams(shape: _Shape, problem: Problem, knobs: Any) -> Iterator[tuple[int, b
     consumers = {64: 1, 128: 2, 192: 3, 256: 2}[shape.tile_m]
     if shape.swap and in_halves(problem.b):
         consumers = shape.tile_m // 128
+    if shape.swap and problem.rotary:
+        consumers = shape.tile_m // problem.rotary.heads.dim
     if consumers in knobs["consumers"]:
         yield consumers, False
     registers = (shape.tile_m // 64 + dtypes.is_fp8(problem.dtype)) * shape.tile_n // 2
