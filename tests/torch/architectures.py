@@ -159,6 +159,21 @@ def unet(scale: Scale) -> Case:
     return _convolutional(model, torch.randn(4, 3, side, side), torch.contiguous_format)
 
 
+def vae(scale: Scale) -> Case:
+    """The decoder of Stable Diffusion's autoencoder, on one image of 512x512."""
+    import diffusers
+
+    widths, side = ((32, 32), 4) if scale.toy else ((128, 256, 512, 512), 64)
+    autoencoder = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * len(widths),
+        up_block_types=["UpDecoderBlock2D"] * len(widths),
+        block_out_channels=widths,
+        layers_per_block=1 if scale.toy else 2,
+    )
+    latents = torch.randn(1, 4, side, side).half()
+    return Case(autoencoder.decoder.half().eval(), lambda function: function(latents))
+
+
 CASES: dict[str, Callable[[Scale], Case]] = {
     "llama-1": partial(decode, LLAMA_3_8B, 1),
     "llama-32": partial(decode, LLAMA_3_8B, 32),
@@ -172,4 +187,5 @@ CASES: dict[str, Callable[[Scale], Case]] = {
     "resnet": partial(resnet, torch.contiguous_format),
     "whisper": whisper,
     "unet": unet,
+    "vae": vae,
 }

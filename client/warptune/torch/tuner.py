@@ -48,6 +48,8 @@ _MAX_CPU_ELEMENTS = 2**24
 """Of a tensor in one launch on a CPU, where checking a kernel takes about 100 bytes for each."""
 _TIMED_FLOPS = 10**9
 """On a CPU, a bucket with more work takes the verdict of the one below, unless an example is in it."""
+_VARIANT_TRIALS = 12
+"""For a layer with a norm fused in. Its search starts from the plain layer's fastest schedules."""
 
 Gain = tuple[float | None, str]
 """A speed-up, if one is known, and over what."""
@@ -166,6 +168,9 @@ class TunerSource(KernelSource):
         assert job is not None
         if is_spare := self._is_predicted(tasks[0].request):
             job = job.model_copy(update={"trials": 0})
+        elif all(task.request.is_variant for task in tasks):
+            trials = _VARIANT_TRIALS if job.trials is None else min(job.trials, _VARIANT_TRIALS)
+            job = job.model_copy(update={"trials": trials})
         if device.type == "cuda":
             # Work that is still queued would disturb the first measurements.
             torch.cuda.synchronize(device)

@@ -50,6 +50,13 @@ _library.define("run(str kernel, Tensor[] inputs) -> Tensor", tags=[torch.Tag.fl
 _library.define(
     "convolve(str kernel, Tensor[] inputs, bool is_planar) -> Tensor", tags=[torch.Tag.flexible_layout]
 )
+_library.define(
+    "run_fused(str kernel, Tensor[] inputs, bool? is_planar) -> Tensor[]", tags=[torch.Tag.flexible_layout]
+)
+_library.define(
+    "run_cached(str kernel, Tensor[] inputs, Tensor(a!) keys, Tensor(b!) values) -> (Tensor, Tensor)",
+    tags=[torch.Tag.flexible_layout],
+)
 _library.define("no_gradient(Tensor gradient, Tensor like) -> Tensor")
 
 
@@ -134,6 +141,25 @@ def _convolve(name: str, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
     return out.clone(memory_format=torch.contiguous_format if is_planar else channels_last_format(out))
 
 
+def _run_fused(name: str, inputs: Sequence[Tensor], is_planar: bool | None) -> list[Tensor]:
+    """`run`, or with `is_planar`, `convolve`. The kernel's further outputs follow the result."""
+    first = inputs[0]
+    further = [
+        first.new_empty(each.shape_at(len(first)), dtype=getattr(torch, each.dtype))
+        for each in callee_named(name, first.device).further_outputs
+    ]
+    if is_planar is None:
+        return [torch.ops.warptune.run.default(name, [*inputs, *further]), *further]
+    return [_convolve(name, [*inputs, *further], is_planar), *further]
+
+
+def _run_cached(name: str, inputs: Sequence[Tensor], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """`run` for a joined q, k and v that writes to the caches. The rotated queries follow the result."""
+    shape = callee_named(name, keys.device).further_outputs[0].shape_at(len(keys))
+    queries = keys.new_empty(shape)
+    return torch.ops.warptune.run.default(name, [*inputs, queries, keys, values]), queries
+
+
 def _refuse_gradient(*_: object) -> None:
     raise RuntimeError(
         "a warptune kernel has no gradient; call it under torch.no_grad(), or detach its result"
@@ -167,6 +193,9 @@ for _name, _real, _fake in (("run", run_op, _trace), ("convolve", _convolve, _co
     _library.impl(_op, _real, "CompositeExplicitAutograd")
     _library.impl(_op, functools.partial(_under_autograd, _op), "Autograd", with_keyset=True)
     torch.library.register_fake(_op, _fake, lib=_library)
+for _name, _composite in (("run_fused", _run_fused), ("run_cached", _run_cached)):
+    _library.impl(_name, _composite, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"warptune::{_name}", _composite, lib=_library)
 _library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake("warptune::no_gradient", lambda _, like: torch.empty_like(like), lib=_library)
 
@@ -186,6 +215,43 @@ class OpRunner:
     def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         out: Tensor = torch.ops.warptune.run.default(self.op_name, list(self._key.flatten(inputs)))
         return out.view(shape)
+
+    def convolve(self, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
+        out: Tensor = torch.ops.warptune.convolve(self.op_name, inputs, is_planar)
+        return out
+
+
+class FusedRunner(OpRunner):
+    """Runs a plain layer's plan on a kernel with more steps, whose operands go around the layer's own."""
+
+    def __init__(
+        self, key: LayerKey, name: str, before: Sequence[Tensor], after: Sequence[Tensor],
+        caches: Sequence[Tensor], rows: Sequence[Tensor],
+    ) -> None:  # fmt: skip
+        super().__init__(key, name)
+        self._before, self._after, self._caches, self._rows = before, after, caches, rows
+        self.further: list[Tensor] = []
+        """The further outputs that it made, once it has run."""
+
+    def _run(self, inputs: Sequence[Tensor], is_planar: bool | None) -> Tensor:
+        workload = self._key.workload
+        at = len(workload.inputs) - len(workload.step_arguments)
+        operands = [*inputs[:at], *self._before, *inputs[at:], *self._after]
+        if self._caches:
+            results = torch.ops.warptune.run_cached.default(self.op_name, operands, *self._caches)
+        else:
+            results = torch.ops.warptune.run_fused.default(self.op_name, operands, is_planar)
+        out: Tensor = results[0]
+        self.further = list(results[1:])
+        return out
+
+    def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        out = self._run(self._key.flatten([*self._rows, *inputs[len(self._rows) :]]), None)
+        self.further = [each.view(shape) if each.shape == out.shape else each for each in self.further]
+        return out.view(shape)
+
+    def convolve(self, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
+        return self._run(inputs, is_planar)
 
 
 def run_named(product: Product, name: str) -> Tensor:

@@ -22,6 +22,7 @@ class Callee(ABC):
     workload: Workload
     first: Argument
     output: Argument
+    further_outputs: Sequence[Argument] = ()
     workspace_bytes: int
     needs_workspace: bool
 
@@ -76,7 +77,8 @@ class Launcher(Callee):
             self.run(*inputs, out, workspace)
         except ValueError:
             # Either dense copies put it right, or `Kernel` says what is wrong.
-            self.kernel(*map(_dense, inputs), out=out, workspace=workspace)
+            read = self.kernel.workload.further_places.start
+            self.kernel(*map(_dense, inputs[:read]), *inputs[read:], out=out, workspace=workspace)
 
     def launch_slices(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None:
         """For a size beyond `reach`."""

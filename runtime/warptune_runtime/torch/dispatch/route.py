@@ -45,6 +45,7 @@ class Route(Callee):
         """How many of the model's layers one call stands for."""
         self.workload = ranged = key.workload.up_to(1)
         self.first, self.output = ranged.inputs[0], ranged.output
+        self.further_outputs = ranged.further_outputs
         counted = ranged.size_fields if ranged.has_formulas else ()
         self._size_places = tuple(size_places(ranged.inputs, counted).values())
         """With several sizes, the inputs and axes whose product is a call's size."""

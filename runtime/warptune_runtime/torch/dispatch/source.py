@@ -85,6 +85,8 @@ class Request:
     limit: int | None = None
     """The largest size to serve, unless the source's options name one."""
     batch_invariant: bool = False
+    is_variant: bool = False
+    """Whether it adds steps to a workload that is already tuned, so that a short search will do."""
     callers: Counter[str] = field(default_factory=Counter)
     """By name, how many of the model's layers call it. A kernel that is kept in reserve has none."""
     is_spare: bool = False

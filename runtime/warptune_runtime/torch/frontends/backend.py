@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, fx, nn
 
@@ -33,6 +33,8 @@ from warptune_runtime.torch.ops.moe import Experts
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.source import PackSource
 from warptune_runtime.torch.passes.attention_calls import attend_in_groups, simplify_attention
+from warptune_runtime.torch.passes.fp8_fusions import fp8_fusions
+from warptune_runtime.torch.passes.fusions import FusedLayers, Rewriter, run_fused_layer
 from warptune_runtime.torch.passes.gradients import (
     BackendResolver,
     Planned,
@@ -43,6 +45,8 @@ from warptune_runtime.torch.passes.graph import is_parameter, is_static
 from warptune_runtime.torch.passes.layers import Layers, find_layers, unmark
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
+from warptune_runtime.torch.passes.norm_fusions import apply_group_stats, norm_fusions
+from warptune_runtime.torch.passes.rotary_fusions import as_heads, rotary_fusions, table_rows
 from warptune_runtime.torch.passes.upsampling import read_upsampling_in_place
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
@@ -52,11 +56,13 @@ SOURCES = "warptune.kernel_sources"
 _TAG = "_warptune_tag"
 """The attribute that identifies a weight. A freed one's `id` is reused, and a weak reference to it would
 break `torch.utils.swap_tensors`."""
+_FUSIONS = {"norms": norm_fusions, "rotary": rotary_fusions, "fp8": fp8_fusions}
 
 
 class BackendOptions(Options):
     pack: Path | None = None
     dependent_launch: bool = True
+    fusions: frozenset[Literal["norms", "rotary", "fp8"]] = frozenset({"norms", "rotary", "fp8"})
 
 
 @dataclass
@@ -79,7 +85,7 @@ def compile_graph(
     graph: fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:  # fmt: skip
-    """The backend. `options` holds those of `optimize`, `pack`, `dependent_launch`, and Inductor's own."""
+    """The backend. `options` holds those of `optimize`, `BackendOptions`, and Inductor's own."""
     from warptune_runtime.torch import private_inductor as inductor
     from warptune_runtime.torch.passes.dependent_launch import dependent_launches
 
@@ -98,8 +104,12 @@ def compile_graph(
         if is_exact:
             decisions, plain = read_upsampling_in_place(layers.matches, resolver, decisions, ours.min_speedup)
             compiled.choices += plain
-        _report(decisions, ours.quiet)
-        _replace_layers(part.graph, resolver, layers, compiled)
+        fused = FusedLayers(resolver, ours.min_speedup)
+        for kind, find in _FUSIONS.items():
+            if kind in ours.fusions and is_exact:
+                fused.choose(find(part.graph, layers.matches, fused))
+        _report(fused.amend(decisions), ours.quiet)
+        _replace_layers(part.graph, resolver, layers, fused, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
     versions = {f"{each.__module__}.{each.__name__}": code_version() for each in _IN_GRAPHS}
@@ -177,22 +187,34 @@ def survey_layers(graph: fx.Graph, resolver: Resolver, is_exact: bool) -> tuple[
     return layers, survey
 
 
-def _replace_layers(graph: fx.Graph, resolver: Resolver, layers: Layers, compiled: CompiledGraph) -> None:
+def _replace_layers(
+    graph: fx.Graph, resolver: Resolver, layers: Layers, fused: FusedLayers, compiled: CompiledGraph
+) -> None:
     """What no kernel serves stays as it was written, for Inductor."""
     compiled.misses += layers.refusals
+    compiled.choices += fused.choices
     kernels = {
         id(match): tuple(
             _kernel_for(name, found, resolver.table, compiled) if isinstance(found, Planned) else None
             for name, found in products_of(match, resolver).items()
         )
         for match in layers.matches
-    }
-    served = [match for match in layers.matches if any(kernels[id(match)])]
+        if not fused.takes(match)
+    } | dict.fromkeys(fused.roles, ())
+    served = [match for match in layers.matches if fused.takes(match) or any(kernels[id(match)])]
     if any(len(kernels[id(match)]) > 1 and not isinstance(match.call, Linear) for match in served):
         # One convolution that stayed as it was would force those before it back to the default layout.
-        served = [match for match in layers.matches if any(names := kernels[id(match)]) or len(names) > 1]
+        served = [
+            match
+            for match in layers.matches
+            if fused.takes(match) or any(names := kernels[id(match)]) or len(names) > 1
+        ]
+
+    rewriter = Rewriter(graph, fused)
 
     def emit(match: Match, call: fx.Node) -> fx.Node:
+        if fused.takes(match):
+            return rewriter.emit(match, call)
         names = kernels[id(match)]
         if len(names) > 1:
             return graph.call_function(train_layer, (call, names, match.order))
@@ -201,6 +223,7 @@ def _replace_layers(graph: fx.Graph, resolver: Resolver, layers: Layers, compile
     # A layer that stays needs the strides that it was traced with.
     set_layouts(graph, served, is_eager=False)
     replace(graph, served, emit)
+    rewriter.remove_nodes()
 
 
 def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: CompiledGraph) -> str | None:
@@ -231,6 +254,7 @@ def train_layer(call: Trainable, names: Sequence[str | None], order: AxisOrder) 
 
 _IN_GRAPHS: Sequence[Callable[..., Any]] = (
     run_layer, train_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
+    run_fused_layer, apply_group_stats, table_rows, as_heads,
 )  # fmt: skip
 """What the passes put into a graph."""
 

@@ -102,6 +102,13 @@ class Runner(Protocol):
     def __call__(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor: ...
 
 
+class Tracer(Runner, Protocol):
+    """A runner that has an `op_name`."""
+
+    def convolve(self, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
+        """Record a channels-last kernel's call, on operands whose axes are in PyTorch's order."""
+
+
 class Rival(Protocol):
     """What a kernel has to beat, where that is not its key's fallback."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from warptune_runtime.torch.ops.base import (
     NoPlanError,
     Plan,
     Runner,
+    Tracer,
     autocast,
     autocast_bias,
     check_operands,
@@ -81,8 +82,7 @@ def channels_last(runner: Runner, inputs: Sequence[Tensor], shape: Sequence[int]
         x, weight, *rest = inputs
         # As an op of the graph, this copy is made just once if Inductor freezes the weights.
         weight = weight.contiguous(memory_format=channels_last_format(weight))
-        out: Tensor = torch.ops.warptune.convolve(runner.op_name, [x, weight, *rest], is_planar)
-        return out
+        return cast(Tracer, runner).convolve([x, weight, *rest], is_planar)
     operands = [runner.dense(each.movedim(1, -1)) if each.dim() > 3 else each for each in inputs]
     out = runner(operands, (shape[0], *shape[2:], shape[1])).movedim(-1, 1)
     return out.contiguous() if is_planar else out

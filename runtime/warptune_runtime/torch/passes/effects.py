@@ -67,7 +67,7 @@ def _is_pure(node: fx.Node) -> bool:
     return name in _PURE and is_own and "out" not in node.kwargs
 
 
-def _is_only_read(node: fx.Node, value: Tensor) -> bool:
+def is_only_read(node: fx.Node, value: Tensor) -> bool:
     """Through its views too. A tensor's version does not count writes to `data`, or by `_foreach` ops."""
     for user in node.users:
         if user.op != "output" and not _is_pure(user) and not only_reads(user):
@@ -77,7 +77,7 @@ def _is_only_read(node: fx.Node, value: Tensor) -> bool:
         ]
         if not all(isinstance(each, private.FakeTensor) and each.layout == torch.strided for each in results):
             return False
-        if any(private.is_alias(each, value) for each in results) and not _is_only_read(user, value):
+        if any(private.is_alias(each, value) for each in results) and not is_only_read(user, value):
             return False
     return True
 
@@ -87,7 +87,7 @@ def constant_of(node: fx.Node, known: dict[fx.Node, Tensor | None]) -> Tensor | 
     if node not in known:
         known[node] = None
         value: Any = node.meta.get("example_value")
-        if not _is_pure(node) or not is_plain_inference(value) or not _is_only_read(node, value):
+        if not _is_pure(node) or not is_plain_inference(value) or not is_only_read(node, value):
             return None
         if all(constant_of(each, known) is not None for each in node.all_input_nodes):
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)

@@ -18,6 +18,7 @@ from warptune_runtime.torch.passes.channels_last_copies import nhwc_copy, wants_
 from warptune_runtime.torch.passes.dependent_launch import make_kernels_wait
 from warptune_runtime.torch.private_inductor import FloorDiv, V, config, extern_kernels, ir, lowering
 from warptune_schemas.formula import Functions
+from warptune_schemas.heads import is_cache
 
 _FUNCTIONS: Functions = {"//": FloorDiv, "min": sympy.Min, "max": sympy.Max}
 _callees: dict[str, Callee] = {}
@@ -36,7 +37,29 @@ def publish(name: str, callee: Callee) -> None:
         setattr(extern_kernels, _function_name(name), lambda *inputs, out: launch(inputs, out, None))
 
 
-def _lower_run(name: str, inputs: Sequence[Any]) -> Any:
+class _FillBuffers(ir.ExternKernel):
+    """A call with several outputs, which it takes as its last inputs and changes in place.
+
+    Inductor would not allocate a result that nothing reads, though the kernel writes it all the same.
+    """
+
+    def __init__(self, function: str, arguments: Sequence[Any], outputs: int) -> None:
+        nothing = ir.NoneLayout(device=arguments[-1].get_device())
+        super().__init__(None, nothing, self.unwrap_storage(arguments), python_kernel_name=function)
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+        self.mutation_outputs = [ir.MutationOutput(nothing, each, self) for each in arguments[-outputs:]]
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        *inputs, out = self.codegen_args()
+        wrapper.writeline(f"{self.python_kernel_name}({', '.join(inputs)}, out={out})")
+
+
+def _lower_run(name: str, inputs: Sequence[Any], further: Sequence[Any] = ()) -> Any:
+    """The kernel also fills the buffers in `further`."""
     if config.triton.enable_pdl:
         make_kernels_wait()
     if V.graph.cpp_wrapper:
@@ -49,9 +72,13 @@ def _lower_run(name: str, inputs: Sequence[Any]) -> Any:
             [max(1, callee.workspace_bytes)], [1], dtype=torch.uint8, device=device
         )
         arguments.insert(0, ir.ExternKernel.realize_input(workspace))
-    layout = ir.FixedLayout(device, getattr(torch, callee.output.dtype), shape)
-    call = ir.ExternKernelOut(layout, arguments, python_kernel_name=f"extern_kernels.{_function_name(name)}")
-    return ir.TensorBox.create(call)
+    function, dtype = f"extern_kernels.{_function_name(name)}", getattr(torch, callee.output.dtype)
+    if further:
+        outputs = [*further, lowering.empty(shape, dtype=dtype, device=device)]
+        _FillBuffers(function, [*arguments, *map(ir.ExternKernel.realize_input, outputs)], len(outputs))
+        return outputs[-1]
+    layout = ir.FixedLayout(device, dtype, shape)
+    return ir.TensorBox.create(ir.ExternKernelOut(layout, arguments, python_kernel_name=function))
 
 
 def _addresses_a_view(graph: fx.Graph) -> bool:
@@ -88,7 +115,7 @@ def _vector(vector: Any, node: fx.Node) -> Any:
     )
 
 
-def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool) -> Any:
+def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool, further: Sequence[Any] = ()) -> Any:
     copies = is_planar and _addresses_a_view(V.graph.current_node.graph)
     nodes: Any = V.graph.current_node.args[1]
     given = zip(inputs, nodes, strict=True)
@@ -96,11 +123,39 @@ def _lower_convolve(kernel: str, inputs: Sequence[Any], is_planar: bool) -> Any:
         _nhwc(each, node, copies) if len(each.get_size()) > 3 else _vector(each, node) for each, node in given
     ]
     last = len(operands[0].get_size()) - 1
-    out = lowering.permute(_lower_run(kernel, operands), [0, last, *range(1, last)])
+    out = lowering.permute(_lower_run(kernel, operands, further), [0, last, *range(1, last)])
     if copies:
         return ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(out))
     return out
 
 
+def _new_further_outputs(name: str, first: Any) -> list[Any]:
+    size, device = first.get_size()[0], first.get_device()
+    return [
+        lowering.empty(list(each.shape_at(size)), dtype=getattr(torch, each.dtype), device=device)
+        for each in _callees[name].further_outputs
+        if not is_cache(each)
+    ]
+
+
+def _lower_run_fused(name: str, inputs: Sequence[Any], is_planar: bool | None) -> Any:
+    if V.graph.cpp_wrapper:
+        return lowering.fallback_handler(torch.ops.warptune.run_fused.default, False)(name, inputs, is_planar)
+    further = _new_further_outputs(name, inputs[0])
+    if is_planar is None:
+        return [_lower_run(name, inputs, further), *further]
+    return [_lower_convolve(name, inputs, is_planar, further), *further]
+
+
+def _lower_run_cached(name: str, inputs: Sequence[Any], keys: Any, values: Any) -> Any:
+    if V.graph.cpp_wrapper:
+        op = torch.ops.warptune.run_cached.default
+        return lowering.fallback_handler(op, False)(name, inputs, keys, values)
+    [queries] = _new_further_outputs(name, inputs[0])
+    return _lower_run(name, inputs, [queries, keys, values]), queries
+
+
+lowering.register_lowering(torch.ops.warptune.run_cached.default, type_promotion_kind=None)(_lower_run_cached)
+lowering.register_lowering(torch.ops.warptune.run_fused.default, type_promotion_kind=None)(_lower_run_fused)
 lowering.register_lowering(torch.ops.warptune.convolve.default, type_promotion_kind=None)(_lower_convolve)
 lowering.register_lowering(torch.ops.warptune.run.default, type_promotion_kind=None)(_lower_run)

@@ -1,0 +1,177 @@
+"""Moves rotary embeddings, with any norm of each head and the write to the KV cache, into q, k and v."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from warptune_runtime.torch import private
+from warptune_runtime.torch.ops.base import NoPlanError
+from warptune_runtime.torch.passes.effects import is_only_read, nothing_writes
+from warptune_runtime.torch.passes.epilogues import spellings
+from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, swap_in
+from warptune_runtime.torch.passes.graph import is_call, value_of
+from warptune_runtime.torch.passes.layouts import order_of, restrided
+from warptune_runtime.torch.passes.match import AxisOrder, Match
+from warptune_runtime.torch.passes.norms import Norm, find_norms, is_one_of
+from warptune_runtime.torch.passes.rotations import (
+    CacheWrite,
+    Rotation,
+    cache_write,
+    position_source,
+    rotation_of,
+    split_into_heads,
+)
+
+_QUANTISED_HEAD = 128
+"""With quantised weights, only a head of a multiple of this has both values of each pair in one thread."""
+
+Tables = dict[tuple[object, ...], fx.Node]
+"""The cosines and sines that have been spread over the rows, by the arguments of `table_rows`."""
+
+
+@dataclass(frozen=True)
+class _Cached:
+    writes: tuple[CacheWrite, CacheWrite]
+    start: fx.Node
+    value_nodes: Sequence[fx.Node]
+
+
+@dataclass(frozen=True, eq=False)
+class RotaryFusion(Fusion):
+    rotations: tuple[Rotation, Rotation]
+    """Of the queries and the keys."""
+    cached: _Cached | None
+    members: Sequence[Member]
+    shared: Tables | None
+    """None if the tables may change between layers."""
+
+    @property
+    def name(self) -> str:
+        return "rotary and KV cache" if self.cached else "rotary"
+
+    @property
+    def nodes(self) -> Sequence[fx.Node]:
+        of_cache = (
+            [*self.cached.value_nodes, *(each.node for each in self.cached.writes)] if self.cached else []
+        )
+        return [*self.rotations[0].nodes, *self.rotations[1].nodes, *of_cache]
+
+    def operands(self, member: Member, further: Sequence[fx.Node]) -> Operands:
+        first, tables, after = self.rotations[0], {} if self.shared is None else self.shared, []
+        batch, tokens, _, dim = first.split.shape
+        for table in (first.cos, first.sin):
+            shape = (1,) * (4 - value_of(table).dim()) + value_of(table).shape
+            own = shape[0], shape[3 - first.split.head_axis], dim
+            if (arguments := (_unsqueezed(table), own, (batch, tokens, dim))) not in tables:
+                tables[arguments] = table.graph.call_function(table_rows, arguments)
+            after.append(tables[arguments])
+        after += [each.split.norm.weight for each in self.rotations if each.split.norm]
+        if not self.cached:
+            return Operands(after=after)
+        position = first.cos.graph.call_function(torch.reshape, (self.cached.start, (1,)))
+        return Operands(after=[*after, position], caches=[each.cache for each in self.cached.writes])
+
+    def hand_over(self, further: Sequence[fx.Node]) -> None:
+        for rotation, rows in zip(self.rotations, further, strict=False):
+            result, split = rotation.nodes[-1], rotation.split
+            with result.graph.inserting_before(result):
+                arguments = rows, split.shape, split.head_axis, order_of(value_of(result))
+                swap_in(result.graph.call_function(as_heads, arguments), result)
+        for write in self.cached.writes if self.cached else ():
+            write.node.replace_all_uses_with(write.cache)
+
+
+def rotary_fusions(graph: fx.Graph, matches: Sequence[Match], layers: FusedLayers) -> list[Fusion]:
+    joined = [each for each in matches if len(each.columns) == 3]
+    norms = {each.x: each for each in (find_norms(graph) if joined else ()) if each.kind == "rms_norm"}
+    taken = {node for each in matches for node in each.nodes}
+    taken |= {node for each in layers.chosen for node in each.nodes}
+    found: list[Fusion] = []
+    shared: Tables = {}
+    for match in joined:
+        with contextlib.suppress(NoPlanError):
+            found += filter(None, [_fusion(match, norms, taken, layers, shared)])
+    return found
+
+
+def _fusion(
+    match: Match, norms: Mapping[fx.Node, Norm], taken: set[fx.Node], layers: FusedLayers, shared: Tables
+) -> RotaryFusion | None:
+    """`taken` has the nodes that other rewrites remove."""
+    splits = [split_into_heads(each, norms) for each in match.members[:2]]
+    q, k = (split and rotation_of(split) for split in splits)
+    if not q or not k or not _are_alike(q, k):
+        return None
+    widths = [value_of(each).shape[-1] for each in match.members]
+    tables = [_unsqueezed(each) for each in (q.cos, q.sin)]
+    operands = [*tables, *(each.split.norm.weight for each in (q, k) if each.split.norm)]
+    own = [*match.nodes, *q.nodes, *k.nodes]
+    if widths[1] != widths[2] or any(each in taken or each > match.place for each in operands):
+        return None
+    if not nothing_writes(match.place, max(own), own):
+        return None
+    cached, norm = _cached(match, k, own, taken), q.split.norm
+    member = layers.member(
+        match, last="rotary", epsilon=norm and norm.epsilon, head_norm=bool(norm), kv_heads=k.split.shape[2],
+        head_dim=(dim := k.split.shape[3]), cache_length=cached and value_of(cached.writes[0].cache).shape[2],
+    )  # fmt: skip
+    if not member.is_on_hopper_or_cpu or (member.key.workload.weights and (norm or dim % _QUANTISED_HEAD)):
+        return None
+    are_constant = all(is_call(each) and is_only_read(each, value_of(each)) for each in tables)
+    return RotaryFusion((q, k), cached, [member], shared if are_constant else None)
+
+
+def _are_alike(q: Rotation, k: Rotation) -> bool:
+    forms = [
+        (x.cos, x.sin, x.split.head_axis, x.split.shape[3], x.split.norm and x.split.norm.epsilon)
+        for x in (q, k)
+    ]
+    return forms[0] == forms[1]
+
+
+def _cached(match: Match, k: Rotation, own: Sequence[fx.Node], taken: set[fx.Node]) -> _Cached | None:
+    """The kernel writes the caches earlier than the model did, so nothing may look at them meanwhile."""
+    v = split_into_heads(match.members[2], {})
+    keys, values = cache_write(k.nodes[-1], k.split), v and cache_write(v.nodes[-1], v)
+    if not v or not keys or not values or keys.position is not values.position:
+        return None
+    start, caches = position_source(keys.position), [value_of(each.cache) for each in (keys, values)]
+    if any(each in taken or each > match.place for each in (start, keys.cache, values.cache)):
+        return None
+    if value_of(start).dtype != torch.int64 or value_of(start).device != caches[0].device:
+        return None
+    if caches[0].shape != caches[1].shape or private.is_alias(*caches):
+        return None
+    last = max(keys.node, values.node)
+    # A cache counts its tokens in place, once it has worked out their positions.
+    counts = [each for each in start.users if each.target == "add_" and each.args[0] is start]
+    counts = [each for each in counts if start is not keys.position and each > keys.position]
+    if not nothing_writes(match.place, last, [*own, *counts, keys.node, values.node]):
+        return None
+    between = (each for each in last.graph.nodes if not each < match.place and each < last)
+    read = (
+        value_of(each)
+        for node in between
+        if node not in (keys.node, values.node)
+        for each in node.all_input_nodes
+    )
+    if any(isinstance(each, Tensor) and private.is_alias(each, cache) for each in read for cache in caches):
+        return None
+    return _Cached((keys, values), start, v.nodes)
+
+
+def _unsqueezed(table: fx.Node) -> fx.Node:
+    """The table before it got an axis for the heads, which each layer adds for itself."""
+    return _unsqueezed(table.all_input_nodes[0]) if is_one_of(table, spellings("unsqueeze")) else table
+
+
+def table_rows(table: Tensor, own: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """A row for each token of each sequence, from a table whose batch, tokens and columns are `own`."""
+    return table.reshape(own).expand(shape).contiguous().view(-1, shape[-1])
+
+
+def as_heads(rows: Tensor, shape: Sequence[int], head_axis: int, order: AxisOrder) -> Tensor:
+    return restrided(rows.view(shape).transpose(head_axis, 2), order)

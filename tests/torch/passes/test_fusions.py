@@ -1,0 +1,220 @@
+"""Norms that the backend moves into the products around them."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tests.torch.helpers import OPTIONS, profiled
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+from torch.nn import functional
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from warptune.torch import save_pack
+from warptune_runtime.torch.frontends.backend import compiled_choices
+from warptune_runtime.torch.passes import fusions
+from warptune_runtime.torch.passes.norms import find_norms
+from warptune_runtime.torch.weights.linear import QuantisedLinear
+from warptune_schemas.steps import NORM_STEPS
+
+pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
+WIDTH = 64
+
+
+class Block(nn.Module):
+    """A product with a residual, a norm, and a gated layer."""
+
+    def __init__(self, norm, dtype, returns_norm=False):
+        super().__init__()
+        self.out, self.norm, self.returns_norm = nn.Linear(32, WIDTH), norm, returns_norm
+        self.gate, self.up = nn.Linear(WIDTH, 16), nn.Linear(WIDTH, 16)
+        for parameter in norm.parameters():
+            parameter.data.uniform_(0.1, 8)
+        self.to(dtype).eval()
+
+    def forward(self, x, residual):
+        hidden = residual + self.out(x)
+        normed = self.norm(hidden)
+        return hidden, functional.silu(self.gate(normed)) * self.up(normed), *[normed] * self.returns_norm
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="warptune", options=OPTIONS | options, fullgraph=True, dynamic=False)
+
+
+def fused_workloads(model):
+    workloads = {choice.kernel.workload for choice in compiled_choices(model)}
+    return [each for each in workloads if each != each.without_norms()]
+
+
+def fused_steps(model):
+    return {step for each in fused_workloads(model) for step in each.steps} & NORM_STEPS
+
+
+def hard_residuals(shape, dtype):
+    """Ordinary ones; outliers that overflow float16 once they are weighted; a large mean; tiny ones."""
+    plain = torch.randn(shape)
+    spiked = plain.clone()
+    spiked[:, 3::17] = 6e4
+    return [
+        (gain, each.to(dtype)) for gain, each in [(1, plain), (1, spiked), (1, plain + 300), (0, plain / 1e3)]
+    ]
+
+
+def assert_as_accurate(fast, model, x, residual):
+    exact = copy.deepcopy(model).double()(x.double(), residual.double())
+    for ours, theirs, wanted in zip(fast(x, residual), model(x, residual), exact, strict=True):
+        assert ours.dtype == theirs.dtype and ours.stride() == theirs.stride()
+        assert (ours - wanted).norm() <= 1.25 * (theirs - wanted).norm()
+
+
+@pytest.mark.parametrize(
+    ("norm", "dtype", "returns_norm", "steps"),
+    [
+        (nn.LayerNorm(WIDTH), torch.float16, True, {"layer_norm"}),
+        (LlamaRMSNorm(WIDTH), torch.bfloat16, False, {"rms_weight", "rms_scale"}),
+        (LlamaRMSNorm(WIDTH), torch.float16, False, {"rms_norm"}),
+        (nn.RMSNorm(WIDTH, 1e-5), torch.bfloat16, True, {"rms_norm"}),
+    ],
+    ids=["layer", "split", "float16", "also-returned"],
+)
+def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(norm, dtype, returns_norm, steps):
+    model, x = Block(norm, dtype, returns_norm), torch.randn(24, 32).to(dtype)
+    fast = compiled(model)
+    _, [code] = run_and_get_code(fast, x, torch.randn(24, WIDTH).to(dtype))
+    assert fused_steps(model) == steps and "cpp_fused" not in code
+    for gain, residual in hard_residuals((24, WIDTH), dtype):
+        model.norm.weight.data.copy_(model.norm.weight.roll(1))
+        model.out.bias.data.mul_(gain)
+        assert_as_accurate(fast, model, x * gain, residual)
+
+
+class Resnet(nn.Module):
+    """As diffusers writes one."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 16, 3, padding=1), nn.GroupNorm(4, 16, 1e-6)
+        self.next = nn.Conv2d(16, 8, 1)
+        self.norm.weight.data.normal_(), self.norm.bias.data.normal_()
+        self.half().eval()
+
+    def forward(self, x, residual):
+        normed = self.norm((residual + self.conv(x)) / 1.0)
+        return normed, self.next(functional.silu(normed))
+
+
+def test_a_group_norm_takes_its_statistics_from_the_convolution():
+    model, x = Resnet(), torch.randn(2, 8, 9, 7).half()
+    fast = compiled(model)
+    for gain, residual in hard_residuals((2, 16, 9, 7), torch.float16):
+        model.conv.bias.data.mul_(gain)
+        assert_as_accurate(fast, model, x * gain, residual)
+    assert fused_steps(model) == {"group_stats"}
+
+
+def test_a_pack_keeps_the_fusion(tmp_path):
+    model = Block(LlamaRMSNorm(WIDTH), torch.bfloat16)
+    inputs = torch.randn(24, 32).bfloat16(), torch.randn(24, WIDTH).bfloat16()
+    wanted = compiled(model)(*inputs)
+    save_pack(model, tmp_path / "model.pack")
+    torch.compiler.reset()
+    served = torch.compile(model, backend="warptune", options={"pack": tmp_path / "model.pack"})
+    served(*inputs)
+    outs, left = profiled(served, *inputs)
+    assert left == 0 and all(map(torch.equal, outs, wanted))
+
+
+def test_a_norm_whose_input_is_changed_first_stays_apart():
+    class Changed(Block):
+        def forward(self, x, residual):
+            hidden = residual + self.out(x)
+            hidden[0].mul_(3).add_(residual[1])
+            return (self.norm(hidden),)
+
+    model = Changed(nn.LayerNorm(WIDTH), torch.float16)
+    assert_as_accurate(compiled(model), model, torch.randn(24, 32).half(), torch.randn(24, WIDTH).half())
+    assert not fused_steps(model)
+
+
+def fp8_layer(n, k, input_scale=None):
+    fields = {"op": "matmul", "n": n, "k": k, "dtype": "float8_e4m3fn", "quantise_from": "bfloat16"}
+    operands = {"b": torch.randn(n, k).to(torch.float8_e4m3fn)}
+    if input_scale:
+        fields["fixed_scale"], operands["input_scale"] = True, torch.tensor([input_scale])
+    operands["scale"] = torch.rand(n) / 4
+    return QuantisedLinear.of_operands(fields | {"epilogue": ["scale"]}, operands, torch.bfloat16)
+
+
+def test_a_layer_writes_the_very_codes_that_the_next_would_make():
+    model = nn.Sequential(fp8_layer(WIDTH, 32, 0.01), nn.GELU(), fp8_layer(32, WIDTH, 0.003)).eval()
+    x = torch.randn(24, 32).bfloat16()
+    apart = compiled(model, fusions=[])(x)
+    assert not fused_steps(model)
+    assert torch.equal(compiled(model)(x), apart) and fused_steps(model) == {"to_fp8"}
+
+
+@pytest.mark.parametrize(
+    ("input_scale", "steps"), [(None, {"rms_weight", "rms_scale"}), (0.02, {"rms_norm"})]
+)
+def test_only_rows_that_bring_their_own_scale_are_quantised_before_they_are_normalised(input_scale, steps):
+    model = nn.Sequential(nn.Linear(32, WIDTH), nn.RMSNorm(WIDTH, 1e-5)).bfloat16().eval()
+    model, x = model.append(fp8_layer(32, WIDTH, input_scale)), 1000 * torch.randn(24, 32).bfloat16()
+    apart = compiled(model, fusions=[])(x).float()
+    assert (compiled(model)(x) - apart).norm() < 0.05 * apart.norm() and fused_steps(model) == steps
+
+
+def rms(x, weight, power=2, axis=-1):
+    wide = x.float()
+    normed = wide * torch.rsqrt(wide.pow(power).mean(axis, keepdim=True) + 1e-6)
+    return normed.type_as(x) * weight
+
+
+def weighted_in_float32(x, weight):
+    wide = x.to(torch.float32)
+    return (weight.float() * (torch.rsqrt(1e-6 + (wide * wide).mean(dim=-1, keepdim=True)) * wide)).to(
+        x.dtype
+    )
+
+
+def with_its_variance(x, weight):
+    wide = x.float()
+    variance = wide.pow(2).mean(-1, keepdim=True)
+    return weight * (wide * torch.rsqrt(variance + 1e-6)).to(x.dtype), variance
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (rms, 1),
+        (weighted_in_float32, 1),
+        (with_its_variance, 0),
+        (lambda x, weight: rms(x, weight, power=4), 0),
+        (lambda x, weight: rms(x, weight, axis=0), 0),
+        (lambda x, weight: rms(x, weight[:, None]), 0),
+        (lambda x, weight: rms(x, weight.float()), 0),
+        (lambda x, weight: functional.layer_norm(x, (8, 8), weight.expand(8, 8), weight.expand(8, 8)), 0),
+    ],
+)
+def test_only_a_norm_is_taken_for_one(function, count):
+    found = []
+
+    def backend(module, _):
+        found.extend(find_norms(module.graph))
+        return module
+
+    torch.compile(function, backend=backend)(torch.randn(8, 8).half(), torch.randn(8).half())
+    assert len(found) == count
+
+
+def timed(latency_us, vendor_us):
+    record = SimpleNamespace(latency_us=latency_us, vendor=SimpleNamespace(latency_us=vendor_us))
+    spans = [(1, 1)] * (latency_us < vendor_us)
+    return SimpleNamespace(is_exact=True, spans=spans, kernel=SimpleNamespace(record=record))
+
+
+def test_fused_layers_are_compared_with_the_faster_plain_ones_and_the_norm():
+    producer, consumer = (timed(12, 11), timed(13, 15)), (timed(20, 24), timed(20.5, 24))
+    assert fusions.compared([producer, consumer]) == (11 + 20 + (15 - 11) - fusions._OVERLAP_US, 33.5)
+    assert fusions.compared([(timed(12, 11), None)]) is None
