@@ -126,6 +126,17 @@ class Phases:
     def most_taps(self) -> int:
         return self.y.most_taps * self.x.most_taps
 
+    @cached_property
+    def _tap_counts(self) -> list[int]:
+        """Of each phase, the most first."""
+        y, x = ([axis.taps_of(phase).count for phase in range(axis.stride)] for axis in (self.y, self.x))
+        return sorted((down * across for down in y for across in x), reverse=True)
+
+    def mean_taps(self, tiles: int) -> float:
+        """Of the tiles of the busiest block, which takes the phases in turn."""
+        cycles, rest = divmod(tiles, self.count)
+        return (cycles * sum(self._tap_counts) + sum(self._tap_counts[:rest])) / tiles
+
     @property
     def least_taps(self) -> int:
         return self.y.least_taps * self.x.least_taps

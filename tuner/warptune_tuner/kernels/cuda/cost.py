@@ -80,9 +80,11 @@ class Cost:
         peak = rates(self.device)
         sms = usable_sms(self.device, geometry.cluster)
         tiles = tiling.cluster_tiles * tiling.cluster_size
-        steps = ceil_div(tiling.steps, tiling.split_k)
+        steps: float = ceil_div(tiling.steps, tiling.split_k)
         fits = occupancy(self.device, geometry.threads, geometry.shared_bytes, self.registers)
         waves = ceil_div(tiles, sms)
+        if phases := problem.phases:
+            steps = max(1, steps * phases.mean_taps(waves) / phases.most_taps)
         blocks = min(tiles, geometry.grid.blocks)
         together = min(fits, ceil_div(blocks, sms))
         rounds = ceil_div(waves, together)

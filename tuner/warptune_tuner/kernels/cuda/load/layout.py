@@ -31,6 +31,7 @@ from warptune_tuner.kernels.views import (
 PANEL_ROWS = 64
 """A transposed operand lies in panels of this many rows: 128 bytes for each k."""
 _SPLIT_ROW_CYCLES = 6
+_LINE_CYCLES = 1.8
 _COPIED_ROW_CYCLES = {16: 3, 8: 3.5, 4: 6}
 """By the width of each `cp.async`."""
 
@@ -142,15 +143,23 @@ class PhaseIm2colLayout(Im2colLayout):
     """A run of pixels for each tap of one phase."""
 
 
-class PixelRunLayout(TransposedLayout):
+class _PixelLayout(TransposedLayout):
+    @property
+    def request_cycles(self) -> float:
+        """A panel's line takes as long to ask for, however few channels it has."""
+        assert isinstance(self.operand, Pixels)
+        return _LINE_CYCLES * self.k_block_stride / (2 * self.operand.panel_rows * self.sharers)
+
+
+class PixelRunLayout(_PixelLayout):
     """Panels of channels, with k along pixels that lie one after another."""
 
 
-class PixelIm2colLayout(TransposedLayout):
+class PixelIm2colLayout(_PixelLayout):
     """Panels of channels, each with k along the pixels that its tap reads."""
 
 
-class PixelPatchLayout(TransposedLayout):
+class PixelPatchLayout(_PixelLayout):
     """Panels of channels, with k over a square of pixels. The taps of a filter column overlap."""
 
 
