@@ -17,7 +17,7 @@ from warptune_schemas.steps import Epilogue
 
 _DY_SIDES = ("dy_height", "dy_width")
 _WGRAD_DTYPES = ("float16", "bfloat16", "tfloat32")
-_WGRAD_STEPS = ("tensor_scale", "residual", "scaled_residual")
+_WGRAD_STEPS = ("tensor_scale", "residual", "scaled_residual", "bias_grad")
 
 
 class ConvGradient(Convolution):
@@ -179,6 +179,7 @@ class Conv2dWgrad(ConvGradient):
     width: Size
 
     range_fields: ClassVar[tuple[str, ...]] = ("batch",)
+    norm_steps: ClassVar[frozenset[str]] = frozenset({"bias_grad"})
 
     @model_validator(mode="after")
     def _sums_floats(self) -> Self:
@@ -186,7 +187,14 @@ class Conv2dWgrad(ConvGradient):
             raise ValueError(f"conv2d_wgrad takes {', '.join(_WGRAD_DTYPES)}, not {self.dtype}")
         if others := [step for step in self.steps if step not in _WGRAD_STEPS]:
             raise ValueError(f"the steps of conv2d_wgrad are {', '.join(_WGRAD_STEPS)}, not {others[0]}")
+        if self.further_outputs and (self.is_planar or not self.is_depthwise):
+            raise ValueError("bias_grad needs layout nhwc, and a group for each input and output channel")
         return self
+
+    @property
+    def further_outputs(self) -> tuple[Argument, ...]:
+        bias = Argument(name="out_bias_grad", dtype=self.result_dtype, shape=(self.out_channels,))
+        return (bias,) if "bias_grad" in self.steps else ()
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
@@ -211,7 +219,7 @@ class Conv2dWgrad(ConvGradient):
     @property
     def inputs(self) -> tuple[Argument, ...]:
         x = self._operand("x", *self._x_shape)
-        return self._dy, x, *(argument for argument, _ in self.step_arguments)
+        return self._dy, x, *(argument for argument, _ in self.step_arguments), *self.further_outputs
 
     def _result_shape(self, columns: int) -> tuple[int, ...]:
         return self._filter_shape

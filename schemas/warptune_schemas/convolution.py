@@ -94,6 +94,10 @@ class Convolution(SeveralSizes):
         return not self.layout.endswith("c")
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.in_channels == self.out_channels
+
+    @property
     def images(self) -> Length:
         """The batch. Where it is the only range, this is its largest."""
         return self.length("batch") if self.has_formulas else self.max_size

@@ -11,7 +11,7 @@ Step = Literal[
     "scale", "row_scale", "tensor_scale", "bias", "residual", "scaled_residual", "batch_norm",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "relu2", "swiglu", "geglu", "clamped_swiglu",
     "gelu_grad", "gelu_tanh_grad", "silu_grad", "swiglu_grad", "geglu_grad",
-    "also_gelu", "also_gelu_tanh", "also_silu", "column_stats",
+    "also_gelu", "also_gelu_tanh", "also_silu", "column_stats", "bias_grad",
     "rms_norm", "layer_norm", "rms_weight", "rms_scale", "group_stats", "rotary", "to_fp8",
 ]  # fmt: skip
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid"]
@@ -69,7 +69,7 @@ STEP_ARGUMENTS: dict[str, tuple[StepArgument, ...]] = {
     "rms_scale": (StepArgument("mean_squares", "row", by_run=True), _EPSILON),
     "group_stats": (_EPSILON,),
     "to_fp8": (StepArgument("codes_scale", "tensor"),),
-    **dict.fromkeys([*ALSO_ACTIVATED, "column_stats", "rotary"], ()),
+    **dict.fromkeys([*ALSO_ACTIVATED, "column_stats", "bias_grad", "rotary"], ()),
 }
 
 _NORMED = StepArgument("out_normed", "element", "result")
@@ -82,6 +82,7 @@ STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
     ),
     "group_stats": (StepArgument("out_stats", "column"),),
     "column_stats": (StepArgument("out_stats", "column"),),
+    "bias_grad": (StepArgument("out_bias_grad", "column", "result"),),
     **dict.fromkeys(ALSO_ACTIVATED, (StepArgument("out_activated", "element", "result"),)),
     **dict.fromkeys(GATE_GRADIENTS, (StepArgument("out_preactivation_grad", "element", "result"),)),
     "to_fp8": (StepArgument("out_codes", "element", "float8_e4m3fn"),),
@@ -89,12 +90,12 @@ STEP_OUTPUTS: dict[str, tuple[StepArgument, ...]] = {
 }
 """The output steps. Each leaves `out` as it is, and writes these further outputs from its rounded values.
 
-Only a gate's gradient makes both from the sums.
+Only a gate's gradient makes both from the sums, and a bias's gradient follows from `dy`.
 The launchers know a further output by the `out_` in its name.
 """
 NORM_STEPS = frozenset({*STEP_OUTPUTS, "rms_scale"})
 """The steps that reduce or write further outputs, which only some ops have."""
-ROW_STEPS = NORM_STEPS - {"group_stats", "column_stats"}
+ROW_STEPS = NORM_STEPS - {"group_stats", "column_stats", "bias_grad"}
 
 
 def steps_of_out(steps: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -556,6 +556,12 @@ DIRECTED = {
     "wgrad-strips": case(
         wgrad(((1, 18), 7, 11), (40, 40), (4, 7), "bfloat16", padding=(2, 3), groups=40), "strips_wgrad",
         warps=8, bands=2),
+    "wgrad-strips-bias": case(
+        wgrad((3, 5, 10), (8, 8), 3, out="float32", steps="residual bias_grad", padding=1, groups=8),
+        "strips_wgrad", "sm_80"),
+    "wgrad-stencil-bias": case(
+        wgrad((2, 9, 10), (6, 6), (2, 3), steps="bias_grad", stride=2, groups=6), "stencil_wgrad",
+        thread_channels=2, thread_height=3, thread_width=2, channel_threads=2, filter_rows=1),
     "turing-wgrad": case(wgrad((2, 12, 12), (3, 16), 3, padding=1), "wgrad_mma", "sm_75", fold=True),
     "turing-float16": case(
         matmul(70, 45, 200, steps="bias relu residual", b_layout="kn"), "mma", "sm_75", split_k=2),

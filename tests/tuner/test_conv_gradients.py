@@ -2,14 +2,16 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 from tests.random_cases import random_gradient
 
+from warptune_runtime.reference.further import compare_further_arrays
 from warptune_runtime.reference.inputs import make_inputs
 from warptune_runtime.reference.miniature import miniature_of, repeated
 from warptune_runtime.reference.results import FLOAT32, expected
-from warptune_schemas.errors import InvalidWorkloadError
+from warptune_schemas.errors import InvalidWorkloadError, WrongResultError
 from warptune_schemas.workload import parse_workload
 from warptune_tuner.devices import cpu_device
 from warptune_tuner.kernels.cpu.build import build
@@ -52,6 +54,17 @@ def test_a_cpu_kernel_passes_the_full_check(op, seed, tmp_path):
     assert CpuBench().verify(conv, built, sizes).error_to_bound <= 1
 
 
+def test_a_cpu_kernel_writes_a_bias_gradient(tmp_path):
+    depthwise = {"in_channels": 6, "groups": 6, "batch": {"min": 1, "max": 3}, "epilogue": ["bias_grad"]}
+    conv = parse_workload(FIELDS | {"op": "conv2d_wgrad", "dtype": "bfloat16"} | depthwise)
+    built = build(conv, [_legal_plan(conv, random.Random(0))], cpu_device(), tmp_path)
+    assert CpuBench().verify(conv, built, [1, 3]).error_to_bound <= 1
+    dy, x, bias, out = (np.ones(each.shape_at(3), ml_dtypes.bfloat16) for each in (*conv.inputs, conv.output))
+    assert compare_further_arrays(conv, 3, [dy, x, bias * 147, out]) == 0
+    with pytest.raises(WrongResultError, match="out_bias_grad"):
+        compare_further_arrays(conv, 3, [dy, x, bias * 140, out])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_cpu_kernel_serves_every_size_of_dy(seed, tmp_path):
     sides = {"height": {"min": 14, "max": 23}, "width": {"min": 13, "max": 21}}
@@ -88,6 +101,7 @@ def test_the_miniature_stands_for_the_whole_call(op, seed):
         ({"op": "conv2d_wgrad", "kernel": 11}, "kernel spans 11 pixels"),
         ({"op": "conv2d_dgrad", "epilogue": ["swiglu"]}, "takes no gate"),
         ({"op": "conv2d_wgrad", "epilogue": ["bias"]}, "not bias"),
+        ({"op": "conv2d_wgrad", "epilogue": ["bias_grad"]}, "a group for each"),
         ({"op": "conv2d_wgrad", "dtype": "int8"}, "not int8"),
         ({"op": "conv2d_wgrad", "height": {"min": 4, "max": 9}}, "height"),
     ],

@@ -179,19 +179,31 @@ def _group_errors(
                 yield tensors.compare(tensors.places.start, rows, result, (np.arange(2), columns))
 
 
+def _columns(
+    shape: Sequence[int], at: int, tensors: _Tensors, most_elements: int | None
+) -> Iterator[tuple[Array, Array]]:
+    """Bands of a tensor's finite columns, and their numbers. With a limit, only some that are spread out."""
+    *leading, n = shape
+    whole = tensors.rows(at, range(math.prod(leading)))
+    count = min(n, max(2, most_elements // len(whole))) if most_elements else n
+    chosen = np.linspace(0, n - 1, count).astype(int)
+    for columns in np.array_split(chosen, math.ceil(count / _BAND_COLUMNS)):
+        x = whole[:, columns].astype(np.float64)
+        if len(known := np.flatnonzero(np.isfinite(x).all(0))):
+            yield x[:, known], columns[known]
+
+
 def _column_errors(
     workload: Workload, m: int, tensors: _Tensors, most_elements: int | None
 ) -> Iterator[float]:
-    """With a limit, it takes some columns that are spread out."""
-    *leading, n = workload.output.shape_at(m)
-    out = tensors.rows(tensors.places.stop, range(math.prod(leading)))
-    count = min(n, max(2, most_elements // len(out))) if most_elements else n
-    chosen = np.linspace(0, n - 1, count).astype(int)
-    for columns in np.array_split(chosen, math.ceil(count / _BAND_COLUMNS)):
-        x = out[:, columns].astype(np.float64)
-        if len(known := np.flatnonzero(np.isfinite(x).all(0))):
-            result = _column_stats(x[:, known])
-            yield tensors.compare(tensors.places.start, range(2), result, (np.arange(2), columns[known]))
+    for x, columns in _columns(workload.output.shape_at(m), tensors.places.stop, tensors, most_elements):
+        yield tensors.compare(tensors.places.start, range(2), _column_stats(x), (np.arange(2), columns))
+
+
+def _bias_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: int | None) -> Iterator[float]:
+    for dy, columns in _columns(workload.inputs[0].shape_at(m), 0, tensors, most_elements):
+        result = dy.sum(0, keepdims=True), np.abs(dy).sum(0, keepdims=True) * mean_error(len(dy))
+        yield tensors.compare(tensors.places.start, range(1), result, (np.arange(1), columns))
 
 
 def _heads_of(heads: Heads, tensors: _Tensors, rows: range) -> tuple[Array, list[Bounded]]:
@@ -237,7 +249,12 @@ def compare_further(workload: Workload, m: int, read: Read, most_elements: int |
     """The largest error in the further outputs, as a fraction of its bound. Raises `WrongResultError`."""
     if not workload.further_outputs:
         return 0.0
-    by_step = {"group_stats": _group_errors, "column_stats": _column_errors, "rotary": _head_errors}
+    by_step = {
+        "group_stats": _group_errors,
+        "column_stats": _column_errors,
+        "rotary": _head_errors,
+        "bias_grad": _bias_errors,
+    }
     errors = by_step.get(workload.steps[-1], _row_errors)
     return max(errors(workload, m, _Tensors(workload, read), most_elements), default=0.0)
 

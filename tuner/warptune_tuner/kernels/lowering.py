@@ -161,7 +161,7 @@ def gemm_with_steps(
         b = replace(b, rows=Linear(2 * round_up(columns, GATE_RUN)), gate_rows=columns)
     output = layout(len(workload.inputs), columns)
     operands = tuple(_step_operands(workload, layout, apart))
-    if not (places := workload.further_places):
+    if not (places := workload.further_places) or "bias_grad" in workload.steps:
         return Gemm(workload, batch, a, b, output, operands)
     if heads := workload.rotary_heads:
         return Gemm(workload, batch, a, b, output, operands, rotary=_rotary(workload, heads))

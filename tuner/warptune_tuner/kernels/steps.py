@@ -143,6 +143,7 @@ STEPS: dict[str, Step] = {
     "also_gelu_tanh": OutputStep(_gelu_tanh, 14),
     "also_silu": OutputStep(lambda f, x: x * f.sigmoid(x), 12),
     "column_stats": GroupStep(lambda f, column: column, 4),
+    "bias_grad": Step(lambda f, x: x, 0),  # Its op writes the further output, as that follows from `dy`.
     "swiglu": Step(lambda f, gate, x: gate * f.sigmoid(gate) * x, 5),
     "geglu": Step(lambda f, gate, x: _gelu_tanh(f, gate) * x, 6),
     "clamped_swiglu": Step(_clamped_swiglu, 8),

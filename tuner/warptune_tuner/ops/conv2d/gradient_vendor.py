@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from warptune_schemas import dtypes
 from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
+from warptune_tuner.measure.cuda.vendor.pytorch import pytorch_way
 from warptune_tuner.measure.cuda.vendor.race import Race, Vendor
 from warptune_tuner.measure.cuda.vendor.ways import Way
 from warptune_tuner.ops.conv2d.vendor import VENDOR, autotuned_ways
@@ -32,6 +34,16 @@ def gradient_vendor(call: Callable[..., Any]) -> Vendor[Any]:
         return autotuned_ways(conv, lambda *tensors: call(conv, *tensors))
 
     def ways(race: Race, conv: Gradient, sample: Sequence[int]) -> list[Way]:
-        return race.with_pointwise(conv, sample, plain)
+        if not conv.further_outputs:
+            return race.with_pointwise(conv, sample, plain)
+        at = conv.further_places.start
+        bias = pytorch_way("sum", conv, lambda dy, *_: dy.sum((0, 1, 2), dtype=torch.float32))
+
+        def both(product: Way, addresses: Sequence[int]) -> Any:
+            bias.call(addresses)
+            return product.call([*addresses[:at], addresses[-1]])
+
+        products = ways(race, conv.without_norms(), [*sample[:at], sample[-1]])
+        return [Way(f"{each.library} + {bias.library}", partial(both, each)) for each in products]
 
     return replace(cast(Vendor[Any], VENDOR), ways=ways)

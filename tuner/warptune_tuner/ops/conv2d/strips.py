@@ -195,16 +195,16 @@ class StripTemplate:
         if workload.op not in self.ops:
             return Rejected(f"not {' or '.join(self.ops)}")
         assert isinstance(workload, Depthwise)
-        if not workload.groups == workload.in_channels == workload.out_channels or workload.groups % 8:
+        if not workload.is_depthwise or workload.groups % 8:
             return Rejected("not depthwise, in whole vectors of channels")
         if workload.layout != "nhwc" or workload.dtype not in ("float16", "bfloat16"):
             return Rejected("takes only 16-bit channels-last images")
         if max(*workload.stride, *workload.dilation) > 1 or not 1 < max(workload.kernel) <= _LONGEST_SIDE:
             return Rejected(f"takes only dense windows with sides of up to {_LONGEST_SIDE}")
-        if isinstance(workload, Conv2d) and workload.upsamples:
+        if workload.upsamples:
             return Rejected("reads no upsampled pixels")
-        if workload.further_outputs:
-            return Rejected("writes no further outputs")
+        if isinstance(workload, Conv2d) and workload.further_outputs:
+            return Rejected("writes no statistics")
         if not copies_async(device):
             return Rejected("needs cp.async")
         knobs: Knobs = {

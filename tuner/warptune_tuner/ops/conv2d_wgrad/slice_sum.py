@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from warptune_schemas import dtypes
 from warptune_schemas.device import Device
-from warptune_tuner.kernels.cuda.dsl import ir, isa
+from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.load.neighbourhood import Neighbourhood, finish
@@ -21,13 +21,18 @@ _LOADS = 12
 
 
 class _SliceSum:
-    """`ways` threads share a vector of the filter, and each adds every `ways`th slice of it."""
+    """`ways` threads share a vector of the filter, and each adds every `ways`th slice of it.
+
+    The elements of a bias's gradient follow the filter's.
+    """
 
     def __init__(self, slices: Slices) -> None:
         self._slices, self._conv = slices, slices.conv
         self._depth = slices.conv.in_channels // slices.conv.groups
         self._width = math.gcd(4, self._depth) if slices.conv.layout == "nhwc" else 1
-        self._vectors = math.prod(slices.conv.output.shape) // self._width
+        self._weights = math.prod(slices.conv.output.shape)
+        self._biases = slices.conv.out_channels * len(slices.conv.further_outputs)
+        self._vectors = self._weights // self._width + self._biases
         self._ways = next((ways for ways in (1, 2, 4) if slices.count <= ways * _LOADS), 8)
         self._abreast = _THREADS // self._ways
         shared_bytes = 4 * self._width * _THREADS * (self._ways > 1)
@@ -46,9 +51,13 @@ class _SliceSum:
         if x.in_patches:
             within, panel = ir.digits(channel, x.panel_rows)
             row = ((across * x.panels + panel) * height + down) * x.panel_rows + within
+        if self._biases:
+            is_bias = element >= self._weights
+            row = ir.select(is_bias, slices.rows - 1, row)
+            column = ir.select(is_bias, element - self._weights, column)
         column, group = ir.digits(column, n)
         line = wide(group) * wide(slices.count * n) + wide(column)
-        return kernel.pointer(slices.partials) + (line * wide(x.rows.base) + wide(row)) * wide(4)
+        return kernel.pointer(slices.partials) + (line * wide(slices.rows) + wide(row)) * wide(4)
 
     def write(self, kernel: Kernel) -> None:
         slices, size, ways = self._slices, 4 * self._width, self._ways
@@ -56,10 +65,7 @@ class _SliceSum:
         vector = ir.let(kernel.block * self._abreast + lane)
         element = ir.minimum(vector, self._vectors - 1)
         element = ir.let((wide(element) if self._vectors >= 2**28 else element) * self._width)
-        first, apart = (
-            ir.let(self._first_partial(kernel, element)),
-            4 * slices.dy.rows.base * slices.x.rows.base,
-        )
+        first, apart = ir.let(self._first_partial(kernel, element)), 4 * slices.dy.rows.base * slices.rows
         kernel.settle(first)
         kernel.wait_for_previous()
         kernel.launch_next()
@@ -78,7 +84,15 @@ class _SliceSum:
         with ir.when(ir.all_of(ir.equal(way, 0), vector < self._vectors)):
             for other in range(1, ways):
                 _add(sums, isa.load_shared(kernel.shared + (other * self._abreast + lane) * size, size))
-            self._finish(kernel, element, sums)
+            with ir.when(not self._biases or element < self._weights):
+                self._finish(kernel, element, sums)
+            if self._biases:
+                self._store_bias(kernel, element - self._weights, sums)
+
+    def _store_bias(self, kernel: Kernel, channel: Expr, sums: Sequence[Expr]) -> None:
+        dtype, item = self._conv.result_dtype, dtypes.item_bytes(self._conv.result_dtype)
+        address = kernel.pointer(Address(self._conv.further_places.start)) + wide(channel) * wide(item)
+        isa.store_global(address, convert.pack(sums, dtype), item, channel >= 0)
 
     def _finish(self, kernel: Kernel, element: Expr, sums: Sequence[Expr]) -> None:
         conv, offsets = self._conv, [(at, 0, 0) for at in range(self._width)]

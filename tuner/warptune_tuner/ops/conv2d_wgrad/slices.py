@@ -79,8 +79,13 @@ class Slices:
         return self.count == 1 and in_order and not (self.in_patches or self.operands.folded_channels)
 
     @property
+    def rows(self) -> int:
+        """The sums of one output channel. That for its bias's gradient is the last, if it is wanted."""
+        return int(self.x.rows.base) + len(self.conv.further_outputs)
+
+    @property
     def partial_bytes(self) -> int:
-        return 4 * self.count * self.conv.out_channels * int(self.x.rows.base)
+        return 4 * self.count * self.conv.out_channels * self.rows
 
     @property
     def partials(self) -> Address:

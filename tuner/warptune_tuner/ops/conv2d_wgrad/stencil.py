@@ -73,6 +73,7 @@ class WgradStencilPlan:
             tiling.height, ceil_div(tiling.conv.kernel[0] * tiling.conv.dilation[0], tiling.conv.stride[0])
         )
         values = held * tiling.width * tiling.channels + len(tiling.reach(1)) * tiling.groups
+        values += tiling.channels * len(self.conv.further_outputs)
         return self.sums + values + self.lines_ahead * self._line_words + _WORKING_REGISTERS
 
     @cached_property

@@ -22,6 +22,7 @@ class _WgradStencil(Patch):
         self.first_channel = ir.let(channel_block * tiling.block_channels)
         self.sums = ir.zeros(plan.sums, "float32")
         """In the filter's order: by channel, then by tap, then by the group's input channel."""
+        self.biases = ir.zeros(tiling.channels, "float32") if plan.conv.further_outputs else []
 
     def write(self) -> None:
         kernel, tiling = self.kernel, self.tiling
@@ -42,7 +43,9 @@ class _WgradStencil(Patch):
             self._add_patch(channel)
         kernel.launch_next(self.plan.trigger == "loaded")
         for start in range(0, self.plan.sums, SUMS_AT_ONCE):
-            self._add_threads(start, self.sums[start : start + SUMS_AT_ONCE])
+            self._add_threads(self.sums[start : start + SUMS_AT_ONCE], start)
+        if self.biases:
+            self._add_threads(self.biases, None)
 
     def _add_patch(self, channel: Expr) -> None:
         plan, tiling, conv = self.plan, self.tiling, self.plan.conv
@@ -62,6 +65,8 @@ class _WgradStencil(Patch):
         for number, y in enumerate(lines):
             of_x, of_dy = loaded[number]
             gradients |= {offset: self._number(each) for offset, each in of_dy.items()}
+            for offset in of_dy if self.biases else ():
+                ir.assign(self.biases[offset[0]], self.biases[offset[0]] + gradients[offset])
             self._add_line(y, of_x, gradients, dy)
             loaded += map(load, lines[len(loaded) : len(loaded) + 1])
 
@@ -79,11 +84,11 @@ class _WgradStencil(Patch):
                         value = values[channel // tiling.n, tiling.source(1, column, across)]
                         ir.assign(total, total + value * gradients[channel, line, column])
 
-    def _add_threads(self, start: int, sums: list[Expr]) -> None:
-        """Add up some of the sums over the threads that share their channels, and store them."""
+    def _add_threads(self, sums: list[Expr], start: int | None) -> None:
+        """Add up sums over the threads that share their channels, and store them. Biases have no `start`."""
         kernel, tiling, slices = self.kernel, self.tiling, self.plan.slices
         pitch = 4 * (tiling.threads + 1)
-        if start:
+        if start != 0:
             isa.sync_block()
         for number, total in enumerate(sums):
             isa.store_shared(kernel.shared + number * pitch + 4 * kernel.thread, [isa.as_word(total)], 4)
@@ -97,13 +102,18 @@ class _WgradStencil(Patch):
             )
             for patch in range(tiling.block_patches):
                 ir.assign(total, total + isa.as_float(isa.load_shared(first + 4 * patch * of_patch, 4)[0]))
-            weight, channel = ir.digits(start + number, tiling.k)
+            if start is None:
+                row, channel, is_stored = slices.rows - 1, number, ir.equal(self.band, 0)
+            else:
+                weight, channel = ir.digits(start + number, tiling.k)
+                row, is_stored = self.band * tiling.k + weight, True
             channel = ir.let(self.first_channel + part * tiling.channels + channel)
             column, group = ir.digits(channel, tiling.n)
             line = (wide(group) * wide(slices.count) + wide(self.slice)) * wide(tiling.n) + wide(column)
-            items = line * wide(slices.x.rows.base) + wide(self.band * tiling.k + weight)
+            items = line * wide(slices.rows) + wide(row)
             address = kernel.pointer(slices.partials) + items * wide(4)
-            isa.store_global(address, [isa.as_word(total)], 4, channel < self.conv.out_channels)
+            valid = ir.all_of(is_stored, channel < self.conv.out_channels)
+            isa.store_global(address, [isa.as_word(total)], 4, valid)
 
 
 def wgrad_stencil_program(plan: WgradStencilPlan) -> Program:

@@ -3,7 +3,6 @@
 M is the columns of `x`, N those of `dy`, and k the images.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -18,6 +17,8 @@ from warptune_tuner.ops.conv2d.strip_walk import StripWalk, by_channel
 from warptune_tuner.ops.conv2d.strips import COLUMNS, WARP_CHANNELS
 from warptune_tuner.ops.conv2d_wgrad.slice_sum import around
 from warptune_tuner.ops.conv2d_wgrad.strips import WgradStripPlan
+
+_ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 
 
 class _StripWgrad(StripWalk):
@@ -34,6 +35,8 @@ class _StripWgrad(StripWalk):
         with self.pipeline(loaders, lambda: None) as (step, stage):
             # Past a narrow filter's last pass lies `dy`, whose products are on no diagonal.
             x, dy = self._fragments(stage + place, (0, 8)), self._fragments(stage + place + of_dy, (0,))
+            if plan.conv.further_outputs:
+                x = list(map(self._with_ones, x))
             newer = [[word for words in dy for word in words], *held[:-1]]
             for row in reversed(range(rows)):
                 for word, value in zip(held[row], newer[row], strict=True):
@@ -55,22 +58,34 @@ class _StripWgrad(StripWalk):
         ]
         return list(zip(*words, strict=True))
 
+    def _with_ones(self, words: Sequence[Expr]) -> list[Expr]:
+        """No window reads the last column. With ones there, its products add up to the bias's gradient."""
+        is_last, ones = ir.equal(self.lane_high, 7), u32(_ONES[self.plan.conv.dtype])
+        return [ir.let(ir.select(is_last, ones, word)) if at % 2 else word for at, word in enumerate(words)]
+
     def _lay_out_diagonals(self, sums: Sequence[Sequence[Expr]]) -> None:
-        """In shared memory, as [channel, row, tap, column of `dy`]."""
-        kernel, (rows, taps) = self.kernel, self.plan.conv.kernel
+        """In shared memory, as [channel, weight or bias, column of `dy`]."""
+        kernel, (rows, taps), count = self.kernel, self.plan.conv.kernel, self.plan.slices.rows
+
+        def store(at: int, row: int, column: Expr, position: Expr) -> None:
+            first = kernel.shared + 4 * ((kernel.warp * WARP_CHANNELS * count + position) * COLUMNS + column)
+            for channel in range(WARP_CHANNELS):
+                word = isa.as_word(sums[row][4 * channel + at])
+                word = ir.select(self.first_x + column < self.width, word, u32(0))
+                isa.store_shared(first + 4 * COLUMNS * count * channel, [word], 4)
+
         for at, (lower, odd) in enumerate(product((0, 8), (0, 1))):
             column = ir.let(2 * self.lane_low + odd)
             tap = ir.let(self.lane_high + lower - column)
-            weight = kernel.warp * (WARP_CHANNELS * rows * taps) + tap
-            first, exists = ir.let(4 * (weight * COLUMNS + column)), self.first_x + column < self.width
             with ir.when(ir.within(tap, taps)):
-                for channel, row in product(range(WARP_CHANNELS), range(rows)):
-                    word = ir.select(exists, isa.as_word(sums[row][4 * channel + at]), u32(0))
-                    place = kernel.shared + first + 4 * COLUMNS * taps * (channel * rows + row)
-                    isa.store_shared(place, [word], 4)
+                for row in range(rows):
+                    store(at, row, column, row * taps + tap)
+            if lower and self.plan.conv.further_outputs:
+                with ir.when(ir.equal(self.lane_high, 7)):
+                    store(at, 0, column, count - 1)
 
     def _add_diagonals(self) -> None:
-        kernel, plan, count = self.kernel, self.plan, math.prod(self.plan.conv.kernel)
+        kernel, plan, count = self.kernel, self.plan, self.plan.slices.rows
         with ir.loop(kernel.thread, plan.channels * count, plan.threads) as weight:
             first = kernel.shared + 4 * COLUMNS * weight
             words = [word for on in range(0, 4 * COLUMNS, 16) for word in isa.load_shared(first + on, 16)]

@@ -3,7 +3,6 @@
 Each strip is a slice. It multiplies every column of `x` by every column of `dy`, and keeps the diagonals.
 """
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -21,7 +20,7 @@ class WgradStripPlan(StripPlan):
     @property
     def shared_bytes(self) -> int:
         """At the end, the diagonals take the place of the stages."""
-        return max(self.stages * self.stage_bytes, 4 * COLUMNS * self.channels * math.prod(self.conv.kernel))
+        return max(self.stages * self.stage_bytes, 4 * COLUMNS * self.channels * self.slices.rows)
 
     @property
     def grid(self) -> Grid:

@@ -79,6 +79,8 @@ class _WgradTemplate:
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
         if not isinstance(workload, Conv2dWgrad):
             return Rejected("not the gradient of a filter")
+        if workload.further_outputs:
+            return Rejected("writes no bias's gradient")
         inner = self._inner.knobs(
             product_of(replace(self._unsliced(workload, {"fold": False}), count=2)), device
         )
