@@ -1,5 +1,7 @@
 """Scaled dot-product attention."""
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,10 +9,13 @@ from pydantic import Field, model_validator
 from warptune_schemas.arguments import Argument
 from warptune_schemas.fields import AnyCase, Size
 from warptune_schemas.formula import Length, evaluate, minimum
-from warptune_schemas.operation import Extent
+from warptune_schemas.operation import Extent, Range
 from warptune_schemas.several_sizes import SeveralSizes
 
 MAX_HEAD_DIM = 256
+LONGEST = {"batch": 256, "queries": 16384, "keys": 16384}
+"""Where the ranges end that are made for a model. A kernel's workspace must suit the most lopsided call."""
+_CHECKED_BYTES = 2**28
 
 
 class Attention(SeveralSizes):
@@ -72,6 +77,24 @@ class Attention(SeveralSizes):
         """A causal query sees no key beyond its own position."""
         _, queries, keys = self.lengths
         return minimum(queries, keys) if self.causal else keys
+
+    def up_to(self, size: int) -> Self:
+        if self.ranges.keys() <= {"batch"}:
+            return super().up_to(size)
+        ends = {name: min(size, LONGEST[name]) for name in self.ranges}
+        ranged = self.with_sizes({}).model_copy(
+            update={name: Range(min=1, max=end) for name, end in ends.items()}
+        )
+        return ranged.with_span(1, min(size, math.prod(ends.values())))
+
+    def for_any_size(self) -> Self:
+        """Fixed lengths have the same family at any batch, as a matmul has at any m."""
+        return self.with_sizes({"batch": 1}) if self.ranges.keys() == {"batch"} else super().for_any_size()
+
+    def samples(self, buckets: Sequence[tuple[int, int]]) -> list[Self]:
+        """Many sequences of one query can hold far more keys than the usual call, and are then left out."""
+        most = max(_CHECKED_BYTES, 2 * self.tensor_bytes)
+        return [call for call in super().samples(buckets) if call.tensor_bytes <= most]
 
     def _usual(self, value: Length) -> int:
         """In the call on which the workload is timed."""

@@ -1,4 +1,4 @@
-"""The matmuls and convolutions of a PyTorch module, seen by running it once."""
+"""The matmuls, convolutions and attention of a PyTorch module, seen by running it once."""
 
 import contextlib
 import copy
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from warptune.inputs.layers import SkipError, conv_fields
@@ -18,6 +20,7 @@ from warptune.inputs.nearest import BLOCKS, Experts, Layer, Weights, findings, m
 from warptune.torch.examples import Example
 from warptune_runtime.torch import private
 from warptune_runtime.torch.frontends import eager
+from warptune_runtime.torch.ops.attention import Attention
 from warptune_runtime.torch.ops.base import NoPlanError, dtype_name
 from warptune_runtime.torch.ops.conv import channels_last_format
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
@@ -89,6 +92,10 @@ class _Recorder(private.TorchDispatchMode):
         self.note_uses(name, args, kwargs, first)
         if func.namespace == "aten" and (name in _MATMULS or name in ("convolution", "_grouped_mm")):
             self._note_product(name, args, kwargs, result)
+        elif name.startswith("_scaled_dot_product_") and "backward" not in name:
+            # PyTorch's own layers call it where no function mode sees them, with any mask made additive.
+            given = dict(zip(private.argument_names(func), args, strict=False)) | kwargs
+            self.note_attention(attn_mask=given.pop("attn_bias", given.pop("attn_mask", None)), **given)
         elif may_multiply(func.namespace, name):
             self._skip(
                 f"{name.strip('_')} has no workload"
@@ -99,6 +106,19 @@ class _Recorder(private.TorchDispatchMode):
 
     def _skip(self, reason: str) -> None:
         self.found.append((self.scope[-1], SkipError(reason), _Value(None)))
+
+    def note_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0,
+        is_causal: bool = False, scale: float | None = None, **_: object,
+    ) -> None:  # fmt: skip
+        call = Attention(query, key, value, attn_mask, is_causal, scale).autocast()
+        try:
+            if dropout_p or query.is_nested:
+                raise NoPlanError("attention with dropout or of nested tensors has no workload")
+            layer = Layer(call.fields() | call.lengths(), dtype_name(call.x.dtype))
+        except NoPlanError as error:
+            return self._skip(str(error))
+        return self.found.append((self.scope[-1], layer, _Value(None)))
 
     def run_experts(
         self, layer: nn.Module, forward: Callable[..., Any], dtype: str | None, /, *args: Any, **kwargs: Any
@@ -162,6 +182,23 @@ class _Recorder(private.TorchDispatchMode):
         value = _Value(None, found.channels)
         self.values[result] = value
         return self.found.append((self.scope[-1], found, value))
+
+
+class _AttentionRecorder(TorchFunctionMode):
+    """By the time that attention reaches the dispatcher, it has lost its mask's type, or become two products."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **kwargs)
+        with private.without_dispatch_modes():
+            result = func(*args, **kwargs)
+            self._recorder.note_attention(*args, **kwargs)
+        self._recorder.note_uses("attention", args, kwargs, None)
+        return result
 
 
 def _conv(args: Sequence[Any], result: Tensor) -> Layer:
@@ -313,7 +350,12 @@ def module_workloads(module: nn.Module, example_inputs: Any, dtype: str | None) 
         part.register_forward_pre_hook(lambda *_, name=name: recorder.scope.append(name or "model"))
         part.register_forward_hook(leave)
     # Compiled parts, such as flex attention, cannot run under the recorder.
-    with _without_fused_transformers(), torch.compiler.set_stance("force_eager"), recorder:
+    with (
+        _without_fused_transformers(),
+        torch.compiler.set_stance("force_eager"),
+        recorder,
+        _AttentionRecorder(recorder),
+    ):
         result = Example.of(example_inputs)(twin)
         recorder.note_uses("return", result, {}, None)
     return Listing.of_model(

@@ -28,10 +28,12 @@ from warptune.torch.optimizer import equip, token_ids
 from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.source import Request
 from warptune_runtime.torch.dispatch.survey import Survey
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import survey_layers
+from warptune_runtime.torch.ops.attention import AttentionKey
 from warptune_runtime.torch.passes.layers import unmark
 from warptune_runtime.torch.passes.match import Resolver
 from warptune_runtime.torch.weights.checkpoints.config import activations_dtype, scheme_of
@@ -125,7 +127,22 @@ def _survey_backend(
         notices.append(
             f"the pack may lack the backend's joined layers, as the model cannot be traced: {one_line(error)}"
         )
+    has_tokens = any(name.endswith("input_ids") for name in examples[0].kwargs)
+    for key, device in list(total.requests):
+        if isinstance(key, AttentionKey):
+            sizes = total.requests.pop((key, device)).sizes
+            if wanted := _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
+                total.requests[wanted, device] = Request(wanted, device, set() if has_tokens else sizes)
     return total
+
+
+def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> AttentionKey | None:
+    """The kernel that real calls will need, from that of an example's call."""
+    if has_tokens:
+        return key.for_any_length() if generates or key.workload.queries != 1 else None
+    # Images and sounds have fixed lengths and no padding, so the backend drops the mask that transformers traces.
+    unmasked = key.workload.model_copy(update={"mask": None})
+    return AttentionKey(unmasked) if key.workload.mask == "bool" else key
 
 
 def _read(source: Path, architecture: str | None) -> dict[str, Any]:

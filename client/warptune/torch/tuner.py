@@ -41,11 +41,13 @@ from warptune_schemas.conv2d_gradients import Conv2dWgrad
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.experts import Moe
 from warptune_schemas.job import MAX_SIZES, JobOptions
-from warptune_schemas.workload import Matmul, Workload, parse_workload
+from warptune_schemas.workload import Attention, Matmul, Workload, parse_workload
 
 _UNTIMED = "it was not timed beside the vendor's, so the kernel serves every size"
 _MAX_CPU_ELEMENTS = 2**24
 """Of a tensor in one launch on a CPU, where checking a kernel takes about 100 bytes for each."""
+_MAX_CPU_SCORES = 2**12
+"""Of a head, by default. PyTorch's attention is the faster on a CPU, so larger kernels would be wasted."""
 _TIMED_FLOPS = 10**9
 """On a CPU, a bucket with more work takes the verdict of the one below, unless an example is in it."""
 _VARIANT_TRIALS = 12
@@ -143,8 +145,8 @@ class TunerSource(KernelSource):
         if request.is_exact and not sizes:
             self.refusals[key.workload] = key.too_large
         reach = _reach(key.workload, limit) if job.arch == "cpu" else limit
-        if isinstance(key.workload, Conv2dWgrad):
-            # Its sums run over the whole batch, so it cannot be launched in slices.
+        if isinstance(key.workload, Conv2dWgrad | Attention):
+            # Its size is no count of independent rows, so it cannot be launched in slices.
             limit = reach = max([reach, *sizes])
         # A size that takes several launches needs a range, as its last launch is shorter.
         exact = [size for size in sizes if size <= reach] if request.is_exact else []
@@ -253,6 +255,9 @@ def _entry(task: _Task) -> Entry:
 
 def _reach(workload: Workload, limit: int) -> int:
     """The end of a range on a CPU, where a layer as wide as a vocabulary takes its rows in slices."""
+    if isinstance(workload, Attention):
+        usual = workload.up_to(_MAX_CPU_SCORES)
+        return min(limit, max(1, _MAX_CPU_SCORES**2 // math.prod(usual.extents[:3]) * workload.heads))
     if isinstance(workload, Conv2dWgrad):
         elements = max(math.prod(each.shape) for each in workload.inputs)
     elif isinstance(workload, Matmul | Moe):

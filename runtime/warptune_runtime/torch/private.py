@@ -144,6 +144,10 @@ def is_mutating(op: OpOverload) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def argument_names(op: OpOverload) -> list[str]:
+    return [each.name for each in op._schema.arguments]
+
+
 def run_below_autograd(op: OpOverload, keys: Any, *args: object) -> Any:
     return op.redispatch(keys & _C._after_autograd_keyset, *args)
 

@@ -22,6 +22,7 @@ from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.launcher import Callee, Launcher
 from warptune_runtime.torch.dispatch.route import Route
+from warptune_runtime.torch.ops.attention import AttentionKey
 from warptune_runtime.torch.ops.base import LayerKey, Product
 from warptune_runtime.torch.ops.conv import ConvKey, channels_last_format
 from warptune_runtime.torch.ops.conv_backward import ConvWgradKey
@@ -38,6 +39,7 @@ KEYS: dict[str, type[LayerKey]] = {
     "conv2d_dgrad": ConvDgradKey,
     "conv2d_wgrad": ConvWgradKey,
     "moe": MoeKey,
+    "attention": AttentionKey,
 }
 """By the op of the workload."""
 

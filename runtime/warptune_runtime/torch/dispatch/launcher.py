@@ -25,6 +25,7 @@ class Callee(ABC):
     further_outputs: Sequence[Argument] = ()
     workspace_bytes: int
     needs_workspace: bool
+    takes_strides = False
 
     @abstractmethod
     def launch(self, inputs: Sequence[Tensor], out: Tensor, workspace: object) -> None: ...

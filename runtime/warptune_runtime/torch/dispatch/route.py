@@ -49,6 +49,7 @@ class Route(Callee):
         counted = ranged.size_fields if ranged.has_formulas else ()
         self._size_places = tuple(size_places(ranged.inputs, counted).values())
         """With several sizes, the inputs and axes whose product is a call's size."""
+        self.takes_strides = key.takes_strides
         self._sums_over_size = min(self.output.shape) > 0
         self._launchers = [Launcher(choice.kernel, overlaps) for choice in choices]
         self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
@@ -85,7 +86,7 @@ class Route(Callee):
             absence = self.absence or Absence(OTHER_SIZE, True)
         workload = self.workload.up_to(size)
         workload = workload if workload.has_formulas else workload.at(size)
-        return Miss(absence.reason, workload, self.layers, is_tunable=absence.is_tunable)
+        return Miss(absence.reason, workload, self.layers, self.key.is_optional, absence.is_tunable)
 
     def record(self, miss: Miss) -> None:
         if miss.is_tunable and miss.workload:
@@ -108,6 +109,8 @@ class Route(Callee):
             out.zero_()
             return
         launcher = self._by_size.get(size) or self.pick(size)
+        if self._size_places and self.key.is_beyond(inputs):
+            launcher = Miss(self.key.too_large, is_allowed=self.key.is_optional)
         if isinstance(launcher, Miss):
             self.count(COMPILED, launcher)
             private.without_interception(self.key.fallback, inputs, out)

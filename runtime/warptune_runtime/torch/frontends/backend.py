@@ -24,6 +24,7 @@ from warptune_runtime.torch.dispatch.report import Decision, Report
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.dispatch.table import KernelTable, miss_for
+from warptune_runtime.torch.ops.attention import Attention, attend_in_groups
 from warptune_runtime.torch.ops.base import Call, NoPlanError, example_of, static_size
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
@@ -32,7 +33,7 @@ from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.ops.moe import Experts
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.source import PackSource
-from warptune_runtime.torch.passes.attention_calls import attend_in_groups, simplify_attention
+from warptune_runtime.torch.passes.attention_calls import simplify_attention
 from warptune_runtime.torch.passes.fp8_fusions import fp8_fusions
 from warptune_runtime.torch.passes.fusions import FusedLayers, Rewriter, run_fused_layer
 from warptune_runtime.torch.passes.gradients import (
@@ -234,7 +235,8 @@ def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: Comp
     choice = route.choice_at(size)
     compiled.choices += [each for each in route.choices if size is None or each is choice]
     found = route.pick(size or example_of(plan.size))
-    if isinstance(found, Miss) and (size or not route.choices) and not plan.key.is_required:
+    may_serve = any(each.spans or not plan.key.is_optional for each in route.choices)
+    if isinstance(found, Miss) and (size or not may_serve) and not plan.key.is_required:
         compiled.misses.append((layer, found))
         route.record(found)
         return None
@@ -254,7 +256,7 @@ def train_layer(call: Trainable, names: Sequence[str | None], order: AxisOrder) 
 
 _IN_GRAPHS: Sequence[Callable[..., Any]] = (
     run_layer, train_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
-    run_fused_layer, apply_group_stats, table_rows, as_heads,
+    run_fused_layer, apply_group_stats, table_rows, as_heads, Attention,
 )  # fmt: skip
 """What the passes put into a graph."""
 

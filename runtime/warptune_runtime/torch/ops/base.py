@@ -39,6 +39,10 @@ class LayerKey:
     too_large: ClassVar[str] = "the call has more rows than max_rows"
     is_size_fixed: ClassVar[bool] = False
     """Whether a layer always has the same size, even in a graph whose shapes vary."""
+    is_optional: ClassVar[bool] = False
+    """Whether a miss is only counted, and neither warns nor raises."""
+    takes_strides: ClassVar[bool] = False
+    """Whether its kernels read inputs of any strides, if their last axis is contiguous."""
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         """The largest size to tune for, given those of the examples."""
@@ -47,6 +51,10 @@ class LayerKey:
     def for_any_size(self) -> Self | None:
         """If the key is for one size of image, that of the same layer for every size."""
         return None
+
+    def is_beyond(self, inputs: Sequence[Tensor]) -> bool:
+        """With several sizes, whether one is too large for any kernel, whatever their product."""
+        return False
 
     def allows_tf32(self, device: torch.device) -> bool:
         """Whether PyTorch's own settings let it round this layer's float32 inputs."""

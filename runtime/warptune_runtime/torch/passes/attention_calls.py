@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from warptune_runtime.torch import private
+from warptune_runtime.torch.ops.attention import attend_in_groups, known_equal
 from warptune_runtime.torch.passes.effects import constant_of, nothing_writes, reshaped_in_place
 from warptune_runtime.torch.passes.graph import is_plain_inference, value_of, values_of
-from warptune_runtime.torch.passes.layouts import order_of, restrided
+from warptune_runtime.torch.passes.layouts import is_made_contiguous, order_of, restrided
 
 Arguments = dict[str, Any]
 
@@ -24,20 +24,34 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
 
 
+def may_change_calls(graph: fx.Graph) -> bool:
+    """A model that picks attention's backend may rely on the form of the call."""
+    picks = any(getattr(node.target, "__name__", "") == "_sdpa_kernel" for node in graph.nodes)
+    return not picks and not reshaped_in_place(graph)
+
+
+def arguments_of_call(node: fx.Node) -> Arguments:
+    return dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+
+
+def _tensors(given: Arguments) -> list[Tensor]:
+    return [value for value in values_of(given).values() if torch.is_tensor(value)]
+
+
+def is_inference(given: Arguments) -> bool:
+    return not given.get("dropout_p") and all(map(is_plain_inference, _tensors(given)))
+
+
 def simplify_attention(graph: fx.Graph) -> None:
-    # A model that picks attention's backend may rely on the form of the call.
-    if any(getattr(node.target, "__name__", "") == "_sdpa_kernel" for node in graph.nodes):
-        return
-    if reshaped_in_place(graph):
+    if not may_change_calls(graph):
         return
     constants: dict[fx.Node, Tensor | None] = {}
     for node in graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
-        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        given = arguments_of_call(node)
         original = dict(given)
-        tensors = [value for value in values_of(given).values() if torch.is_tensor(value)]
-        if given.get("dropout_p") or not all(map(is_plain_inference, tensors)):
+        if not is_inference(given):
             continue
-        if len({each.dtype for each in tensors} - {torch.bool}) > 1:
+        if len({each.dtype for each in _tensors(given)} - {torch.bool}) > 1:
             continue  # Autocast decides what the call is.
         if given.get("attn_mask") is not None and not given.get("is_causal"):
             given |= _simpler_mask(node, given, constants)
@@ -53,19 +67,12 @@ def _keep_strides(node: fx.Node) -> None:
     before = value_of(node)
     with before.fake_mode, torch.no_grad():
         after = node.target(**values_of(node.kwargs))  # type: ignore[operator]
-    if (order := order_of(before)) == order_of(after) or all(map(_hides_strides, node.users)):
+    if (order := order_of(before)) == order_of(after) or is_made_contiguous(node):
         return
     with node.graph.inserting_after(node):
         copy = node.graph.call_function(restrided, (node, order))
     node.replace_all_uses_with(copy, lambda user: user is not copy)
     copy.meta, node.meta = node.meta, node.meta | {"example_value": after}
-
-
-def _hides_strides(user: fx.Node) -> bool:
-    """As in `out.transpose(1, 2).contiguous()`."""
-    if user.target in ("transpose", "permute"):
-        return all(map(_hides_strides, user.users))
-    return user.target == "contiguous"
 
 
 def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tensor | None]) -> Arguments:
@@ -77,7 +84,7 @@ def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tens
         if type(rows) is type(columns) is int and (known == known.new_ones(rows, columns).tril()).all():
             return {"attn_mask": None, "is_causal": True}
     # No fused kernel takes a mask that is broadcast along the keys.
-    if not value_of(mask).dim() or not _equal(value_of(mask).stride(-1), 0):
+    if not value_of(mask).dim() or not known_equal(value_of(mask).stride(-1), 0):
         return {}
     with node.graph.inserting_before(node), value_of(mask).fake_mode:
         dense = node.graph.call_method("contiguous", (mask,))
@@ -85,20 +92,26 @@ def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tens
     return {"attn_mask": dense}
 
 
-def _share_heads(node: fx.Node, given: Arguments) -> None:
+def unrepeated(node: fx.Node, given: Arguments) -> list[fx.Node]:
+    """The keys and the values before their heads were repeated, then the nodes that repeat them; else none."""
     keys, values = _repetition(given["key"]), _repetition(given["value"])
-    if not keys or not values or not _equal(value_of(keys[0]).shape[1], value_of(values[0]).shape[1]):
-        return
+    if not keys or not values or not known_equal(value_of(keys[0]).shape[1], value_of(values[0]).shape[1]):
+        return []
     own, query = sorted({*keys[1:], *values[1:]}), value_of(given["query"])
-    if query.dim() != 4 or not _equal(query.shape[1], value_of(given["key"]).shape[1]):
+    if query.dim() != 4 or not known_equal(query.shape[1], value_of(given["key"]).shape[1]):
+        return []
+    return [keys[0], values[0], *own] if nothing_writes(own[0], node, own) else []
+
+
+def _share_heads(node: fx.Node, given: Arguments) -> None:
+    if not (found := unrepeated(node, given)):
         return
-    if not nothing_writes(own[0], node, own):
-        return
-    shared, mask = given | {"key": keys[0], "value": values[0]}, values_of(given.get("attn_mask"))
-    is_for_all_heads = mask is None or mask.dim() < 3 or _equal(mask.shape[-3], 1)
+    (key, value, *own), query = found, value_of(given["query"])
+    shared, mask = given | {"key": key, "value": value}, values_of(given.get("attn_mask"))
+    is_for_all_heads = mask is None or mask.dim() < 3 or known_equal(mask.shape[-3], 1)
     if _has_fused_kernel(shared | {"enable_gqa": True}):
         node.kwargs = shared | {"enable_gqa": True}
-    elif _equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
+    elif known_equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
         node.target, node.kwargs = attend_in_groups, shared
     for each in reversed(own):
         if not each.users:
@@ -124,18 +137,6 @@ def _has_fused_kernel(given: Arguments) -> bool:
     return bool(watcher.is_fused)
 
 
-def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
-    """For one token, the queries that share a head can be that head's rows."""
-    batch, heads, _, width = query.shape
-    rows = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
-    out = functional.scaled_dot_product_attention(rows, key, value, **settings)
-    return out.reshape(out.shape[0], heads, 1, out.shape[3])
-
-
-def _equal(first: int, second: int) -> bool:
-    return bool(statically_known_true(first == second))
-
-
 def _repetition(node: fx.Node) -> list[fx.Node]:
     """The nodes of `heads[:, :, None, :, :].expand(...).reshape(...)`, from `heads` on; else none."""
     chain = [node]
@@ -146,7 +147,7 @@ def _repetition(node: fx.Node) -> list[fx.Node]:
     heads, _, spread, repeated = map(value_of, chain)
     if heads.dim() != 4 or chain[1].args[1] not in (_NEW_AXIS, _NEW_AXIS[:3]):
         return []
-    if (spread.dim(), repeated.dim()) != (5, 4) or not _equal(spread.shape[1], heads.shape[1]):
+    if (spread.dim(), repeated.dim()) != (5, 4) or not known_equal(spread.shape[1], heads.shape[1]):
         return []
-    is_kept = all(_equal(repeated.shape[axis], heads.shape[axis]) for axis in (0, 2, 3))
-    return chain if is_kept and _equal(repeated.shape[1], heads.shape[1] * spread.shape[2]) else []
+    is_kept = all(known_equal(repeated.shape[axis], heads.shape[axis]) for axis in (0, 2, 3))
+    return chain if is_kept and known_equal(repeated.shape[1], heads.shape[1] * spread.shape[2]) else []

@@ -13,6 +13,7 @@ from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.functions import FUNCTIONS, NAMES, read_call
 from warptune_runtime.torch.ops.linear import Linear
+from warptune_runtime.torch.passes.attention import attention_matches
 from warptune_runtime.torch.passes.effects import reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import with_epilogues
 from warptune_runtime.torch.passes.experts import expert_calls, match_experts
@@ -77,6 +78,14 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
             best = _fuse(siblings, resolver.can_plan, claimed, True, False)
         claimed.update(node for match in best for node in match.nodes)
         layers.matches += best
+    # No kernel of attention is batch-invariant, and in eager PyTorch's own call costs the host less.
+    for match in () if is_eager or resolver.table.is_batch_invariant else attention_matches(graph):
+        try:
+            resolver.resolve(match)
+        except NoPlanError as error:
+            layers.refusals.append((match.name, Miss(str(error), is_allowed=True)))
+        else:
+            layers.matches.append(match)
     layers.matches.sort(key=lambda match: match.nodes[0])
     return layers
 

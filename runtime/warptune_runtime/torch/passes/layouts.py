@@ -12,10 +12,11 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from warptune_runtime.torch import private
+from warptune_runtime.torch.ops.attention import Attention
 from warptune_runtime.torch.ops.base import example_of
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
-from warptune_runtime.torch.passes.graph import is_call, name_of_call, value_of
+from warptune_runtime.torch.passes.graph import is_call, name_of_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match
 
 _HIDING = {"layer_norm", "linear", "contiguous", "size", "dim", "any", "all"}
@@ -42,6 +43,16 @@ def restrided(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
     if order is None:
         return tensor
     return tensor.permute(*order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def is_made_contiguous(node: fx.Node) -> bool:
+    """Whether its only use is as in `out.transpose(1, 2).contiguous()`, which hides its strides."""
+    if (user := only_user(node)) is None:
+        return False
+    name = name_of_call(user) if _is_stock(user) else ""
+    if name in ("transpose", "permute"):
+        return is_made_contiguous(user)
+    return user.target is restrided or name == "contiguous"
 
 
 def hidden_strides(graph: fx.Graph, matches: Sequence[Match]) -> set[fx.Node]:
@@ -95,6 +106,9 @@ def set_layouts(graph: fx.Graph, matches: Sequence[Match], is_eager: bool) -> No
     for match in (match for match in matches if not match.columns):
         last, order = match.nodes[-1], order_of(value_of(match.nodes[-1]))
         is_in_rows = order == tuple(sorted(order))
+        if isinstance(match.call, Attention):
+            match.order = None if last in hidden or is_made_contiguous(last) else order
+            continue
         if last not in convolutions:
             match.order = None if is_in_rows or last in hidden else order
             continue

@@ -37,6 +37,16 @@ def publish(name: str, callee: Callee) -> None:
         setattr(extern_kernels, _function_name(name), lambda *inputs, out: launch(inputs, out, None))
 
 
+def _stored(tensor: Any, takes_strides: bool) -> Any:
+    """A stride of 0 along the last axis is a broadcast mask's."""
+    stored = ir.ExternKernel.realize_input(tensor)
+    if takes_strides and ir.is_storage_and_layout(stored):
+        _, layout = ir.as_storage_and_layout(stored, freeze=True)
+        if layout.stride[-1] in (0, 1):
+            return stored
+    return ir.ExternKernel.require_contiguous(stored)
+
+
 class _FillBuffers(ir.ExternKernel):
     """A call with several outputs, which it takes as its last inputs and changes in place.
 
@@ -66,7 +76,7 @@ def _lower_run(name: str, inputs: Sequence[Any], further: Sequence[Any] = ()) ->
         return lowering.fallback_handler(torch.ops.warptune.run.default, False)(name, inputs)
     callee, device = _callees[name], inputs[0].get_device()
     shape = [sympy.sympify(extent) for extent in callee.out_shape(inputs[0].get_size(), _FUNCTIONS)]
-    arguments = [ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each)) for each in inputs]
+    arguments = [_stored(each, callee.takes_strides) for each in inputs]
     if callee.needs_workspace:
         workspace = lowering.empty_strided(
             [max(1, callee.workspace_bytes)], [1], dtype=torch.uint8, device=device
