@@ -91,6 +91,14 @@ class Attention(SeveralSizes):
         """Fixed lengths have the same family at any batch, as a matmul has at any m."""
         return self.with_sizes({"batch": 1}) if self.ranges.keys() == {"batch"} else super().for_any_size()
 
+    def sizes_at(self, size: int) -> dict[str, int]:
+        """A few long caches are the hardest to spread over a card, so with fixed queries they are usual."""
+        if (ranges := self.ranges).keys() != {"batch", "keys"}:
+            return super().sizes_at(size)
+        batches, lengths = ranges.values()
+        batch = max(batches.min, min(-(-size // lengths.max), batches.max, size // lengths.min))
+        return {"batch": batch, "keys": max(lengths.min, min(size // batch, lengths.max))}
+
     def samples(self, buckets: Sequence[tuple[int, int]]) -> list[Self]:
         """Many sequences of one query can hold far more keys than the usual call, and are then left out."""
         most = max(_CHECKED_BYTES, 2 * self.tensor_bytes)

@@ -603,10 +603,14 @@ DIRECTED = {
     "attention-ranges": case(
         attention({"min": 1, "max": 3}, 2, {"min": 1, "max": 99}, {"min": 1, "max": 300}, 8, causal=True,
                   size={"min": 1, "max": 6000}),
-        "attention_wgmma", splits=2, merge="cluster", prefetch=1),
+        "attention_wgmma", splits=2, prefetch=1),
+    "attention-cluster-range": case(
+        attention(1, 2, {"min": 1, "max": 99}, 99, 8, causal=True), "attention_wgmma",
+        splits=2, merge="cluster"),
     "attention-decode-range": case(
-        attention({"min": 1, "max": 3}, 2, 1, {"min": 1, "max": 100}, 8, kv_heads=1, mask="bool"),
-        "attention_wgmma", pack=2, splits=2),
+        attention({"min": 1, "max": 9}, 2, 1, {"min": 1, "max": 200}, 8, kv_heads=1, mask="bool",
+                  size={"min": 1, "max": 400}),
+        "attention_wgmma", pack=2, splits=3),
     "attention-mma-ranges": case(
         attention(2, 1, {"min": 1, "max": 50}, {"min": 1, "max": 70}, 8, mask="additive"), "attention_mma",
         "sm_86", stages=2),

@@ -14,6 +14,7 @@ from tests.random_cases import random_schedule
 from warptune_runtime.driver import call
 from warptune_runtime.reference.inputs import make_inputs
 from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
+from warptune_schemas.formula import evaluate
 from warptune_schemas.trial import Candidate
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.measure.cuda.gpu import Memory
@@ -162,6 +163,19 @@ def test_a_nan_reaches_the_rows_that_attend_to_it(gpu, built_for, schedule):
     np.testing.assert_array_equal(
         np.isnan(run_on_views(gpu, chosen.workload, built_for(chosen), [q, k, v])), wanted
     )
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_larger_batch_than_the_usual_one_has_fewer_splits_and_the_same_workspace(gpu, built_for, schedule):
+    ranges = {"min": 1, "max": 9}, 2, 1, {"min": 1, "max": 400}
+    workload = attention(*ranges, 8, kv_heads=1, size={"min": 1, "max": 400})
+    chosen = case(workload, **SCHEDULES[schedule] | {"splits": 6})
+    built, tiling = built_for(chosen), chosen.plans[0].layout.tiling
+    assert built.workspace_bytes == tiling.usual.workspace_bytes
+    for batch, splits in [(1, 6), (2, 3), (3, 2), (4, 1), (9, 1)]:
+        sizes = {"batch": batch, "keys": 400 // batch}
+        assert evaluate(tiling.call_splits, sizes) == splits
+        assert run_and_compare(gpu, workload.with_sizes(sizes), built, batch) <= 1
 
 
 def random_attention(rng, scale=1):

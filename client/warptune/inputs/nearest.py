@@ -117,9 +117,8 @@ def _nearest(layer: Layer, replacement: str | None) -> tuple[Fields, list[str]]:
     if layer.fields["op"] == "moe":
         return layer.fields, differences
     if layer.fields["op"] == "attention":
-        return layer.fields | {
-            "dtype": float_dtype(dtypes.canonical_dtype(replacement or layer.dtype))
-        }, differences
+        dtype = float_dtype(dtypes.canonical_dtype(replacement or layer.dtype))
+        return layer.fields | {"dtype": dtype}, differences
     fields: Fields = layer.fields | {"epilogue": layer.steps} | _types(layer, replacement, differences)
     if layer.experts:
         is_quantised = bool(layer.weights or layer.block_scale or layer.quantise_from)

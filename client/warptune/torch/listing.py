@@ -108,8 +108,8 @@ class _Recorder(private.TorchDispatchMode):
         self.found.append((self.scope[-1], SkipError(reason), _Value(None)))
 
     def note_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0,
-        is_causal: bool = False, scale: float | None = None, **_: object,
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+        dropout_p: float = 0, is_causal: bool = False, scale: float | None = None, **_: object,
     ) -> None:  # fmt: skip
         call = Attention(query, key, value, attn_mask, is_causal, scale).autocast()
         try:
@@ -185,7 +185,7 @@ class _Recorder(private.TorchDispatchMode):
 
 
 class _AttentionRecorder(TorchFunctionMode):
-    """By the time that attention reaches the dispatcher, it has lost its mask's type, or become two products."""
+    """At the dispatcher, attention has already lost its mask's type, or become two products."""
 
     def __init__(self, recorder: _Recorder) -> None:
         self._recorder = recorder

@@ -140,7 +140,7 @@ def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> A
     """The kernel that real calls will need, from that of an example's call."""
     if has_tokens:
         return key.for_any_length() if generates or key.workload.queries != 1 else None
-    # Images and sounds have fixed lengths and no padding, so the backend drops the mask that transformers traces.
+    # Images and sounds have no padding, so the backend drops the mask that transformers traces.
     unmasked = key.workload.model_copy(update={"mask": None})
     return AttentionKey(unmasked) if key.workload.mask == "bool" else key
 

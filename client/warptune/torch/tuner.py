@@ -46,8 +46,8 @@ from warptune_schemas.workload import Attention, Matmul, Workload, parse_workloa
 _UNTIMED = "it was not timed beside the vendor's, so the kernel serves every size"
 _MAX_CPU_ELEMENTS = 2**24
 """Of a tensor in one launch on a CPU, where checking a kernel takes about 100 bytes for each."""
-_MAX_CPU_SCORES = 2**12
-"""Of a head, by default. PyTorch's attention is the faster on a CPU, so larger kernels would be wasted."""
+_MAX_CPU_SCORES = 2**17
+"""Of a call, by default. PyTorch's attention is the faster on a CPU, so larger kernels would be wasted."""
 _TIMED_FLOPS = 10**9
 """On a CPU, a bucket with more work takes the verdict of the one below, unless an example is in it."""
 _VARIANT_TRIALS = 12
@@ -256,8 +256,7 @@ def _entry(task: _Task) -> Entry:
 def _reach(workload: Workload, limit: int) -> int:
     """The end of a range on a CPU, where a layer as wide as a vocabulary takes its rows in slices."""
     if isinstance(workload, Attention):
-        usual = workload.up_to(_MAX_CPU_SCORES)
-        return min(limit, max(1, _MAX_CPU_SCORES**2 // math.prod(usual.extents[:3]) * workload.heads))
+        return min(limit, max(1, _MAX_CPU_SCORES // math.prod(workload.extents[:3])))
     if isinstance(workload, Conv2dWgrad):
         elements = max(math.prod(each.shape) for each in workload.inputs)
     elif isinstance(workload, Matmul | Moe):

@@ -41,7 +41,8 @@ def pytorch_attends(function, *args):
 def assert_ours(fast, plain, *args):
     fast(*args)
     (out, left), wanted = pytorch_attends(fast, *args), plain(*args)
-    assert not left and difference(out, wanted) < 5e-3
+    assert not left, compiled_report().coverage()
+    assert difference(out, wanted) < 5e-3
     return out, wanted
 
 
@@ -124,9 +125,7 @@ def test_the_fallback_computes_what_the_call_does(queries, mask_shape):
     torch.testing.assert_close(Attention(q, k, v, mask, scale=0.3).on_pytorch(), decode(q, k, v, mask))
 
 
-def test_a_pack_of_recorded_misses_serves_other_lengths(tmp_path, monkeypatch):
-    from warptune.cli import main
-
+def test_a_pack_of_recorded_misses_serves_other_lengths(tmp_path, monkeypatch, command):
     model, pack = SelfAttention().eval(), tmp_path / "model.pack"
     (fast := compiled(model))(normal(2, 9, 32))
     save_pack(fast, pack)
@@ -136,7 +135,10 @@ def test_a_pack_of_recorded_misses_serves_other_lengths(tmp_path, monkeypatch):
         compiled(model, dynamic=True, pack=pack)(normal(2, 5, 32))
     items = [item for item in json.loads(missed.read_text()) if item["workload"]["op"] == "attention"]
     missed.write_text(json.dumps(items))
-    assert not main(["tune", str(missed), "--pack", str(pack), "--trials", "0", "--min-speedup", "0"])
+    assert (
+        command(f"tune {missed} --pack {pack} --arch cpu --trials 0 --min-speedup 0 --max-rows 32").status
+        == 0
+    )
     torch.compiler.reset()
     with pytest.warns(warptune.torch.MissWarning):
         assert_ours(compiled(model, pack=pack), model, normal(3, 4, 32))

@@ -1,13 +1,14 @@
 """`scaled_dot_product_attention`, whose tensors are [batch, heads, tokens, features]."""
 
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn import functional
 
 from warptune_runtime.torch.ops.base import (
@@ -31,10 +32,8 @@ from warptune_runtime.torch.options import Options
 from warptune_schemas import attention as schema
 from warptune_schemas.operation import Range
 
-
-def known_equal(first: int, second: int) -> bool:
-    """Of sizes that may be symbolic. It adds no guard."""
-    return bool(statically_known_true(first == second))
+_SHORT_KEYS, _MOST_KEYS_PER_QUERY = 512, 8
+_MOST_CACHE_BYTES = 2**30
 
 
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
@@ -76,9 +75,10 @@ class Attention(NamedTuple):
     def fields(self) -> dict[str, object]:
         """Those of its workload, but for the dtype and the `lengths`."""
         x, key, value, mask = self[:4]
-        if not x.dim() == key.dim() == value.dim() == 4 or not known_equal(x.shape[0], key.shape[0]):
+        if not x.dim() == key.dim() == value.dim() == 4 or not guard_or_false(x.shape[0] == key.shape[0]):
             raise NoPlanError("its attention's tensors are not all [batch, heads, tokens, features]")
-        if not all(map(known_equal, key.shape, value.shape)) or not (is_like(key, x) and is_like(value, x)):
+        is_alike = all(map(guard_or_false, map(operator.eq, key.shape, value.shape)))
+        if not (is_alike and is_like(key, x) and is_like(value, x)):
             raise NoPlanError("its attention's keys and values differ in shape or in dtype")
         if mask is not None and (self.is_causal or mask.dim() > 4 or mask.dtype not in (torch.bool, x.dtype)):
             raise NoPlanError("its attention's mask comes with is_causal, or has another dtype or more axes")
@@ -99,14 +99,15 @@ class Attention(NamedTuple):
         varying = [name for name, length in lengths.items() if static_of(length) is None]
         if varying not in ([], ["batch"]):
             own = AttentionKey(own.workload.with_sizes(examples)).with_ranges(varying)
-            if own.exceeds(examples):
-                raise NoPlanError(own.too_large)
+        if own.exceeds(examples):
+            raise NoPlanError(own.too_large)
         shape = tuple(self.x.shape)
         return [
             AttentionPlan(
                 key, math.prod(lengths[name] for name in key.workload.size_fields or ["batch"]), shape
             )
             for key in dict.fromkeys([own, own.for_any_length()])
+            if not key.exceeds(examples)
         ]
 
     def unfused(self) -> Sequence[Call]:
@@ -133,7 +134,9 @@ class AttentionKey(LayerKey):
 
     workload: schema.Attention
 
-    too_large: ClassVar[str] = "its attention has more sequences or tokens than its kernels take"
+    too_large: ClassVar[str] = (
+        "its attention has more sequences, queries or keys than its kernels are tuned for"
+    )
     is_optional: ClassVar[bool] = True
     takes_strides: ClassVar[bool] = True
 
@@ -146,22 +149,27 @@ class AttentionKey(LayerKey):
         return self.with_ranges(["batch", "keys", *["queries"] * (self.workload.queries != 1)])
 
     def exceeds(self, lengths: dict[str, int]) -> bool:
-        return any(lengths[name] > schema.LONGEST[name] for name in self.workload.ranges)
+        """A kernel for any lengths is timed on equal ones. Few queries and many keys would leave SMs idle."""
+        ranges = self.workload.ranges
+        if {"queries", "keys"} <= ranges.keys() and lengths["keys"] > max(
+            _SHORT_KEYS, _MOST_KEYS_PER_QUERY * lengths["queries"]
+        ):
+            return True
+        return any(lengths[name] > schema.LONGEST[name] for name in ranges)
 
     def is_beyond(self, inputs: Sequence[Tensor]) -> bool:
         (batch, queries, *_), keys = inputs[0].shape, inputs[1].shape[1]
         return self.exceeds({"batch": batch, "queries": queries, "keys": keys})
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
-        """The queries of all sequences are limited as a linear layer's rows are."""
-        ranges, rows, batch = (
-            self.workload.ranges,
-            options.max_rows or MAX_ROWS,
-            options.max_batch or MAX_BATCH,
-        )
-        sequences = batch if "batch" in ranges or not ranges else 1
-        usual = (rows if "queries" in ranges else sequences) * (rows if "keys" in ranges else 1)
-        return max([default or usual, *sizes])
+        """By default, no call has more scores than one sequence of `max_rows`, or a cache of over 1 GiB."""
+        least, rows = self.workload.at(1), options.max_rows or MAX_ROWS
+        (batch, queries, keys), names = least.lengths, self.workload.size_fields or ["batch"]
+        ends = {"batch": options.max_batch or MAX_BATCH, "queries": rows, "keys": rows}
+        most = min(math.prod(ends[name] for name in names), rows**2 // (batch * queries * keys))
+        if "queries" not in names:
+            most = min(most, _MOST_CACHE_BYTES // (4 * batch * keys * least.key_heads * least.head_dim))
+        return max([1, default or most, *sizes])
 
     def fallback(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         x, key, value = (each.transpose(1, 2) for each in inputs[:3])

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from warptune_runtime.torch import private
-from warptune_runtime.torch.ops.attention import attend_in_groups, known_equal
+from warptune_runtime.torch.ops.attention import attend_in_groups
 from warptune_runtime.torch.passes.effects import constant_of, nothing_writes, reshaped_in_place
 from warptune_runtime.torch.passes.graph import is_plain_inference, value_of, values_of
 from warptune_runtime.torch.passes.layouts import is_made_contiguous, order_of, restrided
@@ -22,6 +23,11 @@ Arguments = dict[str, Any]
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+
+
+def _known_equal(first: int, second: int) -> bool:
+    """Of sizes that may be symbolic. It adds no guard."""
+    return bool(statically_known_true(first == second))
 
 
 def may_change_calls(graph: fx.Graph) -> bool:
@@ -84,7 +90,7 @@ def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tens
         if type(rows) is type(columns) is int and (known == known.new_ones(rows, columns).tril()).all():
             return {"attn_mask": None, "is_causal": True}
     # No fused kernel takes a mask that is broadcast along the keys.
-    if not value_of(mask).dim() or not known_equal(value_of(mask).stride(-1), 0):
+    if not value_of(mask).dim() or not _known_equal(value_of(mask).stride(-1), 0):
         return {}
     with node.graph.inserting_before(node), value_of(mask).fake_mode:
         dense = node.graph.call_method("contiguous", (mask,))
@@ -93,12 +99,12 @@ def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tens
 
 
 def unrepeated(node: fx.Node, given: Arguments) -> list[fx.Node]:
-    """The keys and the values before their heads were repeated, then the nodes that repeat them; else none."""
+    """The keys and values before their heads were repeated, then the nodes that repeat them; else none."""
     keys, values = _repetition(given["key"]), _repetition(given["value"])
-    if not keys or not values or not known_equal(value_of(keys[0]).shape[1], value_of(values[0]).shape[1]):
+    if not keys or not values or not _known_equal(value_of(keys[0]).shape[1], value_of(values[0]).shape[1]):
         return []
     own, query = sorted({*keys[1:], *values[1:]}), value_of(given["query"])
-    if query.dim() != 4 or not known_equal(query.shape[1], value_of(given["key"]).shape[1]):
+    if query.dim() != 4 or not _known_equal(query.shape[1], value_of(given["key"]).shape[1]):
         return []
     return [keys[0], values[0], *own] if nothing_writes(own[0], node, own) else []
 
@@ -108,10 +114,10 @@ def _share_heads(node: fx.Node, given: Arguments) -> None:
         return
     (key, value, *own), query = found, value_of(given["query"])
     shared, mask = given | {"key": key, "value": value}, values_of(given.get("attn_mask"))
-    is_for_all_heads = mask is None or mask.dim() < 3 or known_equal(mask.shape[-3], 1)
+    is_for_all_heads = mask is None or mask.dim() < 3 or _known_equal(mask.shape[-3], 1)
     if _has_fused_kernel(shared | {"enable_gqa": True}):
         node.kwargs = shared | {"enable_gqa": True}
-    elif known_equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
+    elif _known_equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
         node.target, node.kwargs = attend_in_groups, shared
     for each in reversed(own):
         if not each.users:
@@ -147,7 +153,7 @@ def _repetition(node: fx.Node) -> list[fx.Node]:
     heads, _, spread, repeated = map(value_of, chain)
     if heads.dim() != 4 or chain[1].args[1] not in (_NEW_AXIS, _NEW_AXIS[:3]):
         return []
-    if (spread.dim(), repeated.dim()) != (5, 4) or not known_equal(spread.shape[1], heads.shape[1]):
+    if (spread.dim(), repeated.dim()) != (5, 4) or not _known_equal(spread.shape[1], heads.shape[1]):
         return []
-    is_kept = all(known_equal(repeated.shape[axis], heads.shape[axis]) for axis in (0, 2, 3))
-    return chain if is_kept and known_equal(repeated.shape[1], heads.shape[1] * spread.shape[2]) else []
+    is_kept = all(_known_equal(repeated.shape[axis], heads.shape[axis]) for axis in (0, 2, 3))
+    return chain if is_kept and _known_equal(repeated.shape[1], heads.shape[1] * spread.shape[2]) else []

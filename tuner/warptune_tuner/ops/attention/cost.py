@@ -36,7 +36,7 @@ class AttentionPlan:
         layout: Layout = self.layout
         tiling, geometry, peak = layout.tiling.usual, layout.geometry, rates(layout.device)
         workload, sms = tiling.workload, usable_sms(layout.device, geometry.cluster)
-        work = tiling.row_tiles * tiling.splits
+        work = tiling.work
         together = min(geometry.blocks_per_sm, ceil_div(work, sms))
         steps, waves = float(tiling.most_steps), float(ceil_div(work, sms))
         if workload.causal and waves > 1:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from warptune_schemas.device import Device
-from warptune_schemas.formula import Length
+from warptune_schemas.formula import Length, maximum, minimum
 from warptune_schemas.workload import Attention
 from warptune_tuner.kernels.call_sizes import call_sizes
 from warptune_tuner.kernels.cuda.program import Geometry, Grid
@@ -78,9 +78,30 @@ class Tiling:
     def key_tiles(self) -> int:
         return self._most(self.call_key_tiles)
 
+    @cached_property
+    def splits_vary(self) -> bool:
+        """Whether a call may have more row tiles than the usual one, and so less need to split their keys."""
+        return self.splits > 1 and self.row_tiles > self.usual.row_tiles
+
+    @property
+    def split_work(self) -> int:
+        """The most splits of row tiles in a call that splits its keys."""
+        return self.usual.row_tiles * self.splits
+
+    @cached_property
+    def call_splits(self) -> Length:
+        if not self.splits_vary:
+            return self.splits
+        return maximum(1, minimum(self.splits, self.split_work // self.call_row_tiles))
+
+    @property
+    def work(self) -> int:
+        """Row tiles, each counted once for every split."""
+        return max(self.row_tiles, self.split_work)
+
     @property
     def most_steps(self) -> int:
-        return ceil_div(self.key_tiles, self.splits)
+        return self.key_tiles if self.splits_vary else ceil_div(self.key_tiles, self.splits)
 
     @property
     def may_be_empty(self) -> bool:
@@ -88,11 +109,11 @@ class Tiling:
         workload = self.workload
         return bool(workload.mask) or (self.splits > 1 and (workload.causal or "keys" in workload.ranges))
 
-    def grid(self, blocks_per_tile: int, most: int | None = None) -> Grid:
-        """With `most`, blocks take several tiles."""
-        blocks = self.row_tiles * blocks_per_tile
-        needed = self.call_row_tiles * blocks_per_tile if self.workload.has_formulas else None
-        return Grid(min(blocks, most or blocks), needed=needed)
+    def grid(self, blocks: int, per_row_tile: Length) -> Grid:
+        """No more than `blocks`, nor than a call needs."""
+        if not self.workload.has_formulas:
+            return Grid(min(blocks, self.row_tiles * per_row_tile))
+        return Grid(blocks, needed=self.call_row_tiles * per_row_tile)
 
     @property
     def panels(self) -> int:
@@ -155,7 +176,7 @@ class Tiling:
 
     @property
     def workspace_bytes(self) -> int:
-        partials = self.merges_later * self.row_tiles * self.rows * self.splits * self.partial_bytes
+        partials = self.merges_later * self.split_work * self.rows * self.partial_bytes
         return int(self.partials.offset + partials)
 
 

@@ -187,7 +187,7 @@ class KeyTiles:
             count = ir.let(ir.cast("int32", isa.load_global(self._summary, 4)[0]))
         else:
             count = 1 if tiling.key_tiles == 1 else tiles_of(tile.key_end, tiling.tile_n)
-        self.first, self.end = (ir.let(ir.div(count * (split + at), tiling.splits)) for at in (0, 1))
+        self.first, self.end = (ir.let(ir.div(count * (split + at), scheduler.splits)) for at in (0, 1))
         if tiling.splits == 1:
             self.first = 0
         self.any = not tiling.may_be_empty or self.first < self.end
@@ -275,5 +275,6 @@ class _Summariser:
 
 
 def summary_launch(tiling: Tiling, device: Device) -> Launch:
-    geometry = Geometry(tiling.grid(1, device.cores), 32 * _SUMMARY_WARPS, tiling.summary_shared_bytes)
+    grid = tiling.grid(min(tiling.row_tiles, device.cores), 1)
+    geometry = Geometry(grid, 32 * _SUMMARY_WARPS, tiling.summary_shared_bytes)
     return define("summarise_mask", geometry, device.capability, lambda k: _Summariser(k, tiling).write())

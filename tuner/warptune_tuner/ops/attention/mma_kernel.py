@@ -51,10 +51,7 @@ class _RowTile:
         kernel.launch_next(layout.trigger == "loaded")
         with ir.when(self._has_rows):
             for results in zip(self._first_rows, self._sums, self._softmaxes, strict=True):
-                if self._tiling.merges_later:
-                    output.save_partials(self._scheduler, self._number, self._split, *results)
-                else:
-                    output.store_rows(self._scheduler, self._tile, *results, kernel.shared)
+                output.store(self._scheduler, self._tile, self._number, self._split, *results, kernel.shared)
         if self._scheduler.persistent:
             isa.sync_block()
 

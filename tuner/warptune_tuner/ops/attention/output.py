@@ -22,14 +22,14 @@ def in_tile(tile_rows: int, row: Expr, chunk: Expr, first_chunk: int = 0) -> Exp
     return row * LINE_BYTES + (((chunk + first) ^ (row & 7)) << 4) + panel * tile_rows * LINE_BYTES
 
 
-def store_rows(
+def _store_rows(
     scheduler: Scheduler,
     tile: RowTile,
     first_row: Expr,
     sums: Sequence[Expr],
     softmax: Softmax,
     staging: Expr,
-    release: Callable[[], None] = lambda: None,
+    release: Callable[[], None],
 ) -> None:
     """Store 16 rows in whole lines, by way of their queries' place in `staging`, which is then released."""
     tiling, lane, chunks = scheduler.tiling, scheduler.kernel.lane, len(sums) // 4
@@ -90,19 +90,17 @@ def _merge(
 ) -> None:
     """Store four columns of a row. `load` takes an offset in the row's partial results, and a size."""
     tiling, workload = scheduler.tiling, scheduler.tiling.workload
-    place, starts = (
-        scheduler.row(tile, row),
-        range(0, tiling.splits * tiling.partial_bytes, tiling.partial_bytes),
-    )
+    place, last = scheduler.row(tile, row), scheduler.splits - 1
+    starts = [ir.minimum(split, last) * tiling.partial_bytes for split in range(tiling.splits)]
     with ir.when(place.exists):
         statistics = [list(map(isa.as_float, load(start + 4 * workload.head_dim, 8))) for start in starts]
         vectors = [load(start + 16 * quad, 16) for start in starts]
         largest = ir.let(reduce(T.max, (maximum for maximum, _ in statistics)))
         total, *sums = ir.zeros(5, "float32")
-        for (maximum, own_total), vector in zip(statistics, vectors, strict=True):
+        for split, ((maximum, own_total), vector) in enumerate(zip(statistics, vectors, strict=True)):
             weight = exp2((maximum - largest) * exponent_factor(workload))
             for register, term in zip((total, *sums), (own_total, *map(isa.as_float, vector)), strict=True):
-                ir.assign(register, register + term * weight)
+                ir.assign(register, ir.select(last >= split, register + term * weight, register))
         factor = inverse(total)
         words = convert.pack([value * factor for value in sums], workload.dtype)
         address = scheduler.address(tiling.out, tile.batch, place.query, place.head)
@@ -112,10 +110,12 @@ def _merge(
 def _in_workspace(scheduler: Scheduler, number: Expr, row: Expr) -> Expr:
     tiling = scheduler.tiling
     rows_before = ir.wide(number) * tiling.rows + ir.wide(row)
-    return scheduler.kernel.pointer(tiling.partials) + rows_before * (tiling.splits * tiling.partial_bytes)
+    return scheduler.kernel.pointer(tiling.partials) + rows_before * ir.wide(
+        scheduler.splits * tiling.partial_bytes
+    )
 
 
-def save_partials(
+def _save_partials(
     scheduler: Scheduler, number: Expr, split: Expr, first_row: Expr, sums: Sequence[Expr], softmax: Softmax
 ) -> None:
     """Leave 16 rows of one split in the workspace."""
@@ -127,6 +127,27 @@ def save_partials(
         return lambda offset, words: isa.store_global(start + ir.wide(offset), words, 8)
 
     _write_partials(scheduler, first_row, sums, softmax, writer)
+
+
+def store(
+    scheduler: Scheduler,
+    tile: RowTile,
+    number: Expr,
+    split: Expr,
+    first_row: Expr,
+    sums: Sequence[Expr],
+    softmax: Softmax,
+    staging: Expr,
+    release: Callable[[], None] = lambda: None,
+) -> None:
+    """Store 16 rows, or if this call splits its keys, leave them for the kernel that merges the splits."""
+    if scheduler.tiling.splits > 1:
+        with ir.when(scheduler.splits > 1):
+            release()
+            _save_partials(scheduler, number, split, first_row, sums, softmax)
+    if scheduler.tiling.splits == 1 or scheduler.tiling.splits_vary:
+        with ir.when(ir.equal(scheduler.splits, 1)):
+            _store_rows(scheduler, tile, first_row, sums, softmax, staging, release)
 
 
 def merge_in_cluster(
@@ -173,10 +194,11 @@ def _merge_launch(layout: Layout) -> Launch:
         tile, start = scheduler.numbered(number), ir.let(_in_workspace(scheduler, number, row))
         kernel.launch_next()
         kernel.wait_for_previous()
-        with ir.when(ir.all_of(number < scheduler.row_tiles, row < tiling.rows)):
+        with ir.when(ir.all_of(scheduler.splits > 1, number < scheduler.row_tiles, row < tiling.rows)):
             _merge(scheduler, tile, row, quad, lambda at, size: isa.load_global(start + ir.wide(at), size))
 
-    geometry = Geometry(tiling.grid(blocks_per_tile), _MERGE_THREADS)
+    split_tiles = min(tiling.row_tiles, tiling.split_work // 2)
+    geometry = Geometry(tiling.grid(split_tiles * blocks_per_tile, blocks_per_tile), _MERGE_THREADS)
     return define("merge_splits", geometry, layout.device.capability, body)
 
 

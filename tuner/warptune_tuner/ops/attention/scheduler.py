@@ -42,7 +42,8 @@ class Scheduler:
         )
         self.query_tiles = tiles_of(self.queries, tiling.tile_queries)
         self.row_tiles = ir.let(self.batch * self.query_tiles * tiling.head_tiles)
-        self.persistent = tiling.row_tiles * tiling.splits > kernel.geometry.grid.blocks
+        self.splits = ir.let(kernel.length(tiling.call_splits))
+        self.persistent = tiling.work > kernel.geometry.grid.blocks
 
     def row_tile(self, batch: Expr, head_tile: Expr, query_tile: Expr) -> RowTile:
         tiling, key_end = self.tiling, self.keys
@@ -67,7 +68,7 @@ class Scheduler:
     @contextmanager
     def work(self) -> Iterator[tuple[Expr, Expr]]:
         """Loop over this block's work. Yields a row tile's number, and a split of its keys."""
-        kernel, splits = self.kernel, self.tiling.splits
+        kernel, splits = self.kernel, self.splits
         blocks, count = kernel.geometry.grid.blocks, self.row_tiles * splits
         if not self.persistent:
             with ir.when(ir.is_known(count) or kernel.block < count):

@@ -57,7 +57,9 @@ def _tiling(attention: Attention, tile_m: int, knobs: Mapping[str, Any], device:
         return Rejected("there is enough work without splitting the keys")
     if in_cluster and not 1 < tiling.splits <= _LARGEST_CLUSTER:
         return Rejected(f"a cluster has 2 to {_LARGEST_CLUSTER} splits")
-    if tiling.row_tiles * tiling.splits >= 2**30:
+    if in_cluster and tiling.splits_vary:
+        return Rejected("a cluster cannot shrink for a call that has more row tiles")
+    if tiling.work >= 2**30:
         return Rejected("too many tiles to number")
     if tiling.summary_shared_bytes > device.shared_bytes:
         return Rejected("too many keys for a summary of their mask to fit in shared memory")
@@ -67,13 +69,13 @@ def _tiling(attention: Attention, tile_m: int, knobs: Mapping[str, Any], device:
 def _geometry(
     tiling: Tiling, threads: int, shared_bytes: int, per_sm: int, device: Device
 ) -> Geometry | Rejected:
-    work, cluster = tiling.usual.row_tiles * tiling.splits, tiling.splits if tiling.in_cluster else 1
+    work, cluster = tiling.usual.work, tiling.splits if tiling.in_cluster else 1
     if shared_bytes > (limit := shared_limit(device, per_sm)):
         return Rejected(f"needs {shared_bytes} B of shared memory, has {limit}")
     if threads * per_sm > thread_limit(device) or work <= usable_sms(device, cluster) * (per_sm - 2):
         return Rejected("more blocks than there are tiles or room for")
-    grid = tiling.grid(tiling.splits, None if tiling.in_cluster else device.cores * per_sm)
-    return Geometry(grid, threads, shared_bytes, cluster, per_sm)
+    blocks = tiling.work if tiling.in_cluster else min(tiling.work, device.cores * per_sm)
+    return Geometry(tiling.grid(blocks, tiling.call_splits), threads, shared_bytes, cluster, per_sm)
 
 
 def _even_widths(attention: Attention, widths: Sequence[Knob], wanted: Sequence[int]) -> list[int]:
@@ -146,7 +148,7 @@ class WgmmaAttention:
             return Rejected("there is nothing to overlap")
         if usual.rows <= tiling.tile_m - 64:
             return Rejected("a consumer would have no rows")
-        turns = 1 if tiling.in_cluster else ceil_div(usual.row_tiles * tiling.splits, device.cores * per_sm)
+        turns = 1 if tiling.in_cluster else ceil_div(usual.work, device.cores * per_sm)
         if stages > turns * usual.most_steps or knobs["query_stages"] > turns:
             return Rejected("more stages than there are tiles to fill them")
 

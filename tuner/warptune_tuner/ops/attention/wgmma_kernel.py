@@ -150,7 +150,7 @@ class _Block:
 
     def _prefetch(self) -> None:
         """The previous kernel may still be running. L2 stays coherent, so this cannot read stale bytes."""
-        split, number = ir.digits(self.kernel.block, self.tiling.splits)
+        split, number = ir.digits(self.kernel.block, self.scheduler.splits)
         with ir.when(number < self.scheduler.row_tiles):
             tile = self.scheduler.numbered(number)
             self.queries.prefetch(tile.first_head, tile.first_query, tile.batch)
@@ -324,11 +324,8 @@ class _Consumer:
         if self._tiling.in_cluster:
             buffer = self._kernel.shared + self._layout.partials_at
             output.merge_in_cluster(scheduler, self._tile, split, *results, buffer, block.merged)
-        elif self._tiling.merges_later:
-            release()
-            output.save_partials(scheduler, number, split, *results)
         else:
-            output.store_rows(scheduler, self._tile, *results, block.queries.address, release)
+            output.store(scheduler, self._tile, number, split, *results, block.queries.address, release)
 
 
 def wgmma_program(layout: WgmmaLayout) -> Program:
