@@ -131,18 +131,21 @@ def _survey_backend(
     for key, device in list(total.requests):
         if isinstance(key, AttentionKey):
             sizes = total.requests.pop((key, device)).sizes
-            if wanted := _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
+            for wanted in _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
                 total.requests[wanted, device] = Request(wanted, device, set() if has_tokens else sizes)
     return total
 
 
-def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> AttentionKey | None:
-    """The kernel that real calls will need, from that of an example's call."""
-    if has_tokens:
-        return key.for_any_length() if generates or key.workload.queries != 1 else None
-    # Images and sounds have no padding, so the backend drops the mask that transformers traces.
-    unmasked = key.workload.model_copy(update={"mask": None})
-    return AttentionKey(unmasked) if key.workload.mask == "bool" else key
+def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> list[AttentionKey]:
+    """The kernels that real calls will need, from that of an example's call."""
+    # transformers always traces a mask, which the backend drops if no input gives one.
+    unmasked = AttentionKey(key.workload.model_copy(update={"mask": None}))
+    usual = unmasked if key.workload.mask == "bool" else key
+    if not has_tokens:
+        return [usual]
+    if generates:
+        return [key.for_any_length()]
+    return [each.for_any_length() for each in (key, usual) if each.workload.queries != 1]
 
 
 def _read(source: Path, architecture: str | None) -> dict[str, Any]:

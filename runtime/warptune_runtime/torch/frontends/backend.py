@@ -235,8 +235,9 @@ def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: Comp
     choice = route.choice_at(size)
     compiled.choices += [each for each in route.choices if size is None or each is choice]
     found = route.pick(size or example_of(plan.size))
-    may_serve = any(each.spans or not plan.key.is_optional for each in route.choices)
-    if isinstance(found, Miss) and (size or not may_serve) and not plan.key.is_required:
+    # Falling back at a call costs a copy, so a layer that is optional must win at the size it is traced with.
+    is_settled = size or not route.choices or plan.key.is_optional
+    if isinstance(found, Miss) and is_settled and not plan.key.is_required:
         compiled.misses.append((layer, found))
         route.record(found)
         return None
