@@ -107,15 +107,13 @@ def test_the_result_has_pytorchs_strides_whatever_the_operands_have(mask_shape):
     assert out.stride() == wanted.stride()
 
 
-def test_a_call_that_no_kernel_takes_is_counted_and_does_not_raise():
+def test_a_call_that_no_kernel_takes_is_reported_and_does_not_raise():
     def attend(q):
         return functional.scaled_dot_product_attention(q, q, q)
 
     out, left = pytorch_attends(compiled(attend, strict=True), q := normal(1, 2, 5, 12))
     assert left and difference(out, attend(q)) < 5e-3
-    assert any(
-        "head_dim must be a multiple of 8" in reason for reason in compiled_report().coverage()["missed"]
-    )
+    assert any("head_dim must be a multiple of 8" in each.reason for each in compiled_report().decisions)
 
 
 @pytest.mark.parametrize("queries", [1, 3])

@@ -99,7 +99,7 @@ def attends(self, x):
         (Three(halves_the_other_way), 1),
         (Three(gate_is_kept), 2),
         (Three(input_changes), 2),
-        (Three(attends), 1),
+        (Three(attends), 2),
         (Three(weight_changes), 2),
         (Three(sum_lies_as_its_first_term), 2),
     ],
@@ -186,11 +186,11 @@ def test_a_static_graph_is_tuned_for_its_own_size_and_later_sizes_are_served_too
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
-def test_a_decoding_llama_has_four_launches_a_layer_and_repeats_no_keys(four_bit):
+def test_a_decoding_llama_has_five_launches_a_layer_and_repeats_no_keys(four_bit):
     case = architectures.decode(architectures.LLAMA_3_8B, 2, architectures.Scale(1, toy=True), four_bit)
     compiled = by_backend(case.quantised or case.model)
     out, [code] = run_and_get_code(case.run, compiled)
-    assert code.count("extern_kernels.warptune_") == 4 + 1
+    assert code.count("extern_kernels.warptune_") == 5 + 1
     assert "(2, 2, 2, 16, 32)" not in code
     assert difference(out, case.run(case.model)) < 2e-2
 
@@ -198,7 +198,7 @@ def test_a_decoding_llama_has_four_launches_a_layer_and_repeats_no_keys(four_bit
 def test_a_quantised_model_is_joined_at_any_length():
     case = architectures.decode(architectures.LLAMA_3_8B, 8, architectures.Scale(1, toy=True), four_bit=True)
     compiled = by_backend(case.quantised.model, dynamic=True)
-    assert launches(compiled, torch.randint(64, (2, 3)), use_cache=False) == 4
+    assert launches(compiled, torch.randint(64, (2, 3)), use_cache=False) == 5
     with torch.compiler.set_stance("fail_on_recompile"):
         ids = torch.randint(64, (3, 7))
         assert difference(compiled(ids, use_cache=False), case.model.model(ids, use_cache=False)) < 2e-2

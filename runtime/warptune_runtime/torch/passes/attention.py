@@ -1,6 +1,7 @@
 """Finds the calls of attention that a kernel could serve: those of 16 bits, for inference."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -39,4 +40,5 @@ def attention_matches(graph: fx.Graph) -> Iterator[Match]:
         # The kernel has these built in, so the graph must be guarded on them.
         is_causal, scale = values_of((given.get("is_causal"), given.get("scale")))
         settings = bool(is_causal), None if scale is None else float(scale)
-        yield Match(Attention(given["query"], key, value, mask, *settings), [node], node)
+        tensors: tuple[Any, Any, Any, Any] = given["query"], key, value, mask
+        yield Match(Attention(*tensors, *settings), [node], node)

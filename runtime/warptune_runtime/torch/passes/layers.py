@@ -83,7 +83,8 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
         try:
             resolver.resolve(match)
         except NoPlanError as error:
-            layers.refusals.append((match.name, Miss(str(error), is_allowed=True)))
+            # No tuning could serve it, so the report names it and the coverage does not count it.
+            resolver.table.refuse(match.name, Miss(str(error), is_allowed=True))
         else:
             layers.matches.append(match)
     layers.matches.sort(key=lambda match: match.nodes[0])
