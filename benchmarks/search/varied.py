@@ -181,7 +181,7 @@ def volume_conv(rng: random.Random) -> Fields:
 
 def large_depthwise(rng: random.Random) -> Fields:
     """In a batch that the `strips` templates can fill."""
-    side, kernel = rng.choice((7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96)), rng.choice((3, 5, 7, 7))
+    side, kernel = rng.choice((7, 8, 12, 14, 16, 24, 28, 32, 48, 64, 96)), rng.choice((5, 7, 7))
     channels = size(rng, 3072 // side, 9216 // side, 16)
     return conv(rng) | {
         "height": side, "width": side, "in_channels": channels, "out_channels": channels, "groups": channels,

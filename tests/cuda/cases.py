@@ -557,7 +557,7 @@ DIRECTED = {
         wgrad(((1, 18), 7, 11), (40, 40), (4, 7), "bfloat16", padding=(2, 3), groups=40), "strips_wgrad",
         warps=8, bands=2),
     "wgrad-strips-bias": case(
-        wgrad((3, 5, 10), (8, 8), 3, out="float32", steps="residual bias_grad", padding=1, groups=8),
+        wgrad((3, 5, 10), (8, 8), (3, 4), out="float32", steps="residual bias_grad", padding=1, groups=8),
         "strips_wgrad", "sm_80"),
     "wgrad-stencil-bias": case(
         wgrad((2, 9, 10), (6, 6), (2, 3), steps="bias_grad", stride=2, groups=6), "stencil_wgrad",

@@ -93,7 +93,7 @@ SPOILED = {
         np.s_[5],
     ),
     "band-of-strips": (
-        case(conv((2, 4, 12), (8, 8), 3, groups=8), "strips"),
+        case(conv((2, 4, 12), (8, 8), (4, 3), groups=8), "strips"),
         np.s_[1, :, 6, 2],
         np.s_[1, :, 4:7, 2],
     ),
@@ -114,20 +114,20 @@ def test_a_nan_reaches_only_the_outputs_that_depend_on_it(gpu, built_for, name):
 
 @pytest.mark.parametrize("template", ["strips_wgrad", "stencil_wgrad"])
 def test_an_infinity_in_a_corner_reaches_only_the_weight_whose_window_holds_it(gpu, built_for, template):
-    chosen = case(wgrad((2, 7, 11), (8, 8), 3, groups=8), template)
+    chosen = case(wgrad((2, 7, 11), (8, 8), (4, 3), groups=8), template)
     dy, x = (np.ones(each.shape, np.float16) for each in chosen.workload.inputs)
     x[1, -1, -1, 5] = np.inf
-    wanted = np.full(chosen.workload.output.shape, 2 * 5 * 9, np.float16)
+    wanted = np.full(chosen.workload.output.shape, 2 * 4 * 9, np.float16)
     wanted[5, -1, -1] = np.inf
     np.testing.assert_array_equal(run(gpu, chosen.workload, built_for(chosen), 2, [dy, x]), wanted)
 
 
 def test_strips_give_an_infinity_where_the_banded_product_has_a_nan(gpu, built_for):
-    chosen = case(dgrad((2, 6, 11), (8, 8), 3, padding=1, groups=8), "strips")
+    chosen = case(dgrad((2, 6, 11), (8, 8), (3, 5), padding=(1, 2), groups=8), "strips")
     dy, weights = (np.ones(each.shape, np.float16) for each in chosen.workload.inputs)
-    weights[:] = np.arange(1, 10).reshape(3, 3, 1)
+    weights[:] = np.arange(1, 16).reshape(3, 5, 1)
     wanted = expected(chosen.workload, [dy, weights], TENSOR_CORES)[0].reshape(dy.shape)
-    dy[1, 2, 7, 5], wanted[1, 1:4, 6:9, 5] = np.inf, np.inf
+    dy[1, 2, 7, 5], wanted[1, 1:4, 5:10, 5] = np.inf, np.inf
     np.testing.assert_array_equal(run(gpu, chosen.workload, built_for(chosen), 2, [dy, weights]), wanted)
 
 

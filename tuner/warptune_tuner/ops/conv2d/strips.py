@@ -37,10 +37,10 @@ IMAGES, COLUMNS, WARP_CHANNELS = 16, 8, 4
 PASS_COLUMNS = 4
 """Of every image, that the block's threads copy at once."""
 
-_LONGEST_SIDE = 8
+_FEWEST_TAPS, _LONGEST_SIDE = 10, 8
 _WORKING_REGISTERS = 60
-_STEP_CYCLES, _WARP_CYCLES = 350, 100
-"""The least that a line takes, and what each warp adds to it in shared memory."""
+_STEP_CYCLES, _WARP_CYCLES = 380, 48
+"""What a line waits for in turn, and what each warp adds to that in shared memory."""
 
 Depthwise = Conv2d | Conv2dDgrad | Conv2dWgrad
 
@@ -158,7 +158,9 @@ class StripPlan:
 
     @cached_property
     def estimate_us(self) -> float:
-        return costs.LAUNCH_US + math.hypot(*self._terms.values())
+        """A barrier at every line keeps the warps in step, so only the copies overlap with the rest."""
+        dram_us = self._terms["dram_us"]
+        return costs.LAUNCH_US + float(((sum(self._terms.values()) - dram_us) ** 4 + dram_us**4) ** 0.25)
 
     def features(self) -> Mapping[str, float]:
         (blocks, steps), cores = self._work, self.device.cores
@@ -199,8 +201,10 @@ class StripTemplate:
             return Rejected("not depthwise, in whole vectors of channels")
         if workload.layout != "nhwc" or workload.dtype not in ("float16", "bfloat16"):
             return Rejected("takes only 16-bit channels-last images")
-        if max(*workload.stride, *workload.dilation) > 1 or not 1 < max(workload.kernel) <= _LONGEST_SIDE:
+        if max(*workload.stride, *workload.dilation) > 1 or max(workload.kernel) > _LONGEST_SIDE:
             return Rejected(f"takes only dense windows with sides of up to {_LONGEST_SIDE}")
+        if math.prod(workload.kernel) < _FEWEST_TAPS:
+            return Rejected("the ordinary cores are faster with so few taps")
         if workload.upsamples:
             return Rejected("reads no upsampled pixels")
         if isinstance(workload, Conv2d) and workload.further_outputs:

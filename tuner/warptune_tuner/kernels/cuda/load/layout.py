@@ -31,7 +31,7 @@ from warptune_tuner.kernels.views import (
 PANEL_ROWS = 64
 """A transposed operand lies in panels of this many rows: 128 bytes for each k."""
 _SPLIT_ROW_CYCLES = 6
-_LINE_CYCLES = 1.8
+_PANEL_LINE_CYCLES, _SPLIT_PANEL_LINE_CYCLES = 0.75, 4
 _COPIED_ROW_CYCLES = {16: 3, 8: 3.5, 4: 6}
 """By the width of each `cp.async`."""
 
@@ -148,7 +148,10 @@ class _PixelLayout(TransposedLayout):
     def request_cycles(self) -> float:
         """A panel's line takes as long to ask for, however few channels it has."""
         assert isinstance(self.operand, Pixels)
-        return _LINE_CYCLES * self.k_block_stride / (2 * self.operand.panel_rows * self.sharers)
+        lines = self.k_block_stride / (2 * self.operand.panel_rows * self.sharers)
+        return lines * (
+            _SPLIT_PANEL_LINE_CYCLES if self.operand.image.x.step_bytes % 32 else _PANEL_LINE_CYCLES
+        )
 
 
 class PixelRunLayout(_PixelLayout):
