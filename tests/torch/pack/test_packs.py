@@ -30,7 +30,10 @@ from warptune.torch import MissError, MissWarning, PackError, save_pack
 from warptune_runtime.kernel import Kernel
 from warptune_runtime.torch import load_pack
 from warptune_runtime.torch.dispatch import source
+from warptune_runtime.torch.dispatch.coverage import Coverage
 from warptune_runtime.torch.dispatch.report import difference
+from warptune_runtime.torch.dispatch.route import Route
+from warptune_runtime.torch.ops.linear import LinearKey
 from warptune_runtime.torch.pack.file import Pack, read_pack, write_pack
 from warptune_runtime.torch.pack.save import add_to_pack
 from warptune_schemas.bundle import Bundle
@@ -196,6 +199,7 @@ def test_saving_a_plain_model_keeps_a_batch_invariant_one_and_that_is_preferred(
         ({"limit": 64}, {}, 2),
         ({"origin": "measured"}, {}, 2),
         ({}, {"origin": "measured", "limit": 64}, 1),
+        ({}, {"origin": "measured", "spans": ()}, 1),
     ],
 )
 def test_a_kernel_is_replaced_only_by_one_that_takes_over_all_of_its_sizes(pack, old, new, count):
@@ -204,6 +208,14 @@ def test_a_kernel_is_replaced_only_by_one_that_takes_over_all_of_its_sizes(pack,
     for changes in (dict(old), dict(new)):
         add_to_pack(pack, [replace(relabelled(choice, origin=changes.pop("origin", "predicted")), **changes)])
     assert len(read_pack(pack).choices) == count
+
+
+def test_a_prediction_does_not_run_where_a_measured_kernel_lost_to_pytorch(pack):
+    [choice, *_] = read_pack(pack).choices
+    predicted = replace(relabelled(choice, origin="predicted"), spans=((1, 64),), limit=64)
+    measured = replace(relabelled(choice, origin="measured"), spans=((1, 2),), limit=8)
+    route = Route(LinearKey(choice.kernel.workload), torch.device("cpu"), [measured, predicted], Coverage())
+    assert [route.choice_at(size) for size in (2, 3, 9)] == [measured, measured, predicted]
 
 
 def add_all(source_path, path, start, barrier):

@@ -62,6 +62,8 @@ class Route(Callee):
     def choice_at(self, size: int | None) -> Choice | None:
         """The one that runs this size, or else one that could. None stands for a size that varies."""
         able = [choice for choice in self.choices if choice.covers(size)]
+        # A prediction claims every size, also those at which a measured kernel lost to PyTorch.
+        able = [choice for choice in able if choice.is_measured] or able
         winners = [choice for choice in able if size is None or choice.wins(size)]
         return next(iter(winners + able), None)
 

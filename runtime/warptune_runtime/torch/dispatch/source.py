@@ -42,6 +42,10 @@ class Choice:
         return self.kernel.workload.span is None
 
     @property
+    def is_measured(self) -> bool:
+        return self.kernel.record.origin == "measured"
+
+    @property
     def is_batch_invariant(self) -> bool:
         return bool(getattr(self.kernel.workload, "batch_invariant", False))
 
@@ -161,9 +165,7 @@ class KernelSource:
             if not (tuned_here := [choice for choice in found if choice.kernel.record.hardware.key == own]):
                 warnings.warn(f"there are no kernels for {own}; using those for {other}", stacklevel=1)
             found = tuned_here or found
-        return sorted(
-            found, key=lambda choice: (choice.kernel.record.origin != "measured", not choice.is_exact)
-        )
+        return sorted(found, key=lambda choice: (not choice.is_measured, not choice.is_exact))
 
     def passes(self, choice: Choice, device: torch.device) -> bool:
         """Whether a kernel for this device may give results. If not, `refusals` says why."""

@@ -85,11 +85,9 @@ def _is_same(new: Choice, old: Choice) -> bool:
 
 
 def _supersedes(new: Choice, old: Choice) -> bool:
-    if _use(new) != _use(old) or (new.kernel.record.origin, old.kernel.record.origin) == (
-        "predicted",
-        "measured",
-    ):
+    if _use(new) != _use(old) or (old.is_measured and not new.is_measured):
         return False
     least = old.kernel.workload.span.min if old.kernel.workload.span else old.limit
     wins_all = all(any(low <= first and last <= high for low, high in new.spans) for first, last in old.spans)
-    return new.covers(least) and new.covers(old.limit) and wins_all
+    replaces_guess = new.is_measured and not old.is_measured
+    return new.covers(least) and new.covers(old.limit) and (wins_all or replaces_guess)
