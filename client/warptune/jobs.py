@@ -6,7 +6,8 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -32,7 +33,7 @@ from warptune_schemas.job import (
     share_sizes,
 )
 from warptune_schemas.model import MAX_NAMES, ModelSummary
-from warptune_schemas.problem import InvalidRequestError
+from warptune_schemas.problem import InvalidRequestError, QueueFullError
 from warptune_schemas.record import History, KernelFilter, KernelRecord
 from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
 from warptune_schemas.workload import Workload, describe_error, parse_workload
@@ -155,20 +156,34 @@ def without_waiting(backend: Backend, options: JobOptions) -> JobOptions:
     return options.model_copy(update={"trials": 0, "force": False})
 
 
-def queue_jobs(tasks: Sequence[Task], answered: Iterable[Result]) -> list[Job]:
-    """Start the real jobs of the workloads that got a kernel, and return those that the server is left with.
+def queue_jobs(tasks: Sequence[Task], answered: Iterable[Result], say: Callable[[str], None]) -> None:
+    """Start the real jobs of the workloads that got a kernel, and say what the server is left with.
 
     Call this once the bundles are fetched, as the jobs would compete with predictions for the server's cores.
     """
-    jobs = [tasks[result.index]() for result in answered if result.record]
-    return [job for job in jobs if not job.done]
+    jobs, refusals = [], []
+    for task in (tasks[result.index] for result in answered if result.record):
+        try:
+            jobs.append(task())
+        except WarptuneError as error:
+            # The caller has its kernels already, and a full queue is no reason to lose them.
+            if getattr(error, "status", None) != QueueFullError.status:
+                raise
+            refusals.append(error)
+    if waiting := [job for job in jobs if not job.done]:
+        say(_still_tuning(waiting))
+    if refusals:
+        warnings.warn(f"the server refused {_count_jobs(refusals)}: {refusals[0]}", stacklevel=2)
 
 
-def still_tuning(jobs: Sequence[Job]) -> str:
-    count = f"{len(jobs)} job{'s' * (len(jobs) > 1)}"
+def _count_jobs(jobs: Sized) -> str:
+    return f"{len(jobs)} job{'s' * (len(jobs) > 1)}"
+
+
+def _still_tuning(jobs: Sequence[Job]) -> str:
     if obstacle := next(filter(None, map(obstacle_of, jobs)), None):
-        return f"The server has queued {count}, but {obstacle}"
-    return f"The server goes on with {count}. Ask again afterwards to get the measured kernels."
+        return f"The server has queued {_count_jobs(jobs)}, but {obstacle}"
+    return f"The server goes on with {_count_jobs(jobs)}. Ask again afterwards to get the measured kernels."
 
 
 def obstacle_of(job: Job) -> str | None:
@@ -306,5 +321,5 @@ def tune_on(
         raise TuningError(f"{result.outcome.workload}: {result.error}")
     kernel = fetch_kernel(backend, result.record)
     if not wait:
-        queue_jobs(tuning_tasks(backend, workloads, options), [result])
+        queue_jobs(tuning_tasks(backend, workloads, options), [result], say=lambda _: None)
     return kernel

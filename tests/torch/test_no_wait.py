@@ -83,6 +83,15 @@ def test_the_command_says_when_no_worker_can_run_its_jobs(command, tmp_path):
     assert ran.status == 0 and "has queued 1 job, but no worker with cpu is connected" in ran.err
 
 
+def test_a_full_queue_does_not_cost_the_predictions(command, tmp_path):
+    (tmp_path / "layers.json").write_text(json.dumps([matmul(2), matmul(3)]))
+    settings = Settings(home=tmp_path / "server", max_queue=1)
+    refusal = pytest.warns(UserWarning, match="refused 1 job: the queue is limited")
+    with Service(settings, fleet=True) as service, serving(service) as url, refusal:
+        ran = command(f"tune layers.json --arch cpu --no-wait --json --server {url}")
+    assert ran.status == 0 and [each["origin"] for each in json.loads(ran.out)] == ["predicted"] * 2
+
+
 def test_the_time_left_follows_the_pace_and_ignores_stored_kernels():
     workloads = [parse_workload(matmul(m)) for m in (1, 2, 3, {"min": 1, "max": 9})]
     forecast = Forecast(workloads, now=100)

@@ -20,7 +20,6 @@ from warptune.jobs import (
     model_name,
     queue_jobs,
     run_jobs,
-    still_tuning,
     tuning_tasks,
     without_waiting,
 )
@@ -117,8 +116,8 @@ def tune(
                 show.print_record(
                     result.record, trials=_effort(result), bundle=records[result.index].get("path")
                 )
-        if no_wait and (queued := queue_jobs(tasks, sorted(answered, key=lambda each: each.index))):
-            show.note(still_tuning(queued))
+        if no_wait:
+            queue_jobs(tasks, sorted(answered, key=lambda each: each.index), show.note)
     if as_json and (records or len(listing) > 1):
         show.print_json([records[index] for index in sorted(records)])
     exit_for(failures, len(listing))

@@ -19,7 +19,6 @@ from warptune.jobs import (
     fetch_kernel,
     model_name,
     queue_jobs,
-    still_tuning,
     tune_all,
     tuning_tasks,
     without_waiting,
@@ -193,9 +192,8 @@ class TunerSource(KernelSource):
             results = tune_all(backend, workloads, first, False if self.options.quiet else None, sizes=sizes)
             # A predicted kernel is built as it is fetched.
             found = dict(zip(workloads, threads.map(fetch, results), strict=True))
-            real = tuning_tasks(backend, workloads, job, sizes)
-            if not self.options.wait and (queued := queue_jobs(real, results)):
-                self._say(still_tuning(queued))
+            if not self.options.wait:
+                queue_jobs(tuning_tasks(backend, workloads, job, sizes), results, self._say)
         kernels = {
             workload: each
             for workload, each in found.items()
