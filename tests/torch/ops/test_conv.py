@@ -61,6 +61,15 @@ def test_one_graph_and_one_kernel_serve_every_size(kind, stride, shapes):
         torch.testing.assert_close(compiled(x := images(40, *shapes[0][1:])), model(x), atol=5e-3, rtol=0)
 
 
+def test_one_graph_embeds_the_patches_of_images_with_and_without_spare_pixels():
+    model, before = nn.Conv2d(4, 8, 3, stride=3).half().eval(), graphs()
+    compiled = torch.compile(model, backend="warptune", options=OPTIONS | {"max_growth": 4}, dynamic=True)
+    compiled(images(2, 10, 14))
+    for sides in [(9, 12), (13, 6), (6, 11)]:
+        assert_served(compiled, model, images(2, *sides))
+    assert graphs() == before + 1
+
+
 def test_optimize_and_its_pack_serve_sizes_that_no_example_had(tmp_path):
     model = Residual(nn.Conv2d)
     fast = optimize(model, images(2, 9, 12), max_growth=None)

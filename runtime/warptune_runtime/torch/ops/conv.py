@@ -294,6 +294,11 @@ class ConvPlan(Plan):
         """Each patch as the channels of one pixel, in the order of the filter as it lies."""
         for axis in reversed(range(len(sides))):
             count, length = sides[axis], self.patch[axis]
-            x = x.narrow(2 + axis, 0, count * length).unflatten(2 + axis, (count, length))
+            if static_of(count) is None:
+                # A compiler would guard on whether a slice is the whole side.
+                x = x.index_select(2 + axis, torch.arange(count * length, device=x.device))
+            else:
+                x = x.narrow(2 + axis, 0, count * length)
+            x = x.unflatten(2 + axis, (count, length))
         patches = x.permute(0, *range(2, x.dim(), 2), *range(1, x.dim(), 2))
         return patches.reshape(x.shape[0], *sides, self.key.workload.in_channels).movedim(-1, 1)
