@@ -18,6 +18,7 @@ from torch.utils import checkpoint
 from warptune.torch import MissError, MissWarning, compiled_report, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.frontends import backend
+from warptune_runtime.torch.passes import fusions, training_fusions
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -59,6 +60,10 @@ def rows(*leading, dtype=torch.bfloat16):
     return torch.randn(*leading, 8, dtype=dtype, requires_grad=True)
 
 
+def steps_of(name):
+    return {each.workload.steps for each in compiled_report().swapped if each.name == name}
+
+
 class Layers(nn.Module):
     def __init__(self, body):
         super().__init__()
@@ -85,6 +90,60 @@ def test_linear_layers_train_however_they_are_written():
     assert_trains(compiled(model), model, rows(2, 3))
     steps = {each.workload.steps for each in compiled_report().swapped}
     assert steps == {(), ("bias",), ("residual", "relu")}
+
+
+def test_an_activations_gradient_joins_the_product_after_it():
+    def body(self, x):
+        shared = functional.gelu(self.up(x))
+        x = self.down(shared) + shared[..., :8]
+        x = self.second(functional.dropout(functional.silu(self.first(x)), 0.0))
+        return self.down(functional.silu(self.up(x), inplace=True))
+
+    model = Layers(body)
+    model.first, model.second = nn.Linear(8, 16), nn.Linear(16, 8)
+    assert_trains(compiled(model.bfloat16()), model, 4 * rows(2, 3))
+    assert steps_of("up") == {("bias",)} and steps_of("first") == {("bias", "also_silu")}
+    assert steps_of("down (input gradient)") == {()}
+    assert steps_of("second (input gradient)") == {("silu_grad", "column_stats")}
+
+
+def test_a_gates_gradients_join_the_product_after_it():
+    def body(self, x):
+        x = x + self.down(functional.silu(self.up(x)) * self.other(x))
+        hidden = self.up(x)
+        x = x + self.second(hidden.mul(functional.gelu(hidden, approximate="tanh")))
+        return self.third(functional.silu(self.up(x)) * self.other.bias)
+
+    model = Layers(body)
+    model.other, model.second, model.third = nn.Linear(8, 16), nn.Linear(16, 8), nn.Linear(16, 8)
+    assert_trains(compiled(model.bfloat16()), model, rows(2, 3))
+    found = [steps_of(f"{name} (input gradient)") for name in ("down", "second", "third")]
+    assert found == [{("swiglu_grad",)}, {("geglu_grad",)}, {()}]
+
+
+@pytest.mark.parametrize(
+    ("slower", "forward", "dgrad"),
+    [("also_gelu", ("bias",), ("gelu_grad", "column_stats")), ("column_stats", ("bias", "also_gelu"), ("gelu_grad",))],
+)  # fmt: skip
+def test_a_fusion_is_used_only_where_its_time_is_shorter(slower, forward, dgrad, monkeypatch):
+    def times(choice):
+        """Each step is a pass of 10 us for the vendor."""
+        steps = choice.kernel.workload.steps
+        return fusions.Times(50 + 20 * (slower in steps), 50 + 10 * len(steps))
+
+    def speedup(kernel, request, size):
+        # With no kernel of its own, the first layer must still give up its bias's gradient.
+        return 0.5 if slower == "also_gelu" and min(request.callers).startswith("up") else 2.0
+
+    monkeypatch.setattr("warptune.torch.tuner.speedup_at", speedup)
+    for module in (fusions, training_fusions):
+        monkeypatch.setattr(module, "times_of", times)
+    monkeypatch.setattr(backend, "_tables", {})
+    model = Layers(mlp).bfloat16()
+    with warnings.catch_warnings(action="ignore", category=MissWarning):
+        assert_trains(compiled(model, min_speedup=1), model, rows(2, 3), left=3 * (slower == "also_gelu"))
+    found = {each.name: each.workload.steps for each in compiled_report().decisions}
+    assert (found["up"], found["down (input gradient)"]) == (forward, dgrad)
 
 
 def test_autocast_gives_float32_parameters_unrounded_gradients():
@@ -152,6 +211,35 @@ def test_convolutions_train_at_any_batch_and_keep_each_gradients_strides():
         assert_trains(function, model, x, left=12)
 
 
+class Normalised(nn.Module):
+    def __init__(self, checkpoints):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, 0.01, 0.3), nn.SiLU(inplace=True))
+        self.second = nn.Sequential(
+            nn.Conv1d(8, 5, 1), nn.BatchNorm1d(5, affine=False, track_running_stats=False)
+        )
+        self.depthwise, self.checkpoints = nn.Conv2d(8, 8, 2, groups=8), checkpoints
+        for each in (self.first[0].bias, *self.first[1].parameters()):
+            nn.init.uniform_(each, 1, 2)
+        # Their gradients are zero but for rounding.
+        self.first[0].bias.requires_grad_(False), self.second[0].bias.requires_grad_(False)
+
+    def forward(self, x):
+        x = checkpoint.checkpoint(self.first, x, use_reentrant=False) if self.checkpoints else self.first(x)
+        return self.second(functional.silu(self.depthwise(x)).flatten(2))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_convolutions_give_batch_statistics_and_a_bias_gradient(checkpoints):
+    model, x = Normalised(checkpoints), torch.randn(2, 3, 5, 6, requires_grad=True)
+    exact, function = copy.deepcopy(model).double(), torch.autocast("cpu", torch.bfloat16)(compiled(model))
+    assert_trains(function, model, x)
+    assert steps_of("first.0") == steps_of("second.0") == {("bias", "column_stats")}
+    assert steps_of("depthwise (weight gradient)") == {("bias_grad",)}
+    exact(x.double()), exact(x.double())
+    assert difference(list(model.buffers()), list(exact.buffers())) < 5e-3
+
+
 def test_a_stock_encoder_layer_trains():
     model = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=True).bfloat16()
     assert_trains(compiled(model), model, rows(2, 3))
@@ -205,6 +293,17 @@ def test_experts_train_on_pytorch_as_a_counted_miss():
         ours = gradients(compiled(model), model, x := routed(5, dtype=torch.bfloat16)[0][None])
     assert difference(ours, gradients(model, model, x)) < 3e-2
     assert any("backward pass of this kind" in reason for reason in compiled_report().coverage()["missed"])
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_a_gradient_penalty_runs_on_pytorch_as_a_counted_miss():
+    def penalty(self, x):
+        [slope] = torch.autograd.grad(mlp(self, x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), self.up.weight)[0]
+
+    model, x = Layers(penalty).bfloat16(), rows(2, 3)
+    with pytest.warns(MissWarning, match="differentiated again"):
+        assert difference(compiled(model)(x), model(x)) < 3e-2
 
 
 def test_two_ranks_train_under_ddp_and_fsdp(tmp_path, monkeypatch):

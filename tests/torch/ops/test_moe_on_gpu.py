@@ -58,3 +58,12 @@ def test_the_fallback_of_a_compiled_layer_can_be_captured(dtype):
     compiled = torch.compile(block, backend="warptune", fullgraph=True, dynamic=True, options=OPTIONS)
     first, second = (on_gpu(routed(40, dtype=dtype)) for _ in range(2))
     assert difference(replayed(compiled, first, second), exactly(block.experts, *second)) < 2e-2
+
+
+def test_batch_invariant_experts_give_a_token_the_same_bits_in_any_batch():
+    block, given = Block("gpt_oss").to("cuda"), on_gpu(routed(70, gain=8))
+    fast = optimize(block, tuple(each[:5] for each in given), strict=True, batch_invariant=True)
+    whole = fast(*given)
+    assert difference(whole, exactly(block.experts, *given)) < 2e-3
+    for rows in (slice(1), slice(3, 12), slice(37, 69)):
+        assert torch.equal(fast(*(each[rows] for each in given)), whole[rows])

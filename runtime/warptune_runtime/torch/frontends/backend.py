@@ -17,7 +17,6 @@ from torch import Tensor, fx, nn
 from warptune_runtime.errors import PackError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import record
-from warptune_runtime.torch.dispatch.autograd import Kernels, Trainable, run_trained
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
 from warptune_runtime.torch.dispatch.custom_op import code_version, name_of, publish, run_named
 from warptune_runtime.torch.dispatch.report import Decision, Report
@@ -48,6 +47,7 @@ from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
 from warptune_runtime.torch.passes.norm_fusions import apply_group_stats, norm_fusions
 from warptune_runtime.torch.passes.rotary_fusions import as_heads, rotary_fusions, table_rows
+from warptune_runtime.torch.passes.training_fusions import IN_TRAINED_GRAPHS, TrainedLayers
 from warptune_runtime.torch.passes.upsampling import read_upsampling_in_place
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
@@ -63,7 +63,9 @@ _FUSIONS = {"norms": norm_fusions, "rotary": rotary_fusions, "fp8": fp8_fusions}
 class BackendOptions(Options):
     pack: Path | None = None
     dependent_launch: bool = True
-    fusions: frozenset[Literal["norms", "rotary", "fp8"]] = frozenset({"norms", "rotary", "fp8"})
+    fusions: frozenset[Literal["norms", "rotary", "fp8", "training"]] = frozenset(
+        {"norms", "rotary", "fp8", "training"}
+    )
 
 
 @dataclass
@@ -109,8 +111,11 @@ def compile_graph(
         for kind, find in _FUSIONS.items():
             if kind in ours.fusions and is_exact:
                 fused.choose(find(part.graph, layers.matches, fused))
-        _report(fused.amend(decisions), ours.quiet)
-        _replace_layers(part.graph, resolver, layers, fused, compiled)
+        trained = TrainedLayers(part.graph, resolver, ours.min_speedup)
+        if "training" in ours.fusions and is_exact:
+            trained.choose(layers.matches)
+        _report(trained.amend(fused.amend(decisions)), ours.quiet)
+        _replace_layers(part.graph, resolver, layers, fused, trained, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
     versions = {f"{each.__module__}.{each.__name__}": code_version() for each in _IN_GRAPHS}
@@ -189,20 +194,27 @@ def survey_layers(graph: fx.Graph, resolver: Resolver, is_exact: bool) -> tuple[
 
 
 def _replace_layers(
-    graph: fx.Graph, resolver: Resolver, layers: Layers, fused: FusedLayers, compiled: CompiledGraph
-) -> None:
+    graph: fx.Graph, resolver: Resolver, layers: Layers, fused: FusedLayers, trained: TrainedLayers,
+    compiled: CompiledGraph,
+) -> None:  # fmt: skip
     """What no kernel serves stays as it was written, for Inductor."""
     compiled.misses += layers.refusals
-    compiled.choices += fused.choices
+    compiled.choices += fused.choices + trained.choices
     kernels = {
         id(match): tuple(
-            _kernel_for(name, found, resolver.table, compiled) if isinstance(found, Planned) else None
-            for name, found in products_of(match, resolver).items()
+            trained.fused_name(match, at) or _kernel_for(name, found, resolver.table, compiled)
+            if isinstance(found, Planned)
+            else None
+            for at, (name, found) in enumerate(products_of(match, resolver).items())
         )
         for match in layers.matches
         if not fused.takes(match)
     } | dict.fromkeys(fused.roles, ())
-    served = [match for match in layers.matches if fused.takes(match) or any(kernels[id(match)])]
+    served = [
+        match
+        for match in layers.matches
+        if fused.takes(match) or any(kernels[id(match)]) or trained.hands_over_bias(match)
+    ]
     if any(len(kernels[id(match)]) > 1 and not isinstance(match.call, Linear) for match in served):
         # One convolution that stayed as it was would force those before it back to the default layout.
         served = [
@@ -218,13 +230,14 @@ def _replace_layers(
             return rewriter.emit(match, call)
         names = kernels[id(match)]
         if len(names) > 1:
-            return graph.call_function(train_layer, (call, names, match.order))
+            return trained.emit(match, call, names)
         return graph.call_function(run_layer, (call, *names, match.order))
 
     # A layer that stays needs the strides that it was traced with.
     set_layouts(graph, served, is_eager=False)
     replace(graph, served, emit)
     rewriter.remove_nodes()
+    trained.remove_followers()
 
 
 def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: CompiledGraph) -> str | None:
@@ -250,14 +263,9 @@ def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
     return restrided(run_named(unwrapped(call).autocast(), name), order)
 
 
-def train_layer(call: Trainable, names: Sequence[str | None], order: AxisOrder) -> Tensor:
-    """The same for a match that needs gradients."""
-    return restrided(run_trained(call, Kernels(*names)), order)
-
-
 _IN_GRAPHS: Sequence[Callable[..., Any]] = (
-    run_layer, train_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
-    run_fused_layer, apply_group_stats, table_rows, as_heads, Attention,
+    run_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
+    run_fused_layer, apply_group_stats, table_rows, as_heads, Attention, *IN_TRAINED_GRAPHS,
 )  # fmt: skip
 """What the passes put into a graph."""
 

@@ -122,6 +122,17 @@ def compared(pairs: Iterable[tuple[Choice | None, Choice | None]]) -> tuple[floa
     return apart_us, fused_us
 
 
+def fetch_variants(table: KernelTable, variants: Iterable[tuple[str, LayerKey, int, Route]]) -> None:
+    """Get fused kernels, each by its layer's name, its key, its size and the route of the plain layer."""
+    with table.surveying() as survey:
+        for name, key, size, plain in variants:
+            request = Request(key, plain.device, is_exact=True, is_variant=True)
+            request = survey.requests.setdefault((key, plain.device), request)
+            request.sizes.add(size)
+            request.callers[name] = 1
+    table.fetch(survey)
+
+
 class FusedLayers:
     """The fusions of one graph of fixed sizes. A later one builds on those that its layers already have."""
 
@@ -156,7 +167,8 @@ class FusedLayers:
                 each for each in fusions if all(times_of(m.choices(self.table)[0]) for m in each.members)
             ]
         if self.table.can_tune:
-            self._fetch(member for each in fusions for member in each.members)
+            members = (member for each in fusions for member in each.members)
+            fetch_variants(self.table, [(m.match.name, m.key, m.size, m.apart) for m in members])
         for fusion in fusions:
             pairs = [each.choices(self.table) for each in fusion.members]
             if times := fusion.compared(pairs):
@@ -167,15 +179,6 @@ class FusedLayers:
                 self.chosen.append(fusion)
                 for member in fusion.members:
                     self.roles[id(member.match)].append((fusion, member))
-
-    def _fetch(self, members: Iterable[Member]) -> None:
-        with self.table.surveying() as survey:
-            for member in members:
-                request = Request(member.key, member.apart.device, is_exact=True, is_variant=True)
-                request = survey.requests.setdefault((request.key, request.device), request)
-                request.sizes.add(member.size)
-                request.callers[member.match.name] = 1
-        self.table.fetch(survey)
 
     def takes(self, match: Match) -> bool:
         return id(match) in self.roles

@@ -1,0 +1,46 @@
+"""What is left of a batch normalisation in training, once a convolution has given its statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def apply_batch_stats(
+    stats: Tensor, x: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
+    weight: Tensor | None, bias: Tensor | None, momentum: float, epsilon: float,
+) -> Tensor:  # fmt: skip
+    """`stats` has the mean and the variance of each channel of x. The compiler fuses the rest."""
+    (mean, variance), count = stats.unbind(), x.numel() // x.shape[1]
+    with torch.no_grad():
+        for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if running is not None:
+                running.copy_(momentum * new + (1 - momentum) * running.float())
+    out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon)
+    return out
+
+
+class _Normalise(torch.autograd.Function):
+    """The gradient of x is PyTorch's own, which includes what flows through the statistics."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor,
+        inverse_deviation: Tensor, epsilon: float,
+    ) -> Tensor:  # fmt: skip
+        context.save_for_backward(x, weight, mean, inverse_deviation)
+        context.epsilon, shape = epsilon, (-1, *[1] * (x.dim() - 2))
+        out = (x.float() - mean.view(shape)) * inverse_deviation.view(shape)
+        out = out if weight is None else out * weight.view(shape)
+        return (out if bias is None else out + bias.view(shape)).to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *stats = context.saved_tensors
+        wanted = list(context.needs_input_grad[:3])
+        found = torch.ops.aten.native_batch_norm_backward(
+            gradients[0], x, weight, None, None, *stats, True, context.epsilon, wanted
+        )
+        return *(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)), *[
+            None
+        ] * 3
