@@ -123,8 +123,11 @@ def test_a_gates_gradients_join_the_product_after_it():
 
 @pytest.mark.parametrize(
     ("slower", "forward", "dgrad"),
-    [("also_gelu", ("bias",), ("gelu_grad", "column_stats")), ("column_stats", ("bias", "also_gelu"), ("gelu_grad",))],
-)  # fmt: skip
+    [
+        ("also_gelu", ("bias",), ("gelu_grad", "column_stats")),
+        ("column_stats", ("bias", "also_gelu"), ("gelu_grad",)),
+    ],
+)
 def test_a_fusion_is_used_only_where_its_time_is_shorter(slower, forward, dgrad, monkeypatch):
     def times(choice):
         """Each step is a pass of 10 us for the vendor."""
