@@ -582,6 +582,11 @@ DIRECTED = {
     "attention-overlapped": case(
         attention(1, 2, 70, 100, 64), "attention_wgmma",
         consumers=2, tile_n=48, stages=2, overlap="both", prefetch=2),
+    "attention-equal-multiplies": case(
+        attention(1, 1, 64, 192, 64), "attention_wgmma",
+        tile_n=64, stages=2, overlap="own", queries="registers", rescale="always"),
+    "attention-long-cache": case(
+        attention(2, 2, 1, 1100, 8, kv_heads=1, mask="bool"), "attention_wgmma", pack=2, tile_n=48, splits=3),
     "attention-one-step": case(
         attention(2, 5, 40, 40, 72, "bfloat16"), "attention_wgmma",
         tile_n=48, query_stages=2, queries="registers"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from tests.cuda.cases import DIRECTED, case, chain, conv, matmul, quantised, wgrad
+from tests.cuda.cases import DIRECTED, attention, case, chain, conv, matmul, quantised, wgrad
 from tests.cuda.harness import BY_NAME, first_legal, plan_of
 from tests.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 
@@ -312,3 +312,14 @@ def test_w8a8_reads_each_row_once_in_whole_vectors(compiled, arch, dtype, m, k, 
         # The product is released before the quantiser waits, and prefetches before it waits in turn.
         assert quantiser.index("PREEXIT") < quantiser.index("ACQBULK") < quantiser.index("LDG")
         assert product.index("UTMAPF") < product.index("UTMALDG")
+
+
+def test_attention_keeps_its_queries_and_its_weights_in_different_registers(compiled):
+    """Where the two multiplies have one shape and take turns, ptxas 13.0 gives both the same ones."""
+    workload, knobs = attention(1, 1, 64, 128, 64), {"tile_n": 64, "stages": 2, "queries": "registers"}
+    in_turn = case(workload, "attention_wgmma", **knobs).candidates[0].schedule
+    assert "at once" in BY_NAME["attention_wgmma"].plan(workload, in_turn, H100).reason
+    [code], log = compiled(case(workload, "attention_wgmma", overlap="own", **knobs).plans, "sm_90")
+    queries, weights = (set(re.findall(rf"(R\d+), gdesc\[\w+\]{mode},", code)) for mode in ("", r"\.tnspB"))
+    assert queries and weights and queries.isdisjoint(weights)
+    assert_no_spills(log)

@@ -16,9 +16,10 @@ from warptune_tuner.search.prior import Observation, Prior, fastest
 
 _LEAST_TO_REFIT = 4
 _NEARBY_WORKLOADS = 16
-_FINISHING_KNOBS = frozenset(
-    {"trigger", "store", "promotion_bytes", "group", "order", "stages", "streaming", "prefetch_mb"}
-)
+_FINISHING_KNOBS = frozenset({
+    "trigger", "store", "promotion_bytes", "group", "order", "stages", "streaming", "prefetch_mb", "prefetch",
+    "rescale", "queries",
+})  # fmt: skip
 """They move a time by a few percent, so schedules that differ only in them say little about the rest."""
 _IMPLAUSIBLE = 0.15
 """A similar workload's best is not tried if it scores this much worse than the favourite."""

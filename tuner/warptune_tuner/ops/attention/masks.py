@@ -10,15 +10,16 @@ A mask is first summarised by a small kernel, once for all the heads that share 
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import product
 
 from warptune_schemas.device import Device
 from warptune_tuner.kernels.cuda.dsl import convert, ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.program import Geometry, Launch
-from warptune_tuner.kernels.views import Stride
+from warptune_tuner.kernels.views import Stride, ceil_div
 from warptune_tuner.ops.attention.layout import MASK, Tiling
 from warptune_tuner.ops.attention.scheduler import Row, RowTile, Scheduler, tiles_of
 from warptune_tuner.ops.attention.softmax import minus_infinity
@@ -27,7 +28,7 @@ _HAS_UNUSED, _VARIES = 1, 2
 """Some key is hidden from every row; some key needs the mask itself, as rows differ or it has a bias."""
 _MINUS_INFINITY = {"float16": 0xFC00, "bfloat16": 0xFF80}
 _SUMMARY_WARPS = 16
-_ROWS_AT_ONCE = 8
+_LINES_AT_ONCE = 8
 
 
 def _keep(score: Expr, condition: Expr) -> None:
@@ -56,6 +57,20 @@ class _Mask:
         self.by_query, self.by_head = workload.causal or by_query > 0, by_head > 0
         self.first_word = 1 + scheduler.kernel.length(scheduler.tiling.call_key_tiles)
         """Of the bits in a summary."""
+
+    def for_each_stride(self, write: Callable[[], None]) -> None:
+        """Write code that reads the mask twice. Where keys are adjacent, its loads need no arithmetic."""
+        given, item_bytes = self._key_stride, 1 + self.additive
+
+        def write_with(stride: Expr) -> None:
+            self._key_stride = stride
+            write()
+
+        ir.branch(
+            ir.equal(given, ir.wide(item_bytes)),
+            lambda: write_with(ir.wide(item_bytes)),
+            lambda: write_with(given),
+        )
 
     def row(self, tile: RowTile, row: Row, first_key: Expr) -> tuple[Expr, Expr]:
         """The address of a row's element for `first_key`, and how many keys it may see from there on."""
@@ -155,7 +170,7 @@ class MaskedKeyTile(KeyTile):
             ir.assign(score, score * T.float32(self._tiling.workload.scale))
         ir.branch(
             _is_set(self._entry, _VARIES),
-            lambda: self._apply_elements(scores, rows),
+            lambda: self._mask.for_each_stride(lambda: self._apply_elements(scores, rows)),
             lambda: self._hide_unused(scores),
         )
 
@@ -219,33 +234,44 @@ class _Summariser:
             with ir.loop(kernel.thread, key_tiles * tiling.key_words, kernel.geometry.threads) as word:
                 isa.store_shared(kernel.shared + 8 * word, [u32(0)] * 2, 8)
             isa.sync_block()
-            self._scan(tile, key_tiles)
+            self._mask.for_each_stride(lambda: self._scan(tile, key_tiles))
             isa.sync_block()
             with ir.when(ir.equal(kernel.warp, 0)):
                 self._list(self._mask.summary(tile), key_tiles)
             isa.sync_block()
 
     def _scan(self, tile: RowTile, key_tiles: Expr) -> None:
-        """A warp takes a few rows of one tile of keys. Rows that a stride of 0 repeats are read once."""
+        """A warp loads a few rows of a few tiles of keys at once. Repeated rows are read only once."""
         kernel, tiling, mask = self._kernel, self._tiling, self._mask
         heads = ir.let(ir.select(mask.by_head, tiling.pack, 1))
         queries = ir.minimum(tiling.tile_queries, self._scheduler.queries - tile.first_query)
         rows = ir.let(heads * ir.select(mask.by_query, queries, 1))
-        at_once = min(_ROWS_AT_ONCE, tiling.tile_queries)
-        with ir.loop(kernel.warp, key_tiles * tiles_of(rows, at_once), _SUMMARY_WARPS) as item:
-            key_tile, chunk = ir.digits(item, key_tiles)
-            elements = []
-            for offset in range(at_once):
-                head, query = ir.digits(ir.let(ir.minimum(chunk * at_once + offset, rows - 1)), heads)
+        down = min(_LINES_AT_ONCE, tiling.tile_queries)
+        across = min(_LINES_AT_ONCE // down, ceil_div(tiling.key_tiles, _SUMMARY_WARPS))
+        spans = tiles_of(key_tiles, across)
+        with ir.loop(kernel.warp, spans * tiles_of(rows, down), _SUMMARY_WARPS) as item:
+            span, chunk = ir.digits(item, spans)
+            starts = []
+            for offset in range(down):
+                head, query = ir.digits(ir.let(ir.minimum(chunk * down + offset, rows - 1)), heads)
                 row = Row(tile.first_query + query, tile.first_head + head, True)
-                start = mask.row(tile, row, key_tile * tiling.tile_n + kernel.lane)
-                elements.append([mask.read(start, 32 * word) for word in range(tiling.key_words)])
-            for word, column in enumerate(zip(*elements, strict=True)):
-                in_tile = u32(2 ** min(32, tiling.tile_n - 32 * word) - 1)
-                for place, test in enumerate((mask.attends, mask.alters)):
-                    bits = isa.ballot(reduce(T.Or, map(test, column))) & in_tile
-                    address = u32(kernel.shared + 8 * (key_tile * tiling.key_words + word) + 4 * place)
-                    isa.ptx("red.shared.or.b32", address, bits, only_if=ir.equal(kernel.lane, 0))
+                starts.append(mask.row(tile, row, span * (across * tiling.tile_n) + kernel.lane))
+            columns = {
+                (at, word): [mask.read(start, at * tiling.tile_n + 32 * word) for start in starts]
+                for at, word in product(range(across), range(tiling.key_words))
+            }
+            for (at, word), column in columns.items():
+                self._note(span * across + at, key_tiles, word, column)
+
+    def _note(self, key_tile: Expr, key_tiles: Expr, word: int, column: Sequence[Expr]) -> None:
+        """Each lane has a few rows' elements for one of the word's keys."""
+        kernel, tiling = self._kernel, self._tiling
+        in_tile = u32(2 ** min(32, tiling.tile_n - 32 * word) - 1)
+        writes = ir.all_of(ir.equal(kernel.lane, 0), key_tile < key_tiles)
+        for place, test in enumerate((self._mask.attends, self._mask.alters)):
+            bits = isa.ballot(reduce(T.Or, map(test, column))) & in_tile
+            address = u32(kernel.shared + 8 * (key_tile * tiling.key_words + word) + 4 * place)
+            isa.ptx("red.shared.or.b32", address, bits, only_if=writes)
 
     def _list(self, summary: Expr, key_tiles: Expr) -> None:
         """Each lane takes one tile of keys at a time."""

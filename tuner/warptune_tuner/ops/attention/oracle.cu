@@ -105,7 +105,8 @@ extern "C" __global__ void __launch_bounds__(256) attend(const __grid_constant__
   }
 }
 
-// The mask of a timed call hides nothing. That of a hard one is the NumPy reference's: see `_hard_mask` there.
+// The mask of a timed call hides the key after each query's own, so that the diagonal's tiles are masked element by
+// element, as with a causal mask, and none is skipped. That of a hard call is the NumPy reference's: see `_hard_mask` there.
 __device__ bool IsUnused(const Attention& a, Int sequence, Int key) {
   if (a.causal && key >= a.queries) return true;
   return a.mask && (key >= a.keys - (sequence + 1) % 3 * a.keys / 3 || key % 509 == 5 || (key >= 300 && key < 900));
@@ -115,7 +116,7 @@ extern "C" __global__ void draw_mask(const __grid_constant__ Attention a, Int ha
   EACH(i, a.batch * a.queries * a.keys) {
     Int key = i % a.keys, query = i / a.keys % a.queries, sequence = i / a.keys / a.queries;
     bool varies = key < 40 || key % 1024 >= 1000;
-    bool hidden = hard && (IsUnused(a, sequence, key) || (sequence == 1 && query % 7 == 0) || (varies && Mix(i) % 3 == 0));
+    bool hidden = hard ? IsUnused(a, sequence, key) || (sequence == 1 && query % 7 == 0) || (varies && Mix(i) % 3 == 0) : key == query + 1;
     if (!a.additive) static_cast<unsigned char*>(a.mask)[i] = !hidden;
     else if (hidden) static_cast<unsigned short*>(a.mask)[i] = a.type == kBF16 ? 0xff80 : 0xfc00;
     else if (hard && !varies) static_cast<unsigned short*>(a.mask)[i] = 0;

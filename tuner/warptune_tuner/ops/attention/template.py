@@ -120,18 +120,18 @@ class WgmmaAttention:
         knobs = self.knobs(workload, device)
         if isinstance(knobs, Rejected) or not isinstance(workload, Attention):
             return
-        widths = _even_widths(workload, knobs["tile_n"], (32, 64, 96, 128, 176, 256))
+        widths = _even_widths(workload, knobs["tile_n"], (32, 64, 96, 128, 256))
         packs = dict.fromkeys((1, int(knobs["pack"][-1])))
         for consumers, tile_n, pack, per_sm in product(knobs["consumers"], widths, packs, (1, 2, 3)):
             splits = _likely_splits(workload, 64 * int(consumers), pack, knobs, device)
             overlaps = ("none", "own") if consumers == 1 else ("none", "both")
-            for split, overlap, stages, query_stages in product(splits, overlaps, (1, 2, 3), (1, 2)):
+            for split, overlap, stages, query_stages in product(splits, overlaps, (1, 2, 3, 4), (1, 2)):
                 for merge in knobs["merge"][: 1 + (split != 1)]:
                     yield {
                         "template": self.name, "consumers": consumers, "tile_n": tile_n, "pack": pack,
                         "splits": split, "merge": merge, "order": knobs["order"][-1], "blocks_per_sm": per_sm,
                         "stages": stages, "query_stages": query_stages, "overlap": overlap,
-                        "queries": "shared", "prefetch": knobs["prefetch"][:3][-1], "rescale": "lazy",
+                        "queries": "shared", "prefetch": knobs["prefetch"][:2][-1], "rescale": "lazy",
                         "trigger": "ready",
                     }  # fmt: skip
 
@@ -153,6 +153,9 @@ class WgmmaAttention:
             return Rejected("more stages than there are tiles to fill them")
 
         in_registers = knobs["queries"] == "registers"
+        if in_registers and not overlaps and tiling.most_steps > 1:
+            # ptxas 13.0 may then give the weights the registers of the queries, which the next step needs.
+            return Rejected("queries stay in registers only while both multiplies run at once")
         scores, weights, sums = tiling.tile_n // 2, tiling.tile_n // 4, workload.head_dim // 2
         held = max(scores, weights + sums) if tiling.most_steps == 1 else scores + sums + weights * overlaps
         registers = held + 4 * tiling.k_steps * in_registers + 32 + 16 * bool(workload.mask)
