@@ -115,6 +115,34 @@ def test_it_runs_under_compilation(ours, theirs):
     assert ours["compiled"]["served"] == ours["gptq"]["served"]
 
 
+def test_a_pack_with_fusions_serves_steps_with_few_tokens(python, url, tmp_path):  # noqa: F811
+    forms = {"norms": ("dense", None), "codes": ("dense", "fp8-static")}
+    common = [
+        "--engine",
+        "vllm",
+        "--pack",
+        tmp_path / "pack",
+        "--arch",
+        "cpu",
+        "--server",
+        url,
+        "--sizes",
+        "1",
+    ]
+    jobs, in_bfloat16 = {}, {"dtype": "bfloat16", "max_num_batched_tokens": 80}
+    for name, form in forms.items():
+        checkpoints.write(tmp_path / name, *form, num_hidden_layers=2)
+        tune(tmp_path / name, *common, "--max-rows", 32, "--dtype", "bfloat16", "--fuse")
+        jobs[name] = job(tmp_path / name, in_bfloat16 | COMPILED, environment={"COMPILE_AS_ON_A_GPU": "1"})
+        jobs[f"{name}-apart"] = job(tmp_path / name, in_bfloat16)
+    results = run_engines(python, tmp_path / "run", jobs, WARPTUNE_PACK=tmp_path / "pack")
+    assert "fuses an RMSNorm" in results["norms"]["log"] and "fuses FP8" in results["codes"]["log"]
+    assert "does not use the pack's fusions" in results["norms-apart"]["log"]
+    for name, limit in {"norms": 0.02, "codes": ROUNDED_INPUTS["fp8-static"]}.items():
+        assert error_of(results[name], results[f"{name}-apart"], steps=1) < limit
+        assert results[name]["served"] == results[f"{name}-apart"]["served"]
+
+
 @pytest.mark.parametrize("name", ["dense", "awq", "experts"])
 def test_two_ranks_give_the_tokens_of_one(name, ours, theirs):
     """The first has biases, the second splits every expert, and the third deals out whole experts."""

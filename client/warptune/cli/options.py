@@ -106,6 +106,9 @@ class Packing:
         int | None,
         typer.Option(help="With --pack: also serve other image sizes, of up to this many times the pixels."),
     ] = None
+    fuse: Annotated[
+        bool, typer.Option("--fuse", help="With --engine vllm: also fuse RMSNorm and FP8 quantising.")
+    ] = False
     min_speedup: Annotated[
         float | None, typer.Option(help="With --pack: sizes that gain no more stay with PyTorch. Default: 1.")
     ] = None

@@ -66,6 +66,8 @@ def tune_pack(
         if not (selection.engine and name in _SHARDING):
             unless = ", unless with --engine vllm" * (name in _SHARDING)
             raise InputFileError(f"--{name.replace('_', '-')} does not go with --pack{unless}")
+    if packing.fuse and (not selection.engine or (selection.tensor_parallel or 1) > 1):
+        raise InputFileError("--fuse goes with --engine vllm, and one rank")
     if path.is_dir():
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
     try:
@@ -129,8 +131,10 @@ def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "Tuner
     listing = dataclasses.replace(selection, batch_invariant=None).read()
     for line in listing.remarks():
         show.note(line)
-    if selection.engine and job.sizes:
-        from warptune.inputs.transformers.vllm import with_sizes
+    if not selection.engine:
+        return tune_listing(listing, job.sizes or (), tuner)
+    from warptune.inputs.transformers.vllm import with_sizes
+    from warptune.torch.engine_fusions import tune_fusions
 
-        return tune_listing(with_sizes(listing, job.sizes), (), tuner)
-    return tune_listing(listing, job.sizes or (), tuner)
+    decisions = tune_listing(with_sizes(listing, job.sizes) if job.sizes else listing, (), tuner)
+    return decisions + (tune_fusions(listing, tuner) if packing.fuse else [])

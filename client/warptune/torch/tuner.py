@@ -139,6 +139,8 @@ class TunerSource(KernelSource):
         if (options.batch_invariant or request.batch_invariant) and hasattr(key.workload, "batch_invariant"):
             fields["batch_invariant"] = True
         limit = key.max_size(options, request.sizes, request.limit)
+        if request.is_variant and request.limit:
+            limit = min(limit, request.limit)
         takes_all = key.is_required or bool(fields.get("batch_invariant"))
         sizes = sorted(size for size in request.sizes if size <= limit or takes_all)
         if request.is_exact and not sizes:

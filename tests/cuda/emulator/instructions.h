@@ -220,6 +220,7 @@ Action Pairwise(Format f, Compute compute) {
 }
 
 inline void StoreAsync(const Operands& o) {
+  if (machine.blocks.size() == 1) Fault("st.async is an illegal instruction in a block that has no cluster");
   unsigned address = o[0], barrier = o[o.size() - 1], size = 4 * (o.size() - 2);
   std::vector<uint32_t> words;
   for (size_t i = 1; i + 1 < o.size(); ++i) words.push_back(o[i]);

@@ -1,6 +1,8 @@
 """Norms that the backend moves into the products around them."""
 
+import contextlib
 import copy
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -12,14 +14,24 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from warptune.torch import save_pack
+from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.frontends.backend import compiled_choices
 from warptune_runtime.torch.passes import fusions
 from warptune_runtime.torch.passes.norms import find_norms
 from warptune_runtime.torch.weights.linear import QuantisedLinear
+from warptune_schemas.record import KernelRecord
 from warptune_schemas.steps import NORM_STEPS
+from warptune_schemas.trial import Vendor
+from warptune_schemas.workload import Matmul
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 WIDTH = 64
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    with torch.device(request.param) if request.param == "cuda" else contextlib.nullcontext():
+        yield request.param
 
 
 class Block(nn.Module):
@@ -79,11 +91,11 @@ def assert_as_accurate(fast, model, x, residual):
     ],
     ids=["layer", "split", "float16", "also-returned"],
 )
-def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(norm, dtype, returns_norm, steps):
-    model, x = Block(norm, dtype, returns_norm), torch.randn(24, 32).to(dtype)
+def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(norm, dtype, returns_norm, steps, device):
+    model, x = Block(copy.deepcopy(norm).to(device), dtype, returns_norm), torch.randn(24, 32).to(dtype)
     fast = compiled(model)
     _, [code] = run_and_get_code(fast, x, torch.randn(24, WIDTH).to(dtype))
-    assert fused_steps(model) == steps and "cpp_fused" not in code
+    assert fused_steps(model) == steps and not re.search("(cpp|triton_...)_fused", code)
     for gain, residual in hard_residuals((24, WIDTH), dtype):
         model.norm.weight.data.copy_(model.norm.weight.roll(1))
         model.out.bias.data.mul_(gain)
@@ -105,7 +117,7 @@ class Resnet(nn.Module):
         return normed, self.next(functional.silu(normed))
 
 
-def test_a_group_norm_takes_its_statistics_from_the_convolution():
+def test_a_group_norm_takes_its_statistics_from_the_convolution(device):
     model, x = Resnet(), torch.randn(2, 8, 9, 7).half()
     fast = compiled(model)
     for gain, residual in hard_residuals((2, 16, 9, 7), torch.float16):
@@ -147,7 +159,7 @@ def fp8_layer(n, k, input_scale=None):
     return QuantisedLinear.of_operands(fields | {"epilogue": ["scale"]}, operands, torch.bfloat16)
 
 
-def test_a_layer_writes_the_very_codes_that_the_next_would_make():
+def test_a_layer_writes_the_very_codes_that_the_next_would_make(device):
     model = nn.Sequential(fp8_layer(WIDTH, 32, 0.01), nn.GELU(), fp8_layer(32, WIDTH, 0.003)).eval()
     x = torch.randn(24, 32).bfloat16()
     apart = compiled(model, fusions=[])(x)
@@ -209,12 +221,15 @@ def test_only_a_norm_is_taken_for_one(function, count):
 
 
 def timed(latency_us, vendor_us):
-    record = SimpleNamespace(latency_us=latency_us, vendor=SimpleNamespace(latency_us=vendor_us))
-    spans = [(1, 1)] * (latency_us < vendor_us)
-    return SimpleNamespace(is_exact=True, spans=spans, kernel=SimpleNamespace(record=record))
+    record = KernelRecord.model_construct(
+        workload=Matmul(m=1, n=16, k=16, dtype="float16"), latency_us=latency_us,
+        vendor=Vendor(library="", latency_us=vendor_us, speedup=vendor_us / latency_us),
+    )  # fmt: skip
+    spans = ((1, 1),) * (latency_us < vendor_us)
+    return Choice(SimpleNamespace(record=record, workload=record.workload), spans, 1)
 
 
 def test_fused_layers_are_compared_with_the_faster_plain_ones_and_the_norm():
     producer, consumer = (timed(12, 11), timed(13, 15)), (timed(20, 24), timed(20.5, 24))
-    assert fusions.compared([producer, consumer]) == (11 + 20 + (15 - 11) - fusions._OVERLAP_US, 33.5)
+    assert fusions.compared([producer, consumer]) == (11 + 20 + (15 - 11) - fusions.OVERLAP_US, 33.5)
     assert fusions.compared([(timed(12, 11), None)]) is None

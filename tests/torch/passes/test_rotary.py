@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from tests.torch.passes.test_fusions import compiled, fused_workloads
+from tests.torch.passes.test_fusions import compiled, device, fused_workloads  # noqa: F401
 from torch import nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
 
@@ -19,7 +19,7 @@ def rotary_workloads(model):
     return [each for each in fused_workloads(model) if each.rotary_heads]
 
 
-def test_decoding_writes_the_cache_from_the_kernel_and_so_does_a_pack(tmp_path):
+def test_decoding_writes_the_cache_from_the_kernel_and_so_does_a_pack(tmp_path, device):  # noqa: F811
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen3Config(**sizes, head_dim=HEAD, num_hidden_layers=2, vocab_size=64)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -29,7 +29,7 @@ def test_decoding_writes_the_cache_from_the_kernel_and_so_does_a_pack(tmp_path):
 
     def decode(function, dtype=torch.bfloat16):
         cache = transformers.StaticCache(config, LENGTH)
-        cache.early_initialization(BATCH, 2, HEAD, dtype, "cpu")
+        cache.early_initialization(BATCH, 2, HEAD, dtype, device)
         logits = [function(input_ids=each, past_key_values=cache, use_cache=True).logits for each in ids]
         return torch.stack(logits), *(each for layer in cache.layers for each in (layer.keys, layer.values))
 

@@ -1,6 +1,7 @@
 """PyTorch stand-ins for the native ops that vLLM's ordinary wheel has only for GPUs. Sampling is greedy."""
 
 import importlib.util
+import os
 
 import torch
 from torch.nn import functional
@@ -32,6 +33,25 @@ def register():
         module.cpu_attn_reshape_and_cache, module.cpu_attention_with_kv_cache = write_cache, attend
     replace_experts()
     accept_every_format()
+    compile_as_on_a_gpu()
+
+
+def compile_as_on_a_gpu():
+    """On a CPU vLLM compiles one graph, without its own passes. A job may ask for a GPU's way."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def check_and_update_config(config):
+        mode = config.compilation_config.mode
+        update(config)
+        if os.environ.get("COMPILE_AS_ON_A_GPU"):
+            config.compilation_config.mode, config.compilation_config.ir_enable_torch_wrap = mode, True
+            # This pass only rewrites native ops, and looks them up first.
+            passes = importlib.import_module("vllm.compilation.passes.pass_manager")
+            passes.FixFunctionalizationPass.__call__ = lambda *_: None
+
+    CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
 
 
 def accept_every_format():

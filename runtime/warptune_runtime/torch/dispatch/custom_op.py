@@ -147,7 +147,7 @@ def _run_fused(name: str, inputs: Sequence[Tensor], is_planar: bool | None) -> l
     """`run`, or with `is_planar`, `convolve`. The kernel's further outputs follow the result."""
     first = inputs[0]
     further = [
-        first.new_empty(each.shape_at(len(first)), dtype=getattr(torch, each.dtype))
+        first.new_empty(each.shape_at(first.shape[0]), dtype=getattr(torch, each.dtype))
         for each in callee_named(name, first.device).further_outputs
     ]
     if is_planar is None:

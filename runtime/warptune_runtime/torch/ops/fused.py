@@ -1,6 +1,6 @@
 """A layer with steps that need further outputs: its own, or those of the layer before it.
 
-Only the backend makes these, for one size, and only where the plain layer has been timed too.
+The backend and the vLLM plug-in make these, and take the plain layer wherever there is no kernel for one.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from warptune_runtime.torch.ops.base import LayerKey, NoPlanError, workload_of
+
+ENGINE_SIZES = (1, 16, 64)
+"""The numbers of tokens at which vLLM's fusions are tuned and compared. They serve up to the last."""
 
 
 @dataclass(frozen=True)
@@ -51,5 +54,28 @@ def fused_key(
     steps = [*filter(None, [first]), *key.workload.steps, *filter(None, [last])]
     workload = workload_of(**key.workload.model_dump() | fields | {"epilogue": steps})
     added = () if epsilon is None else (epsilon,)
-    # No fallback is needed, as a graph takes the plain layer wherever this has no kernel.
     return FusedKey(workload, is_required=True, epsilons=added + own if first else own + added)
+
+
+def before_rms_norm(key: LayerKey) -> FusedKey:
+    """The layer with the residual after it, and the first half of the RMSNorm after that."""
+    return fused_key(fused_key(key, last="residual"), last="rms_weight")
+
+
+def after_rms_norm(key: LayerKey, epsilon: float) -> FusedKey:
+    """The layer with the second half of the RMSNorm before it, so its rows come unnormalised."""
+    dtype = getattr(key.workload, "quantise_from", None) or key.workload.dtype
+    if dtype != "bfloat16" or getattr(key.workload, "fixed_scale", False):
+        raise NoPlanError("its rows could overflow float16, or a fixed scale")
+    return fused_key(key, first="rms_scale", epsilon=epsilon)
+
+
+def writing_codes(key: LayerKey) -> FusedKey:
+    return fused_key(key, last="to_fp8")
+
+
+def reading_codes(key: LayerKey) -> FusedKey:
+    """The layer with FP8 codes for its input. Its fixed scale then multiplies the sums."""
+    if key.workload.dtype != "float8_e4m3fn" or not getattr(key.workload, "fixed_scale", False):
+        raise NoPlanError("it does not round its input to FP8 by a fixed scale")
+    return fused_key(key, first="tensor_scale", quantise_from=None, fixed_scale=False)

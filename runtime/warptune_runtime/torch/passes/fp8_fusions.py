@@ -8,6 +8,7 @@ from torch import fx
 
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.ops.base import NoPlanError
+from warptune_runtime.torch.ops.fused import reading_codes, writing_codes
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import nothing_writes
 from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, times_of
@@ -52,9 +53,8 @@ def fp8_fusions(graph: fx.Graph, matches: Sequence[Match], layers: FusedLayers) 
         if not nothing_writes(before.place, after.place, [*before.nodes, *after.nodes]):
             continue
         with contextlib.suppress(NoPlanError):
-            workload = layers.key_of(after).workload
-            if workload.dtype == "float8_e4m3fn" and getattr(workload, "fixed_scale", False):
-                second = layers.member(after, first="tensor_scale", quantise_from=None, fixed_scale=False)
-                found.append(Fp8Fusion([layers.member(before, last="to_fp8"), second]))
-                del free[before.nodes[-1]], free[after.nodes[-1]]
+            found.append(
+                Fp8Fusion([layers.member(before, writing_codes), layers.member(after, reading_codes)])
+            )
+            del free[before.nodes[-1]], free[after.nodes[-1]]
     return found

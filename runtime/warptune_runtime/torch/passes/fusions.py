@@ -7,7 +7,7 @@ and `Rewriter` changes the graph.
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,14 +18,14 @@ from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, Request, hardware_of
 from warptune_runtime.torch.dispatch.table import KernelTable
-from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, static_size
+from warptune_runtime.torch.ops.base import Call, NoPlanError, static_size
 from warptune_runtime.torch.ops.fused import FusedKey, fused_key
 from warptune_runtime.torch.passes.graph import value_of
 from warptune_runtime.torch.passes.layouts import restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
-_OVERLAP_US = 1.0
+OVERLAP_US = 0.5
 """Vendor times have no dependent launch, which hides about this much of a small kernel in a model."""
 
 
@@ -95,29 +95,34 @@ class Fusion(ABC):
 
 
 class Times(NamedTuple):
-    """Of a kernel that was tuned for one size, and of the vendor's in the same contest."""
+    """Of a kernel, and of the vendor's in the same contest."""
 
     own_us: float
     vendor_us: float
 
 
-def times_of(choice: Choice | None) -> Times | None:
-    record = choice.kernel.record if choice and choice.is_exact else None
-    if record is None or record.latency_us is None or record.vendor is None:
+def times_of(choice: Choice | None, size: int | None = None) -> Times | None:
+    """Of a kernel that was tuned for one size. With `size`, also of a range's bucket that holds it."""
+    if choice is None or not (choice.is_exact or size):
         return None
-    return Times(record.latency_us, record.vendor.latency_us)
+    own_us, vendor = choice.kernel.record.part_at(size).latency_us, choice.kernel.record.vendor_at(size)
+    return Times(own_us, vendor.latency_us) if own_us and vendor else None
 
 
-def compared(pairs: Iterable[tuple[Choice | None, Choice | None]]) -> tuple[float, float] | None:
+def compared(
+    pairs: Iterable[tuple[Choice | None, Choice | None]],
+    size: int | None = None,
+    overlap_us: float = OVERLAP_US,
+) -> tuple[float, float] | None:
     """The time of the layers with a small kernel between them, and that of the fused layers.
 
     For a fused layer the vendor's time includes that kernel, compiled, so it takes what that adds.
     """
-    apart_us, fused_us = -_OVERLAP_US, 0.0
+    apart_us, fused_us = -overlap_us, 0.0
     for first, second in pairs:
-        if not first or not (apart := times_of(first)) or not (fused := times_of(second)):
+        if not first or not (apart := times_of(first, size)) or not (fused := times_of(second, size)):
             return None
-        layer_us = apart.own_us if first.spans else apart.vendor_us
+        layer_us = apart.own_us if first.wins(size or first.limit) else apart.vendor_us
         apart_us, fused_us = apart_us + layer_us + fused.vendor_us - apart.vendor_us, fused_us + fused.own_us
     return apart_us, fused_us
 
@@ -143,12 +148,8 @@ class FusedLayers:
         self.chosen: list[Fusion] = []
         self._remarks: dict[str, list[str]] = defaultdict(list)
 
-    def key_of(self, match: Match) -> LayerKey:
-        """Of the plain layer. Raises `NoPlanError`."""
-        return self._resolver.resolve(match)[1].key
-
-    def member(self, match: Match, **steps: Any) -> Member:
-        """The layer with further steps, as `fused_key` takes them. Raises `NoPlanError`."""
+    def member(self, match: Match, make: Callable[..., FusedKey] = fused_key, **steps: Any) -> Member:
+        """The layer with further steps, which `make` adds to its key. Raises `NoPlanError`."""
         call, plan, route = self._resolver.resolve(match)
         results = match.columns or match.nodes[-1:]
         if not static_size(plan) or any(value_of(each).requires_grad for each in results):
@@ -157,7 +158,7 @@ class FusedLayers:
             number = [each.key for each in call.plans()].index(plan.key)
         if earlier := self.roles.get(id(match)):
             route = earlier[-1][1].route(self.table)
-        return Member(match, number, int(plan.size), route, fused_key(route.key, **steps))
+        return Member(match, number, int(plan.size), route, make(route.key, **steps))
 
     def choose(self, fusions: Sequence[Fusion]) -> None:
         """A pack has kernels only for the fusions that paid, so with one, nothing is compared."""

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.fused import after_rms_norm
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import nothing_writes
 from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, swap_in
@@ -16,7 +17,6 @@ from warptune_runtime.torch.passes.layouts import order_of, restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match
 from warptune_runtime.torch.passes.norms import Norm, find_norms, source_of
 from warptune_schemas.steps import row_tile_widths
-from warptune_schemas.workload import Workload
 
 _MOST_SPLIT_ROWS = 128
 """With more rows, adding up the partial sums in every tile costs more than the norm's own kernel."""
@@ -100,16 +100,8 @@ def _split(norm: Norm, before: Match, matches: Sequence[Match], layers: FusedLay
     operands: list[fx.Node] = []
     fx.map_arg([each.call._replace(x=None) for each in readers], operands.append)
     first = layers.member(before, last="rms_weight")
-    after = [layers.member(each, first="rms_scale", epsilon=norm.epsilon) for each in readers]
-    takes_any_size = all(_takes_any_size(each.key.workload) for each in after)
-    can_split = takes_any_size and norm.result not in operands and first.size <= _MOST_SPLIT_ROWS
-    return [first, *after] if can_split else []
-
-
-def _takes_any_size(workload: Workload) -> bool:
-    """Whether its rows may be far from normalised. Those that it quantises must bring their own scales."""
-    quantised_from = getattr(workload, "quantise_from", None)
-    return (quantised_from or workload.dtype) == "bfloat16" and not getattr(workload, "fixed_scale", False)
+    after = [layers.member(each, after_rms_norm, epsilon=norm.epsilon) for each in readers]
+    return [first, *after] if norm.result not in operands and first.size <= _MOST_SPLIT_ROWS else []
 
 
 def _group_stats(norm: Norm, before: Match, _: Sequence[Match], layers: FusedLayers) -> list[Member]:

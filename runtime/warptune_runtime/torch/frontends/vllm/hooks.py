@@ -61,8 +61,9 @@ def install() -> None:
         if model not in seen:
             seen.add(model)
             try:
-                take_over(model, has_adapters=get_current_vllm_config().lora_config is not None)
-            except AttributeError as error:
+                config = get_current_vllm_config()
+                take_over(model, config.lora_config is not None, config.compilation_config)
+            except (AttributeError, ImportError) as error:
                 raise _changed(str(error)) from error
         process_weights(model, model_config, target_device)
         if any(map(has_converted_weights, model.modules())):

@@ -54,6 +54,14 @@ class Kernels:
         source.check_devices([self.device])
         return source
 
+    @property
+    def has_fusions(self) -> bool:
+        workloads = (choice.kernel.workload for choice in self._source.choices)
+        return not self.batch_invariant and any(each.further_outputs and each.span for each in workloads)
+
+    def has(self, key: LayerKey) -> bool:
+        return bool(self._source.find(key.workload, self.device))
+
     @functools.cache  # noqa: B019
     def op_name(self, key: LayerKey, overlaps: bool) -> str:
         """Load the kernels for this kind of layer. Raises `NoPlanError` if it has to stay with vLLM."""

@@ -41,8 +41,8 @@ _EXPERT_FEATURES = ("_defer_moe_finalize", "require_partial_expert_execution", "
 _EXPERT_GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}
 
 
-def take_over(model: nn.Module, has_adapters: bool) -> None:
-    """Call this once the weights are loaded, and before vLLM processes them."""
+def take_over(model: nn.Module, has_adapters: bool, compilation: Any = None) -> None:
+    """Call this once the weights are loaded, and before vLLM processes them. It may add to `compilation`."""
     kernels = Kernels(_device(), bool(envs.VLLM_BATCH_INVARIANT))
     # An adapter adds to a layer's output before the activation.
     gates = {} if has_adapters else dict(gates_of(model))
@@ -61,6 +61,12 @@ def take_over(model: nn.Module, has_adapters: bool) -> None:
     served = len(layers) - sum(map(len, unserved.values()))
     if served:
         enable_dependent_launches()
+    if compilation and kernels.has_fusions:
+        # It relies on parts of vLLM's compiler, which no other pack should have to find unchanged.
+        from warptune_runtime.torch.frontends.vllm.fusions import add_fusions
+
+        op_names = {getattr(getattr(layer, "quant_method", None), "op_name", "") for _, layer in layers}
+        add_fusions(model, op_names - {""}, kernels, compilation)
     fused = sum(gate.is_fused for gate in gates.values())
     logger.info("warptune serves %d of %d layers, %d of them with their gate", served, len(layers), fused)
     for reason, names in unserved.items():

@@ -113,7 +113,10 @@ class ClusterMoments:
 
     def send(self, rows: Sequence[Sequence[Expr]]) -> None:
         """Takes a lane's values in each of its rows, two rows to a block."""
-        words = [isa.as_word(moment) for row in rows for moment in self._own(row)]
+        self._sent = [self._own(row) for row in rows]
+        if self._peers == 1:
+            return  # A block that is launched with no cluster may not push, even to itself.
+        words = [isa.as_word(moment) for own in self._sent for moment in own]
         for first in range(0, self._peers, 4):
             peer = first + self._quad
             with ir.when(first + 4 <= self._peers or peer < self._peers):
@@ -123,6 +126,8 @@ class ClusterMoments:
                     isa.push_to_peer(target, words[4 * block : 4 * block + 4], barrier)
 
     def receive(self) -> list[Moments]:
+        if self._peers == 1:
+            return self._sent
         isa.barrier_expect(self._barrier, self._bytes, ir.equal(self._lane, 0))
         isa.barrier_wait(self._barrier, 0)
         found = []
