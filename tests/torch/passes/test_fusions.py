@@ -91,7 +91,9 @@ def assert_as_accurate(fast, model, x, residual):
     ],
     ids=["layer", "split", "float16", "also-returned"],
 )
-def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(norm, dtype, returns_norm, steps, device):
+def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(
+    norm, dtype, returns_norm, steps, device
+):
     model, x = Block(copy.deepcopy(norm).to(device), dtype, returns_norm), torch.randn(24, 32).to(dtype)
     fast = compiled(model)
     _, [code] = run_and_get_code(fast, x, torch.randn(24, WIDTH).to(dtype))

@@ -18,7 +18,7 @@ from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, Request, hardware_of
 from warptune_runtime.torch.dispatch.table import KernelTable
-from warptune_runtime.torch.ops.base import Call, NoPlanError, static_size
+from warptune_runtime.torch.ops.base import Call, LayerKey, NoPlanError, static_size
 from warptune_runtime.torch.ops.fused import FusedKey, fused_key
 from warptune_runtime.torch.passes.graph import value_of
 from warptune_runtime.torch.passes.layouts import restrided

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import fx
 from torch.nn import functional
@@ -83,7 +83,8 @@ def _has_trained_bias(match: Match) -> bool:
 
 
 def _sums_bias(match: Match) -> bool:
-    return isinstance(match.call, Conv) and match.call.bias is not None and _is_trained(match.call.bias)
+    bias = match.call.bias if isinstance(match.call, Conv) else None
+    return isinstance(bias, fx.Node) and _is_trained(bias)
 
 
 def _is_trained(node: fx.Node) -> bool:
@@ -101,7 +102,7 @@ def _batch_norm(match: Match) -> tuple[str, fx.Node] | None:
 def _source(match: Match) -> Source | None:
     if not isinstance(match.call, Linear) or match.call.x in match.call.tensors()[1:]:
         return None
-    node, user = match.call.x, match.nodes[0]
+    node, user = cast(fx.Node, match.call.x), match.nodes[0]
     while only_user(node) is user and _drops_nothing(node):
         node, user = node.all_input_nodes[0], node
     if only_user(node) is not user or not is_call(node) or not _is_trained(node):
