@@ -22,6 +22,8 @@ from warptune_runtime.torch.frontends.fidelity import Binding, bindings_of, is_f
 from warptune_runtime.torch.frontends.interception import is_tracing_block, running
 from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import Call, example_of
+from warptune_runtime.torch.ops.conv import Conv
+from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.graph import name_of_call, value_of
 from warptune_runtime.torch.passes.layers import find_layers
@@ -230,10 +232,8 @@ def _fuse(module: fx.GraphModule, table: KernelTable) -> float | None:
     is_always_better = (
         has_attention
         or sum(len(match.nodes) - 1 for match in gains) >= _MANY_STEPS
-        or any(
-            resolver.is_only_way(match) or getattr(match.call, "prefers_channels_last", False)
-            for match in gains
-        )
+        # Only the fused form of a convolution has a kernel for other image sizes.
+        or any(isinstance(match.call, Conv | ConvTranspose) or resolver.is_only_way(match) for match in gains)
     )
     saved = sum(example_of(value_of(match.nodes[-1]).numel()) for match in gains)
     replace(
