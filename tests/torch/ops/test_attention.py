@@ -10,6 +10,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from transformers.integrations.sdpa_attention import repeat_kv
+from transformers.models.whisper.modeling_whisper import WhisperAttention
 
 import warptune
 from warptune.torch import compiled_report, save_pack
@@ -68,6 +69,40 @@ def test_attention_runs_between_its_projections_with_no_copy(device, tmp_path):
     torch.compiler.reset()
     packed = compiled(model, pack=pack, strict=True)
     assert_ours(packed, model, x)
+
+
+def test_whispers_copies_and_scaled_queries_cost_no_kernel():
+    config = transformers.WhisperConfig(attn_implementation="sdpa")
+    model, x = WhisperAttention(32, 2, config=config).half().eval(), 3 * normal(2, 9, 32)
+    _, [code] = run_and_get_code(fast := compiled(model), x)
+    assert code.count("extern_kernels.warptune_") == 3 and "async_compile.cpp" not in code
+    assert_ours(fast, model, x)
+
+
+def scaled(q, k, v):
+    return functional.scaled_dot_product_attention((3 * q).view(2, 2, 5, 8), (k * 0.3).contiguous(), v * 2)
+
+
+def negated(q, k, v):
+    return functional.scaled_dot_product_attention(q * -2.0, k, v, scale=0.5)
+
+
+def overwritten(q, k, v):
+    q, k = q + 0, k + 0
+    first, second = q * 2.0, k.mT.contiguous().mT.contiguous()
+    q.zero_()
+    second.mul_(2)
+    return functional.scaled_dot_product_attention(first, second, v)
+
+
+def shuffled(q, k, v):
+    q = (q.transpose(1, 2).contiguous() * 2.0).view(2, 2, 5, 8)
+    return functional.scaled_dot_product_attention(q, k.view(k.dtype).contiguous(), v)
+
+
+@pytest.mark.parametrize("function", [scaled, negated, overwritten, shuffled])
+def test_skipping_copies_and_factors_keeps_the_result(function):
+    assert_ours(compiled(function), function, *(normal(2, 2, 5, 8) for _ in range(3)))
 
 
 def decode(q, k, v, mask):

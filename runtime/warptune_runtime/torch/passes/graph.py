@@ -1,6 +1,8 @@
 """What Dynamo records about the nodes of a graph."""
 
 import contextlib
+import math
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -37,6 +39,14 @@ def name_of_call(node: fx.Node) -> str:
 
 def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def constant_factor(node: fx.Node) -> float | None:
+    """For `x * 0.125`, that number, if it is positive and the product keeps the dtype of `x`."""
+    numbers = [each for each in node.args if isinstance(each, int | float) and 0 < each < math.inf]
+    if node.target is not operator.mul or not numbers:
+        return None
+    return numbers[0] if value_of(node).dtype == value_of(node.all_input_nodes[0]).dtype else None
 
 
 def is_plain_inference(value: object) -> bool:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from warptune_runtime.torch.passes.effects import nothing_writes
 from warptune_runtime.torch.passes.epilogues import activation, spellings
-from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
+from warptune_runtime.torch.passes.graph import constant_factor, is_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match
 from warptune_schemas.matmul import MAX_PARTS
 
@@ -128,13 +128,18 @@ def _columns(start: int, width: int, may_be_strided: bool, whole: fx.Node) -> fx
 
 
 def _only_attention_reads(node: fx.Node, is_split: bool = False) -> bool:
-    """Through views that split the features into heads and reorder the axes, as a slice of columns allows."""
+    """Through views that split the features into heads and reorder the axes, as a slice of columns allows.
+
+    A product with a number is a new tensor, whose strides are the same either way.
+    """
 
     def is_harmless(user: fx.Node) -> bool:
         if user.target in ("view", "reshape", "unflatten"):
             return not is_split and _splits_features(node, user) and _only_attention_reads(user, True)
-        if user.target in ("transpose", "permute"):
+        if user.target in ("transpose", "permute", "contiguous"):
             return _only_attention_reads(user, True)
+        if constant_factor(user):
+            return True
         return user.target in (functional.scaled_dot_product_attention, "size", "dim")
 
     return all(map(is_harmless, node.users))

@@ -79,7 +79,7 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
         claimed.update(node for match in best for node in match.nodes)
         layers.matches += best
     # No kernel of attention is batch-invariant, and in eager PyTorch's own call costs the host less.
-    for match in () if is_eager or resolver.table.is_batch_invariant else attention_matches(graph):
+    for match in () if is_eager or resolver.table.is_batch_invariant else attention_matches(graph, claimed):
         try:
             resolver.resolve(match)
         except NoPlanError as error:

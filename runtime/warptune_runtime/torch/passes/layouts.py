@@ -50,7 +50,8 @@ def is_made_contiguous(node: fx.Node) -> bool:
     if (user := only_user(node)) is None:
         return False
     name = name_of_call(user) if _is_stock(user) else ""
-    if name in ("transpose", "permute"):
+    # Unlike `view`, `reshape` takes any strides.
+    if name in ("transpose", "permute", "reshape"):
         return is_made_contiguous(user)
     return user.target is restrided or name == "contiguous"
 
