@@ -1,6 +1,7 @@
 """Runs jobs to their end, here or on a server."""
 
 import contextlib
+import functools
 import itertools
 import os
 import queue
@@ -321,5 +322,6 @@ def tune_on(
         raise TuningError(f"{result.outcome.workload}: {result.error}")
     kernel = fetch_kernel(backend, result.record)
     if not wait:
-        queue_jobs(tuning_tasks(backend, workloads, options), [result], say=lambda _: None)
+        say = (lambda _: None) if progress is False else functools.partial(print, file=sys.stderr)
+        queue_jobs(tuning_tasks(backend, workloads, options), [result], say)
     return kernel

@@ -77,10 +77,13 @@ def test_the_command_does_not_wait_and_names_the_page(command, client, tmp_path,
     assert "goes on" not in command(f"tune layers.json --trials 1 --no-wait {output}").err
 
 
-def test_the_command_says_when_no_worker_can_run_its_jobs(command, tmp_path):
+def test_the_caller_is_told_when_no_worker_can_run_its_jobs(command, tmp_path, capsys, monkeypatch):
     with Service(Settings(home=tmp_path / "server"), fleet=True) as service, serving(service) as url:
         ran = command(f"tune matmul --m 2 --n 8 --k 8 --dtype float16 --arch cpu --no-wait --server {url}")
-    assert ran.status == 0 and "has queued 1 job, but no worker with cpu is connected" in ran.err
+        monkeypatch.setenv("WARPTUNE_SERVER", url)
+        warptune.tune(matmul(3), arch="cpu", wait=False)
+    remark = "has queued 1 job, but no worker with cpu is connected"
+    assert ran.status == 0 and remark in ran.err and remark in capsys.readouterr().err
 
 
 def test_a_full_queue_does_not_cost_the_predictions(command, tmp_path):

@@ -192,7 +192,9 @@ class TunerSource(KernelSource):
                 add_page(backend, self._name, map(_entry, used), job, self._say)
             first = job if self.options.wait else without_waiting(backend, job)
             results = tune_all(backend, workloads, first, False if self.options.quiet else None, sizes=sizes)
-            # A predicted kernel is built as it is fetched.
+            # A predicted kernel is built as it is fetched, which is after the progress bar has ended.
+            if predicted := sum(each.record.origin == "predicted" for each in results if each.record):
+                self._say(f"Building and checking the predicted kernels: {predicted}")
             found = dict(zip(workloads, threads.map(fetch, results), strict=True))
             if not self.options.wait:
                 queue_jobs(tuning_tasks(backend, workloads, job, sizes), results, self._say)
