@@ -142,13 +142,17 @@ def test_the_result_has_pytorchs_strides_whatever_the_operands_have(mask_shape):
     assert out.stride() == wanted.stride()
 
 
-def test_a_call_that_no_kernel_takes_is_reported_and_does_not_raise():
+@pytest.mark.parametrize(
+    ("width", "mask", "reason"),
+    [(12, None, "head_dim must be a multiple of 8"), (8, torch.full((5, 5), -1e5), "mask has another dtype")],
+)
+def test_a_call_that_no_kernel_takes_is_reported_and_does_not_raise(width, mask, reason):
     def attend(q):
-        return functional.scaled_dot_product_attention(q, q, q)
+        return torch.ops.aten.scaled_dot_product_attention(q, q, q, mask)
 
-    out, left = pytorch_attends(compiled(attend, strict=True), q := normal(1, 2, 5, 12))
+    out, left = pytorch_attends(compiled(attend, strict=True), q := normal(1, 2, 5, width))
     assert left and difference(out, attend(q)) < 5e-3
-    assert any("head_dim must be a multiple of 8" in each.reason for each in compiled_report().decisions)
+    assert any(reason in each.reason for each in compiled_report().decisions)
 
 
 @pytest.mark.parametrize("queries", [1, 3])

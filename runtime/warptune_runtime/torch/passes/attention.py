@@ -9,7 +9,7 @@ from torch import fx
 from torch.nn import functional
 
 from warptune_runtime.torch.ops.attention import Attention, attend_in_groups
-from warptune_runtime.torch.ops.base import static_of
+from warptune_runtime.torch.ops.base import NoPlanError, static_of
 from warptune_runtime.torch.passes.attention_calls import (
     arguments_of_call,
     is_inference,
@@ -22,7 +22,7 @@ from warptune_runtime.torch.passes.match import Match
 
 _TARGETS = (
     functional.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default,
-    attend_in_groups,
+    torch.ops.aten.scaled_dot_product_attention, attend_in_groups,
 )  # fmt: skip
 _REARRANGING = ("view", "reshape", "unflatten", "transpose", "permute", "contiguous")
 
@@ -32,16 +32,13 @@ def attention_matches(graph: fx.Graph, claimed: Collection[fx.Node]) -> Iterator
     for node in graph.nodes if may_change_calls(graph) else ():
         if node.target not in _TARGETS or not is_inference(given := arguments_of_call(node)):
             continue
-        if (dtype := value_of(node).dtype) not in (torch.float16, torch.bfloat16):
+        if value_of(node).dtype not in (torch.float16, torch.bfloat16):
             continue
         # A kernel reads shared heads and a broadcast mask as they are, so Inductor drops their copies.
         key, value = (unrepeated(node, given) or [given["key"], given["value"]])[:2]
         mask = given.get("attn_mask")
         if mask is not None and mask is node.prev and mask.target == "contiguous":
             mask = mask.args[0]
-        has_other_mask = mask is not None and value_of(mask).dtype not in (torch.bool, dtype)
-        if has_other_mask and all(value_of(each).dtype == dtype for each in (given["query"], key, value)):
-            continue  # The graph does not show whether autocast converts it.
         # The kernel has these built in, so the graph must be guarded on them.
         is_causal, scale = values_of((given.get("is_causal"), given.get("scale")))
         is_causal, scale = bool(is_causal), None if scale is None else float(scale)
@@ -54,6 +51,14 @@ def attention_matches(graph: fx.Graph, claimed: Collection[fx.Node]) -> Iterator
         value = _before_copies(value, node, claimed, may_scale=False)[0]
         tensors: tuple[Any, Any, Any, Any] = query, key, value, mask
         yield Match(Attention(*tensors, is_causal, scale), [node], node)
+
+
+def check_mask(match: Match) -> None:
+    """Where only the mask has another dtype, the graph does not show whether autocast converts it."""
+    (*operands, mask), dtype = values_of(match.call.tensors()), value_of(match.place).dtype
+    has_other_dtype = mask is not None and mask.dtype not in (torch.bool, dtype)
+    if has_other_dtype and all(each.dtype == dtype for each in operands):
+        raise NoPlanError("its attention's mask has another dtype than its queries")
 
 
 def _before_copies(

@@ -13,7 +13,7 @@ from warptune_runtime.torch.ops.attention_layers import COMPOSITES
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.functions import FUNCTIONS, NAMES, read_call
 from warptune_runtime.torch.ops.linear import Linear
-from warptune_runtime.torch.passes.attention import attention_matches
+from warptune_runtime.torch.passes.attention import attention_matches, check_mask
 from warptune_runtime.torch.passes.effects import reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import with_epilogues
 from warptune_runtime.torch.passes.experts import expert_calls, match_experts
@@ -81,6 +81,7 @@ def find_layers(graph: fx.Graph, resolver: Resolver, is_eager: bool) -> Layers:
     # No kernel of attention is batch-invariant, and in eager PyTorch's own call costs the host less.
     for match in () if is_eager or resolver.table.is_batch_invariant else attention_matches(graph, claimed):
         try:
+            check_mask(match)
             resolver.resolve(match)
         except NoPlanError as error:
             # No tuning could serve it, so the report names it and the coverage does not count it.
