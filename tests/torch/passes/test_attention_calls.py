@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tests.torch import architectures
+from tests.torch.helpers import OPTIONS
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv
@@ -113,3 +114,14 @@ def test_a_view_of_the_result_survives_a_dropped_mask():
 
     x = torch.randn(2, 8, 64)
     assert simplified(attend, lambda function: function(x))["is_causal"]
+
+
+@pytest.mark.parametrize("axes", [2, 3, 5])
+def test_a_call_with_other_axes_stays_with_pytorch(axes):
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(*[2] * (axes - 1), 8).half()
+    torch.testing.assert_close(
+        torch.compile(attend, backend="warptune", options=OPTIONS)(x), attend(x), atol=0.01, rtol=0.01
+    )

@@ -91,11 +91,9 @@ class Attention(NamedTuple):
 
     def plans(self) -> Sequence[Plan]:
         """The first has ranges only where the call's sizes are symbolic. The second has all, as in a pack."""
-        lengths = self.lengths()
+        fields, lengths = self.fields(), self.lengths()
         examples = {name: example_of(length) for name, length in lengths.items()}
-        own = AttentionKey(
-            workload_of(**self.fields(), **examples | {"batch": 1}, dtype=dtype_name(self.x.dtype))
-        )
+        own = AttentionKey(workload_of(**fields, **examples | {"batch": 1}, dtype=dtype_name(self.x.dtype)))
         varying = [name for name, length in lengths.items() if static_of(length) is None]
         if varying not in ([], ["batch"]):
             own = AttentionKey(own.workload.with_sizes(examples)).with_ranges(varying)
