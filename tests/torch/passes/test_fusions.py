@@ -88,8 +88,9 @@ def assert_as_accurate(fast, model, x, residual):
         (LlamaRMSNorm(WIDTH), torch.bfloat16, False, {"rms_weight", "rms_scale"}),
         (LlamaRMSNorm(WIDTH), torch.float16, False, {"rms_norm"}),
         (nn.RMSNorm(WIDTH, 1e-5), torch.bfloat16, True, {"rms_norm"}),
+        (nn.RMSNorm(WIDTH), torch.float16, False, {"rms_norm"}),
     ],
-    ids=["layer", "split", "float16", "also-returned"],
+    ids=["layer", "split", "float16", "also-returned", "default-epsilon"],
 )
 def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(
     norm, dtype, returns_norm, steps, device
@@ -204,6 +205,8 @@ def with_its_variance(x, weight):
         (rms, 1),
         (weighted_in_float32, 1),
         (with_its_variance, 0),
+        (lambda x, weight: torch.rsqrt(input=x + weight), 0),
+        (lambda x, weight: rms(x, weight).t_(), 0),
         (lambda x, weight: rms(x, weight, power=4), 0),
         (lambda x, weight: rms(x, weight, axis=0), 0),
         (lambda x, weight: rms(x, weight[:, None]), 0),

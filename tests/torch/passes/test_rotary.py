@@ -52,9 +52,11 @@ class Attention(nn.Module):
         self.finish = finish
         self.half().eval()
 
+    def heads(self, x):
+        return [each(x).view(*x.shape[:2], -1, HEAD).transpose(1, 2) for each in (self.q, self.k, self.v)]
+
     def forward(self, x, cos, sin, keys, values, start):
-        q, k, v = (each(x).view(*x.shape[:2], -1, HEAD).transpose(1, 2) for each in (self.q, self.k, self.v))
-        return self.finish(q, k, v, cos, sin, keys, values, start)
+        return self.finish(*self.heads(x), cos, sin, keys, values, start)
 
 
 def without_a_cache(q, k, v, cos, sin, *_):
@@ -79,6 +81,11 @@ def counts_first(*tensors):
     return cached(*tensors, counts_first=True)
 
 
+def transposed_in_place(*tensors):
+    q, k, v = without_a_cache(*tensors)
+    return q.transpose_(0, 1), k, v
+
+
 def turned_back(q, k, v, cos, sin, *_):
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return *(each * cos - rotate_half(each) * sin for each in (q, k)), v
@@ -92,16 +99,79 @@ def turned_back(q, k, v, cos, sin, *_):
         (reads_the_cache_first, 1, [None]),
         (counts_first, 1, [None]),
         (turned_back, 3, []),
+        (transposed_in_place, 3, []),
     ],
 )
 def test_only_what_a_kernel_can_do_earlier_is_fused(finish, tokens, cache_lengths):
     shapes = [(BATCH, tokens, 32), *[(1, tokens, HEAD)] * 2, *[(BATCH, 1, LENGTH, HEAD)] * 2]
-    model, inputs = Attention(finish), [*(torch.randn(each).half() for each in shapes), torch.tensor(2)]
+    inputs = [*(torch.randn(each).half() for each in shapes), torch.tensor(2)]
+    assert_fused(Attention(finish), inputs, cache_lengths)
+
+
+def assert_fused(model, inputs, cache_lengths):
+    """The results and the changes to the inputs are eager PyTorch's."""
     own = copy.deepcopy(inputs)
     for ours, theirs in zip([*compiled(model)(*own), *own], [*model(*inputs), *inputs], strict=True):
         torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0.01)
         assert ours.squeeze().stride() == theirs.squeeze().stride()
     assert [each.cache_length for each in rotary_workloads(model)] == cache_lengths
+
+
+def written(q, k, v, cos, sin, keys, values, position):
+    q, k = apply_rotary_pos_emb(q, k, cos, sin)
+    keys.index_copy_(2, position, k), values.index_copy_(2, position, v)
+    return (q,)
+
+
+@pytest.mark.parametrize("changed", ["counter", "position"])
+def test_the_position_is_the_one_that_the_write_would_see(changed):
+    class Counting(Attention):
+        def forward(self, *tensors):
+            position = torch.arange(1) + tensors[-1]
+            (position if changed == "position" else tensors[-1]).add_(1)
+            return super().forward(*tensors[:-1], position)
+
+    shapes = [(BATCH, 1, 32), *[(1, 1, HEAD)] * 2, *[(BATCH, 1, LENGTH, HEAD)] * 2]
+    assert_fused(
+        Counting(written), [*(torch.randn(each).half() for each in shapes), torch.tensor(2)], [LENGTH]
+    )
+
+
+def test_a_layer_that_waits_for_its_residual_still_reads_the_old_cache():
+    class Reading(Attention):
+        def forward(self, x, cos, sin, keys, values, position, residual):
+            early = self.reader(keys)
+            heads = self.heads(x)
+            return early + residual, *written(*heads, cos, sin, keys, values, position)
+
+    model = Reading(None)
+    model.reader = nn.Linear(HEAD, HEAD).half()
+    *tensors, residual = (
+        torch.randn(each).half()
+        for each in [(BATCH, 1, 32), *[(1, 1, HEAD)] * 2, *[(BATCH, 1, LENGTH, HEAD)] * 3]
+    )
+    assert_fused(model, [*tensors, torch.tensor([2]), residual], [None])
+
+
+def test_a_cache_that_the_graph_makes_is_written_by_inductor():
+    class Making(Attention):
+        def forward(self, x, cos, sin, keys, values, position):
+            keys, values = ((2 * each.permute(3, 2, 1, 0)).contiguous() for each in (keys, values))
+            return *super().forward(x, cos, sin, keys, values, position), keys.sum(2), values.sum(2)
+
+    shapes = [(BATCH, 1, 32), *[(1, 1, HEAD)] * 2, *[(HEAD, LENGTH, 1, BATCH)] * 2]
+    assert_fused(Making(written), [*(torch.randn(each).half() for each in shapes), torch.tensor([2])], [None])
+
+
+def test_a_table_that_changes_with_its_base_is_read_again_for_each_layer():
+    class Twice(Attention):
+        def forward(self, x, tables):
+            cos, sin = tables[:1], tables[1:]
+            first = without_a_cache(*self.heads(x), cos, sin)
+            tables.neg_()
+            return *first, *without_a_cache(*self.heads(-x), cos, sin)
+
+    assert_fused(Twice(None), [torch.randn(BATCH, 3, 32).half(), torch.randn(2, 3, HEAD).half()], [None])
 
 
 @pytest.mark.parametrize("start", [-1, LENGTH, 2**32])

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from warptune_runtime.torch import private
-from warptune_runtime.torch.passes.effects import arguments_of
+from warptune_runtime.torch.passes.effects import arguments_of, reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import spellings
 from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
 
@@ -50,9 +50,12 @@ class Norm:
 
 def find_norms(graph: fx.Graph) -> Iterator[Norm]:
     """Those that need no gradient, and whose input, parameters and result have one 16-bit dtype."""
+    reshaped = reshaped_in_place(graph)
     for node in filter(is_call, graph.nodes):
         norm = _called(node) if node.target in _CALLS else _spelt_out(node)
-        if norm and type(norm.epsilon) is float and _is_plain(norm):
+        if not norm or not reshaped.isdisjoint([norm.x, *norm.parameters, *norm.nodes]):
+            continue
+        if type(norm.epsilon) is float and _is_plain(norm):
             yield norm
 
 
@@ -72,8 +75,10 @@ def _is_plain(norm: Norm) -> bool:
 
 def _called(node: fx.Node) -> Norm | None:
     kind = _CALLS[node.target]
-    given: dict[str, Any] = {"eps": None if kind == "rms_norm" else 1e-5}
-    given |= dict(zip(_PARAMETERS[kind], node.args, strict=False)) | node.kwargs
+    given: dict[str, Any] = dict(zip(_PARAMETERS[kind], node.args, strict=False)) | node.kwargs
+    if given.get("eps") is None:
+        # RMSNorm's default is that of the type that it computes in.
+        given["eps"] = torch.finfo(torch.float32).eps if kind == "rms_norm" else 1e-5
     weight, bias, shape = given.get("weight"), given.get("bias"), given.get("normalized_shape", [0])
     if weight is None or (bias is None and kind != "rms_norm") or not isinstance(shape, Sequence):
         return None
@@ -101,7 +106,7 @@ def other_operand(node: fx.Node | None, targets: Sequence[object], known: fx.Nod
 
 def _spelt_out(root: fx.Node) -> Norm | None:
     """`x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight` in float32, with casts at any point."""
-    if not is_one_of(root, spellings("rsqrt")) or not is_one_of(shifted := root.args[0], SUMS):
+    if not is_one_of(root, spellings("rsqrt")) or root.kwargs or not is_one_of(shifted := root.args[0], SUMS):
         return None
     assert isinstance(shifted, fx.Node)
     mean = next(iter(shifted.all_input_nodes))

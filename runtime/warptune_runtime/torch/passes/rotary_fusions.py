@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import NoPlanError
-from warptune_runtime.torch.passes.effects import is_only_read, nothing_writes
+from warptune_runtime.torch.passes.effects import is_only_read, nothing_writes, only_reads, reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import spellings
 from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, swap_in
 from warptune_runtime.torch.passes.graph import is_call, value_of
@@ -30,6 +30,22 @@ _QUANTISED_HEAD = 128
 
 Tables = dict[tuple[object, ...], fx.Node]
 """The cosines and sines that have been spread over the rows, by the arguments of `table_rows`."""
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What is known of the whole graph."""
+
+    matches: Sequence[Match]
+    norms: Mapping[fx.Node, Norm]
+    """The RMSNorms, by their inputs."""
+    taken: set[fx.Node]
+    """The nodes that other rewrites remove."""
+    reshaped: set[fx.Node]
+    shared: Tables
+
+    def is_ready(self, operands: Sequence[fx.Node], place: fx.Node) -> bool:
+        return all(each < place and each not in self.taken and each not in self.reshaped for each in operands)
 
 
 @dataclass(frozen=True)
@@ -90,18 +106,15 @@ def rotary_fusions(graph: fx.Graph, matches: Sequence[Match], layers: FusedLayer
     taken = {node for each in matches for node in each.nodes}
     taken |= {node for each in layers.chosen for node in each.nodes}
     found: list[Fusion] = []
-    shared: Tables = {}
+    context = _Context(matches, norms, taken, reshaped_in_place(graph), {})
     for match in joined:
         with contextlib.suppress(NoPlanError):
-            found += filter(None, [_fusion(match, norms, taken, layers, shared)])
+            found += filter(None, [_fusion(match, context, layers)])
     return found
 
 
-def _fusion(
-    match: Match, norms: Mapping[fx.Node, Norm], taken: set[fx.Node], layers: FusedLayers, shared: Tables
-) -> RotaryFusion | None:
-    """`taken` has the nodes that other rewrites remove."""
-    splits = [split_into_heads(each, norms) for each in match.members[:2]]
+def _fusion(match: Match, context: _Context, layers: FusedLayers) -> RotaryFusion | None:
+    splits = [split_into_heads(each, context.norms) for each in match.members[:2]]
     q, k = (split and rotation_of(split) for split in splits)
     if not q or not k or not _are_alike(q, k):
         return None
@@ -109,19 +122,31 @@ def _fusion(
     tables = [_unsqueezed(each) for each in (q.cos, q.sin)]
     operands = [*tables, *(each.split.norm.weight for each in (q, k) if each.split.norm)]
     own = [*match.nodes, *q.nodes, *k.nodes]
-    if widths[1] != widths[2] or any(each in taken or each > match.place for each in operands):
+    if widths[1] != widths[2] or not context.is_ready(operands, match.place):
         return None
-    if not nothing_writes(match.place, max(own), own):
+    if not context.reshaped.isdisjoint([*own, q.cos, q.sin]) or not nothing_writes(
+        match.place, max(own), own
+    ):
         return None
-    cached, norm = _cached(match, k, own, taken), q.split.norm
+    cached, norm = _cached(match, k, own, context), q.split.norm
     member = layers.member(
         match, last="rotary", epsilon=norm and norm.epsilon, head_norm=bool(norm), kv_heads=k.split.shape[2],
         head_dim=(dim := k.split.shape[3]), cache_length=cached and value_of(cached.writes[0].cache).shape[2],
     )  # fmt: skip
     if not member.is_on_hopper_or_cpu or (member.key.workload.weights and (norm or dim % _QUANTISED_HEAD)):
         return None
-    are_constant = all(is_call(each) and is_only_read(each, value_of(each)) for each in tables)
-    return RotaryFusion((q, k), cached, [member], shared if are_constant else None)
+    return RotaryFusion((q, k), cached, [member], context.shared if all(map(_is_constant, tables)) else None)
+
+
+def _is_constant(table: fx.Node) -> bool:
+    """It may be a view, and change with the tensor that it views."""
+    value = value_of(table)
+    return all(is_only_read(node, value) for node in table.graph.nodes if _shares_memory(node, [value]))
+
+
+def _shares_memory(node: fx.Node, tensors: Sequence[Tensor]) -> bool:
+    value = node.meta.get("example_value")
+    return isinstance(value, Tensor) and any(private.is_alias(value, each) for each in tensors)
 
 
 def _are_alike(q: Rotation, k: Rotation) -> bool:
@@ -132,35 +157,48 @@ def _are_alike(q: Rotation, k: Rotation) -> bool:
     return forms[0] == forms[1]
 
 
-def _cached(match: Match, k: Rotation, own: Sequence[fx.Node], taken: set[fx.Node]) -> _Cached | None:
+def _cached(match: Match, k: Rotation, own: Sequence[fx.Node], context: _Context) -> _Cached | None:
     """The kernel writes the caches earlier than the model did, so nothing may look at them meanwhile."""
     v = split_into_heads(match.members[2], {})
     keys, values = cache_write(k.nodes[-1], k.split), v and cache_write(v.nodes[-1], v)
     if not v or not keys or not values or keys.position is not values.position:
         return None
-    start, caches = position_source(keys.position), [value_of(each.cache) for each in (keys, values)]
-    if any(each in taken or each > match.place for each in (start, keys.cache, values.cache)):
+    counter, caches = position_source(keys.position), [value_of(each.cache) for each in (keys, values)]
+    # If the position is worked out before the layer, it or the counter may have changed since.
+    start = keys.position if keys.position < match.place else counter
+    if not context.is_ready([start, keys.cache, values.cache], match.place):
+        return None
+    if not context.reshaped.isdisjoint(v.nodes):
         return None
     if value_of(start).dtype != torch.int64 or value_of(start).device != caches[0].device:
         return None
     if caches[0].shape != caches[1].shape or private.is_alias(*caches):
         return None
+    if not all(_is_as_given(each.cache, match.place) for each in (keys, values)):
+        return None
     last = max(keys.node, values.node)
     # A cache counts its tokens in place, once it has worked out their positions.
-    counts = [each for each in start.users if each.target == "add_" and each.args[0] is start]
-    counts = [each for each in counts if start is not keys.position and each > keys.position]
+    counts = [each for each in counter.users if each.target == "add_" and each.args[0] is counter]
+    counts = [each for each in counts if counter is not keys.position and each > keys.position]
     if not nothing_writes(match.place, last, [*own, *counts, keys.node, values.node]):
         return None
-    between = (each for each in last.graph.nodes if not each < match.place and each < last)
-    read = (
-        value_of(each)
-        for node in between
-        if node not in (keys.node, values.node)
-        for each in node.all_input_nodes
-    )
-    if any(isinstance(each, Tensor) and private.is_alias(each, cache) for each in read for cache in caches):
+    between = {each for each in last.graph.nodes if not each < match.place and each < last} - {
+        keys.node,
+        values.node,
+    }
+    read = [each for node in between for each in node.all_input_nodes]
+    # A kernel may read its operands later than the model did, as when it also adds a residual.
+    fx.map_arg([each.call for each in context.matches if each.place in between], read.append)
+    if any(_shares_memory(each, caches) for each in read):
         return None
     return _Cached((keys, values), start, v.nodes)
+
+
+def _is_as_given(cache: fx.Node, place: fx.Node) -> bool:
+    """Whether it is an input that nothing has written to yet. Inductor picks the strides of any other."""
+    views = [node for node in cache.graph.nodes if node < place and _shares_memory(node, [value_of(cache)])]
+    users = (user for node in views for user in node.users if user < place)
+    return not all(map(is_call, views)) and all(map(only_reads, users))
 
 
 def _unsqueezed(table: fx.Node) -> fx.Node:

@@ -138,7 +138,11 @@ def cache_write(heads: fx.Node, split: Split) -> CacheWrite | None:
 def position_source(position: fx.Node) -> fx.Node:
     """For `torch.arange(1) + start`, that is `start`."""
     for first in position.all_input_nodes:
-        is_zero = first.target is torch.arange and first.args == (1,) and len(first.users) == 1
-        if is_zero and isinstance(start := other_operand(position, SUMS, first), fx.Node):
+        is_zero = first.target is torch.arange and first.args == (1,) and "end" not in first.kwargs
+        if (
+            is_zero
+            and only_user(first)
+            and isinstance(start := other_operand(position, SUMS, first), fx.Node)
+        ):
             return start
     return position
