@@ -243,6 +243,31 @@ def test_convolutions_give_batch_statistics_and_a_bias_gradient(checkpoints):
     assert difference(list(model.buffers()), list(exact.buffers())) < 5e-3
 
 
+def test_a_fused_normalisation_may_follow_its_own_use_in_eval_mode():
+    def body(self, x):
+        conv, norm, _ = self.first
+        return functional.batch_norm(conv(x), norm.running_mean, norm.running_var) + norm(conv(x))
+
+    model, x = Layers(body), torch.randn(2, 3, 5, 6).bfloat16()
+    model.first = Normalised(False).first
+    exact = copy.deepcopy(model.bfloat16()).double()
+    (out := compiled(model)(x)).sum().backward()
+    assert ("bias", "column_stats") in steps_of("first.0")
+    assert difference([out, *model.buffers()], [exact(x.double()), *exact.buffers()]) < 2e-2
+
+
+def test_a_bias_may_be_overwritten_though_the_next_layer_gives_its_gradient():
+    def body(self, x):
+        out = mlp(self, x)
+        with torch.no_grad():
+            self.up.bias.clamp_(-9, 9)
+        return out
+
+    model = Layers(body).bfloat16()
+    assert_trains(compiled(model), model, rows(2, 3))
+    assert steps_of("down (input gradient)") == {("gelu_grad", "column_stats")}
+
+
 def test_a_stock_encoder_layer_trains():
     model = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=True).bfloat16()
     assert_trains(compiled(model), model, rows(2, 3))

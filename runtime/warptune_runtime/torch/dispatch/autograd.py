@@ -133,7 +133,8 @@ class _Layer(torch.autograd.Function):
             out if _epilogue(call).activation or context.activation else None,
             weight_and_bias(call)[0] if any(needs_sources) else None,
             call.x if needs_wgrad else None,
-            *(operands[3:] if kernels[1][1] else ()),
+            # Of the bias that comes last, no value is read.
+            *(operands[3 : -1 if STATS in kernels[1][1] else None] if kernels[1][1] else ()),
         )
         return out, *further
 

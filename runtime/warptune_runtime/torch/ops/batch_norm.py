@@ -15,7 +15,8 @@ def apply_batch_stats(
     with torch.no_grad():
         for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None:
-                running.copy_(momentum * new + (1 - momentum) * running.float())
+                # Like PyTorch's op, this keeps the version, as an earlier call in eval mode saves the tensor.
+                running.data.copy_(momentum * new + (1 - momentum) * running.float())
     out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon)
     return out
 
@@ -37,6 +38,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *stats = context.saved_tensors
+        weight = None if weight is None else weight.float()  # The op wants it typed as the statistics are.
         wanted = list(context.needs_input_grad[:3])
         found = torch.ops.aten.native_batch_norm_backward(
             gradients[0], x, weight, None, None, *stats, True, context.epsilon, wanted
