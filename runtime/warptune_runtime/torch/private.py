@@ -234,6 +234,15 @@ def is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def is_recompiled_often() -> bool:
+    """Whether the function that is being compiled has used half of the graphs that Dynamo allows it."""
+    if (current := torch._guards.CompileContext.current_compile_id()) is None:
+        return False
+    from torch._dynamo import config
+
+    return (current.frame_compile_id or 0) >= max(1, config.recompile_limit // 2)
+
+
 def traced_code() -> list[CodeType]:
     """Of each function that Dynamo has traced for the graph that a backend is given."""
     return torch._guards.TracingContext.get().traced_code

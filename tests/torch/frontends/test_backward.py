@@ -214,6 +214,18 @@ def test_convolutions_train_at_any_batch_and_keep_each_gradients_strides():
         assert_trains(function, model, x, left=12)
 
 
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_many_sizes_of_image_do_not_use_up_dynamos_graphs():
+    model = nn.Conv2d(3, 4, 3, 2, 1, bias=False).bfloat16()
+    first, *others = (
+        torch.randn(2, 3, *sides).bfloat16().requires_grad_() for sides in [(7, 6), (5, 8), (8, 9)]
+    )
+    assert_trains(function := compiled(model, dynamic=True), model, first)
+    with pytest.warns(MissWarning, match="gradients need one size of image"):
+        for x in others:
+            assert_trains(function, model, x, left=2)
+
+
 class Normalised(nn.Module):
     def __init__(self, checkpoints):
         super().__init__()
@@ -253,7 +265,7 @@ def test_a_fused_normalisation_may_follow_its_own_use_in_eval_mode():
     exact = copy.deepcopy(model.bfloat16()).double()
     (out := compiled(model)(x)).sum().backward()
     assert ("bias", "column_stats") in steps_of("first.0")
-    assert difference([out, *model.buffers()], [exact(x.double()), *exact.buffers()]) < 2e-2
+    assert difference([out.detach(), *model.buffers()], [exact(x.double()).detach(), *exact.buffers()]) < 2e-2
 
 
 def test_a_bias_may_be_overwritten_though_the_next_layer_gives_its_gradient():
@@ -311,6 +323,14 @@ def test_a_pack_trains_and_what_it_lacks_is_recorded(tmp_path, monkeypatch, comm
         compiled(model, pack=pack, strict=True)(rows(2, 5))
     assert len(json.loads((tmp_path / "missed.json").read_text())) == 6
     assert command("tune missed.json --pack model.pack --trials 0 --arch cpu").status == 0
+    torch.compiler.reset()
+    assert_trains(compiled(model, pack=pack, strict=True), model, rows(2, 5))
+
+
+def test_a_pack_for_any_number_of_rows_serves_static_shapes(tmp_path):
+    model, pack = Layers(mlp).bfloat16(), tmp_path / "model.pack"
+    gradients(function := compiled(model, dynamic=True), model, rows(2, 3))
+    save_pack(function, pack)
     torch.compiler.reset()
     assert_trains(compiled(model, pack=pack, strict=True), model, rows(2, 5))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import (
     MISMATCHED,
     Call,
@@ -89,9 +90,14 @@ def channels_last(runner: Runner, inputs: Sequence[Tensor], shape: Sequence[int]
 
 
 def sides_of(x: Tensor, weight: Tensor) -> tuple[int, ...]:
-    """They stay symbolic, unless gradients are wanted, whose kernels take one size of image."""
+    """They stay symbolic, unless gradients are wanted, whose kernels take one size of image.
+
+    Each such size costs a graph, and at its limit Dynamo would run the whole model uncompiled. So after a
+    few sizes the gradients go to PyTorch instead.
+    """
     is_trained = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return (1,) * (x.dim() == 3) + (fixed(x.shape[2:]) if is_trained else tuple(x.shape[2:]))
+    is_fixed = is_trained and not private.is_recompiled_often()
+    return (1,) * (x.dim() == 3) + (fixed(x.shape[2:]) if is_fixed else tuple(x.shape[2:]))
 
 
 def with_any_size(plans: Sequence["ConvPlan"], image: Sequence[int], result: Sequence[int]) -> list[Plan]:

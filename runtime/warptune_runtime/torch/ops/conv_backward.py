@@ -67,6 +67,10 @@ class ConvGradient(NamedTuple):
         """The tensor whose gradient it is."""
         return self.conv.weight if self.is_wgrad else self.conv.x
 
+    @property
+    def has_symbolic_sides(self) -> bool:
+        return None in map(static_of, self.conv.x.shape[2:])
+
     def geometry(self) -> dict[str, Any]:
         conv, axes = self.conv, self.conv.weight.dim() - 2
         kernel, stride, dilation = (
@@ -83,7 +87,7 @@ class ConvGradient(NamedTuple):
 
     def plans(self) -> Sequence[Plan]:
         images, *sizes = as_images(self.conv.x).shape
-        if None in map(static_of, sizes[1:]):
+        if self.has_symbolic_sides:
             raise NoPlanError("a convolution's gradients need one size of image, and this one's varies")
         channels, height, width, outputs = fixed([*sizes, self.conv.weight.shape[0]])
         workload = workload_of(
@@ -95,13 +99,36 @@ class ConvGradient(NamedTuple):
         return [ConvGradientPlan(key, images, tuple(self.operand.shape))]
 
     def on_pytorch(self) -> Tensor:
-        stride, padding, dilation, groups = map(self.geometry().get, _GEOMETRY)
-        tensors = map(as_images, (self.x, self.conv.x, self.conv.weight))
-        wanted = not self.is_wgrad, self.is_wgrad, False
-        gradients: Sequence[Tensor] = torch.ops.aten.convolution_backward(
-            *tensors, None, stride, padding, dilation, False, (0, 0), groups, wanted
-        )
-        return gradients[self.is_wgrad].reshape(self.operand.shape).to(self.dtype)
+        dy, x, weight = map(as_images, (self.x, self.conv.x, self.conv.weight))
+        compute = torch.ops.warptune.conv_gradient if self.has_symbolic_sides else _gradient
+        gradient: Tensor = compute(dy, x, weight, *map(self.geometry().get, _GEOMETRY), self.is_wgrad)
+        return gradient.reshape(self.operand.shape).to(self.dtype)
+
+
+def _gradient(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    stride, padding, dilation, groups, is_wgrad = settings
+    gradients: Sequence[Tensor] = torch.ops.aten.convolution_backward(
+        dy, x, weight, None, stride, padding, dilation, False, (0, 0), groups, (not is_wgrad, is_wgrad, False)
+    )
+    return gradients[bool(is_wgrad)]
+
+
+def _channels_last_gradient(*arguments: Any) -> Tensor:
+    return _gradient(*arguments).contiguous(memory_format=torch.channels_last)
+
+
+def _fake_gradient(dy: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    return torch.empty_like(weight if settings[-1] else x, memory_format=torch.channels_last)
+
+
+# Inductor guards on the image's size when it lowers `convolution_backward`, so this op hides that one.
+_library = torch.library.Library("warptune", "FRAGMENT")
+_library.define(
+    "conv_gradient(Tensor dy, Tensor x, Tensor weight, int[] stride, int[] padding, int[] dilation, "
+    "int groups, bool is_wgrad) -> Tensor"
+)
+_library.impl("conv_gradient", _channels_last_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("warptune::conv_gradient", _fake_gradient, lib=_library)
 
 
 @dataclass(frozen=True)

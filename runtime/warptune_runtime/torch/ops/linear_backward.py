@@ -50,20 +50,14 @@ class LinearWgrad(NamedTuple):
     def plans(self) -> Sequence[Plan]:
         rows, (m, n) = math.prod(self.x.shape[:-1]), fixed([self.x.shape[-1], self.other.shape[-1]])
         types = {"dtype": workload_dtype(self.x), "out_dtype": dtype_name(self.dtype)}
+        pixel = {"batch": 1, "height": 1, "width": 1, "kernel": 1}
+        workload = workload_of(op="conv2d_wgrad", in_channels=n, out_channels=m, **pixel, **types)
+        # A pack that was saved from symbolic shapes has only this one, which serves static shapes too.
+        for_any_rows = LinearWgradPlan(AnyRowsWgradKey(workload), rows, (m, n))
         if (k := static_of(rows)) is None:
-            workload = workload_of(
-                op="conv2d_wgrad",
-                batch=1,
-                height=1,
-                width=1,
-                in_channels=n,
-                out_channels=m,
-                kernel=1,
-                **types,
-            )
-            return [LinearWgradPlan(AnyRowsWgradKey(workload), rows, (m, n))]
+            return [for_any_rows]
         workload = workload_of(op="matmul", m=1, n=n, k=k, a_layout="km", b_layout="kn", **types)
-        return [LinearWgradPlan(LinearWgradKey(workload), m, (m, n))]
+        return [LinearWgradPlan(LinearWgradKey(workload), m, (m, n)), for_any_rows]
 
     def matrices(self) -> list[Tensor]:
         return [each.reshape(-1, each.shape[-1]) for each in self.tensors()]
