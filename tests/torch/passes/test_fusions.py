@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from warptune.torch import save_pack
+from warptune.torch import as_op, save_pack
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.frontends.backend import compiled_choices
 from warptune_runtime.torch.passes import fusions
@@ -151,6 +151,20 @@ def test_a_norm_whose_input_is_changed_first_stays_apart():
     model = Changed(nn.LayerNorm(WIDTH), torch.float16)
     assert_as_accurate(compiled(model), model, torch.randn(24, 32).half(), torch.randn(24, WIDTH).half())
     assert not fused_steps(model)
+
+
+def test_a_compiler_knows_that_a_single_kernel_writes_its_further_outputs(kernel_for):
+    op = as_op(kernel_for(m=3, n=WIDTH, k=32, dtype="float16", epilogue=["rms_norm"]))
+    weight, gains = torch.randn(WIDTH, 32).half(), torch.randn(WIDTH).half()
+
+    def run(x):
+        normed = x.new_zeros(3, WIDTH)
+        return op(x, weight, gains, torch.tensor([1e-5]), normed), 2 * normed
+
+    out, doubled = torch.compile(run, fullgraph=True)(x := torch.randn(3, 32).half())
+    torch.testing.assert_close(doubled, 2 * functional.rms_norm(out, [WIDTH], gains, 1e-5))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="has no gradient"):
+        run(x.requires_grad_())[0].sum().backward()
 
 
 def fp8_layer(n, k, input_scale=None):

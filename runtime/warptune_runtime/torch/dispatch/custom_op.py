@@ -59,6 +59,7 @@ _library.define(
     "run_cached(str kernel, Tensor[] inputs, Tensor(a!) keys, Tensor(b!) values) -> (Tensor, Tensor)",
     tags=[torch.Tag.flexible_layout],
 )
+_library.define("run_into(str kernel, Tensor[] inputs, Tensor(a!)[] further) -> Tensor")
 _library.define("no_gradient(Tensor gradient, Tensor like) -> Tensor")
 
 
@@ -162,6 +163,12 @@ def _run_cached(name: str, inputs: Sequence[Tensor], keys: Tensor, values: Tenso
     return torch.ops.warptune.run.default(name, [*inputs, queries, keys, values]), queries
 
 
+def _run_into(name: str, inputs: Sequence[Tensor], further: Sequence[Tensor]) -> Tensor:
+    """`run` with further outputs that the caller made. A compiler must know that they are written."""
+    out: Tensor = torch.ops.warptune.run.default(name, [*inputs, *further])
+    return out
+
+
 def _refuse_gradient(*_: object) -> None:
     raise RuntimeError(
         "a warptune kernel has no gradient; call it under torch.no_grad(), or detach its result"
@@ -181,7 +188,7 @@ class _WithoutGradient(torch.autograd.Function):
         return None, *[torch.ops.warptune.no_gradient(gradients[0], like) for like in context.saved_tensors]
 
 
-def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[Tensor], *rest: bool) -> Any:
+def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[Tensor], *rest: Any) -> Any:
     """An exported program calls the op itself, and PyTorch would only warn of its missing gradient."""
     if private.forward_ad_active():
         _refuse_gradient()
@@ -190,7 +197,11 @@ def _under_autograd(op: private.OpOverload, keys: Any, name: str, inputs: list[T
     return private.run_below_autograd(op, keys, name, inputs, *rest)
 
 
-for _name, _real, _fake in (("run", run_op, _trace), ("convolve", _convolve, _convolve)):
+for _name, _real, _fake in (
+    ("run", run_op, _trace),
+    ("convolve", _convolve, _convolve),
+    ("run_into", _run_into, _run_into),
+):
     _op = getattr(torch.ops.warptune, _name).default
     _library.impl(_op, _real, "CompositeExplicitAutograd")
     _library.impl(_op, functools.partial(_under_autograd, _op), "Autograd", with_keyset=True)
@@ -267,11 +278,15 @@ def run_named(product: Product, name: str) -> Tensor:
 def as_op(kernel: Kernel) -> Callable[..., Tensor]:
     """The kernel as a function of tensors that `torch.compile` can trace. Differentiating it raises."""
     _callees.setdefault(name := kernel.record.id, Launcher(kernel.open()))
+    read = kernel.workload.further_places.start
 
     def call(*inputs: Tensor) -> Tensor:
         if private.forward_ad_active():
             _refuse_gradient()
-        out: Tensor = torch.ops.warptune.run(name, list(inputs))
+        if further := list(inputs[read:]):
+            out: Tensor = torch.ops.warptune.run_into(name, list(inputs[:read]), further)
+        else:
+            out = torch.ops.warptune.run(name, list(inputs))
         return out
 
     return call
