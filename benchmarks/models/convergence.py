@@ -70,6 +70,8 @@ def losses(task: Callable[[], Task], seed: int, steps: int, is_ours: bool) -> li
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = function(x.to(DEVICE), labels.to(DEVICE))
         loss.backward()
+        # Without this, a spike sends two runs of one seed as far apart as two seeds, in PyTorch too.
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
         found.append(loss.item())
@@ -77,6 +79,8 @@ def losses(task: Callable[[], Task], seed: int, steps: int, is_ours: bool) -> li
 
 
 def agrees(task: Callable[[], Task], seeds: int, steps: int) -> bool:
+    # After another model, Dynamo would make the sizes symbolic, and nothing would be fused.
+    torch.compiler.reset()
     means = []
     for seed in range(seeds):
         runs = [losses(task, seed, steps, is_ours) for is_ours in (False, True)]
