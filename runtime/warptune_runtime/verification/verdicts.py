@@ -20,7 +20,7 @@ from warptune_runtime.processor import cpu_device
 from warptune_runtime.saving import write_atomically
 from warptune_schemas.bundle import LIBRARY, Bundle
 
-_VERSION = 1
+_VERSION = 2
 """Raised when the check changes, so that every kernel meets the new one."""
 SECONDS = 60
 """The deadline of a small kernel's check."""

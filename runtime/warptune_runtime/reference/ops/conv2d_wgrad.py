@@ -1,6 +1,8 @@
 """The test inputs and the reference of `conv2d_wgrad`."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -42,7 +44,10 @@ def _miniature(conv: Conv2dWgrad, small_integers: bool, arithmetic: Arithmetic) 
     def call_at(size: int) -> Call:
         counts = np.bincount(np.arange(size) % images, minlength=images).reshape(-1, 1, 1, 1)
         whole = small.model_copy(update={"batch": size})
-        return Call(periods, sources, expected(whole, [dy.astype(np.float64) * counts, *others], arithmetic))
+        # A product rounds the same way each time that it recurs, so those errors add up and do not cancel.
+        growth = 1 if small_integers else math.sqrt(counts.max())
+        repeating = replace(arithmetic, addition=arithmetic.addition * growth)
+        return Call(periods, sources, expected(whole, [dy.astype(np.float64) * counts, *others], repeating))
 
     return Miniature(np.empty(0), np.empty(0), call_at)
 
