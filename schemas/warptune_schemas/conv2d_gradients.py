@@ -94,6 +94,7 @@ class Conv2dDgrad(ConvGradient):
     def _dy_side(self, axis: int) -> int | Range:
         side, (spare, step) = getattr(self, self.axes[axis]), self._line(axis)
         if isinstance(side, Range):
+            self._check_kernel_fits(axis, side.min)  # The first validator already reads this range.
             return Range(min=(side.min - spare) // step, max=(side.max - spare) // step)
         return int(side - spare) // step
 

@@ -51,14 +51,17 @@ class Convolution(SeveralSizes):
             side, margin = getattr(self, name), 2 * self.padding[axis]
             ends = (side.min, side.max) if isinstance(side, Range) else (side, side)
             least, most = (end * self.upsampling[axis] for end in ends)
-            if (span := self._reach(axis)) > least + margin:
-                raise ValueError(
-                    f"kernel spans {span} pixels, more than the padded {name} of {least + margin}"
-                )
+            self._check_kernel_fits(axis, least)
             longest.append(most + margin)
         if max(*self.extents, *longest) > MAX_EXTENT:
             raise ValueError(f"output pixels, filter size and padded sides are each limited to {MAX_EXTENT}")
         return self
+
+    def _check_kernel_fits(self, axis: int, side: int) -> None:
+        if (span := self._reach(axis)) > (padded := side + 2 * self.padding[axis]):
+            raise ValueError(
+                f"kernel spans {span} pixels, more than the padded {self.axes[axis]} of {padded}"
+            )
 
     def _reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.kernel[axis] - 1) + 1

@@ -10,7 +10,7 @@ from tests.random_cases import random_gradient
 from warptune_runtime.reference.further import compare_further_arrays
 from warptune_runtime.reference.inputs import make_inputs
 from warptune_runtime.reference.miniature import miniature_of, repeated
-from warptune_runtime.reference.results import FLOAT32, expected
+from warptune_runtime.reference.results import FLOAT32, compare, expected
 from warptune_schemas.errors import InvalidWorkloadError, WrongResultError
 from warptune_schemas.workload import parse_workload
 from warptune_tuner.devices import cpu_device
@@ -94,11 +94,26 @@ def test_the_miniature_stands_for_the_whole_call(op, seed):
     np.testing.assert_allclose(values[np.ix_(*call.sources)], expected(conv, inputs)[0], rtol=1e-2)
 
 
+def test_the_miniature_allows_for_rounding_that_repeats_but_not_for_a_lost_image():
+    pixel = {"batch": 4096, "height": 1, "width": 1, "kernel": 1, "in_channels": 16, "out_channels": 16}
+    conv = parse_workload({"op": "conv2d_wgrad", "dtype": "bfloat16", "out_dtype": "float32", **pixel})
+
+    def compare_sums(small_integers, images):
+        call = miniature_of(conv, small_integers, FLOAT32).call_at(4096)
+        dy, x = (repeated(each, (images, 1, 1, 16)).astype(np.float32) for each in call.inputs)
+        compare(np.cumsum(dy.reshape(-1, 16, 1, 1, 1) * x[:, None], 0)[-1], *call.expected)
+
+    compare_sums(False, 4096), compare_sums(True, 4096)
+    with pytest.raises(WrongResultError):
+        compare_sums(True, 4095)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"op": "conv2d_dgrad", "groups": 3}, r"groups \(3\) does not divide in_channels"),
         ({"op": "conv2d_wgrad", "kernel": 11}, "kernel spans 11 pixels"),
+        ({"op": "conv2d_dgrad", "kernel": 5, "height": {"min": 1, "max": 9}}, "kernel spans 5 pixels"),
         ({"op": "conv2d_dgrad", "epilogue": ["swiglu"]}, "takes no gate"),
         ({"op": "conv2d_wgrad", "epilogue": ["bias"]}, "not bias"),
         ({"op": "conv2d_wgrad", "epilogue": ["bias_grad"]}, "a group for each"),
