@@ -18,14 +18,14 @@ from warptune_tuner.kernels.cuda.mma.sync import Multiplier
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.steps import operand_reaches
 from warptune_tuner.kernels.views import Address
+from warptune_tuner.ops.conv2d.strip_layout import COLUMNS, PASS_COLUMNS, WARP_CHANNELS, StripLayout
 from warptune_tuner.ops.conv2d.strip_walk import StripWalk, by_channel
-from warptune_tuner.ops.conv2d.strips import COLUMNS, PASS_COLUMNS, WARP_CHANNELS, StripPlan
 
 _VECTOR = [(channel, 0, 0) for channel in range(8)]
 
 
 class _StripConv(StripWalk):
-    def __init__(self, kernel: Kernel, plan: StripPlan) -> None:
+    def __init__(self, kernel: Kernel, plan: StripLayout) -> None:
         super().__init__(kernel, plan)
         self._conv, (self._rows, self._taps) = plan.conv, plan.conv.kernel
         self._multiplier = Multiplier(plan.conv.dtype, 16, kernel.capability)
@@ -140,7 +140,7 @@ class _StripConv(StripWalk):
         finish(conv.steps, dict(zip(_VECTOR, sums, strict=True)), operands, out)
 
 
-def strip_program(plan: StripPlan) -> Program:
+def strip_program(plan: StripLayout) -> Program:
     launch = define(
         "strips", plan.geometry, plan.device.capability, lambda kernel: _StripConv(kernel, plan).write()
     )

@@ -8,7 +8,7 @@ from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.views import Address, Linear
-from warptune_tuner.ops.conv2d.strips import COLUMNS, IMAGES, PASS_COLUMNS, WARP_CHANNELS, StripPlan
+from warptune_tuner.ops.conv2d.strip_layout import COLUMNS, IMAGES, PASS_COLUMNS, WARP_CHANNELS, StripLayout
 
 Load = Callable[[Expr, Expr], None]
 """Copies one step's line to a stage."""
@@ -17,7 +17,7 @@ Load = Callable[[Expr, Expr], None]
 class StripWalk:
     """In global memory, a thread has 8 channels of one image, in every fourth column."""
 
-    def __init__(self, kernel: Kernel, plan: StripPlan) -> None:
+    def __init__(self, kernel: Kernel, plan: StripLayout) -> None:
         self.kernel, self.plan, conv = kernel, plan, plan.conv
         self.height, self.width = map(kernel.length, plan.sizes[1])
         by_batch = conv.span and not conv.has_formulas

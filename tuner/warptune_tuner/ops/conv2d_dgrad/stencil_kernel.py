@@ -10,7 +10,7 @@ from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.kernels.views import Address
 from warptune_tuner.ops.conv2d.stencil_kernel import Stencil
 from warptune_tuner.ops.conv2d.stencil_layout import StencilLayout
-from warptune_tuner.ops.conv2d_dgrad.stencil import Transposed
+from warptune_tuner.ops.conv2d_dgrad.stencil_layout import Transposed
 
 
 class _DgradStencil(Stencil):

@@ -9,13 +9,13 @@ from warptune_tuner.kernels.cuda.load.neighbourhood import Element, Neighbourhoo
 from warptune_tuner.kernels.cuda.program import Program
 from warptune_tuner.ops.conv2d.stencil_kernel import Patch
 from warptune_tuner.ops.conv2d_wgrad.slice_sum import around
-from warptune_tuner.ops.conv2d_wgrad.stencil import SUMS_AT_ONCE, WgradStencilPlan
+from warptune_tuner.ops.conv2d_wgrad.stencil_layout import SUMS_AT_ONCE, WgradStencilLayout
 
 _Loaded = dict[Offset, Element]
 
 
 class _WgradStencil(Patch):
-    def __init__(self, kernel: Kernel, plan: WgradStencilPlan) -> None:
+    def __init__(self, kernel: Kernel, plan: WgradStencilLayout) -> None:
         super().__init__(kernel, plan.tiling)
         tiling, self.plan = self.tiling, plan
         channel_block, self.band, self.slice = ir.digits(kernel.block, tiling.channel_blocks, plan.bands)
@@ -116,7 +116,7 @@ class _WgradStencil(Patch):
             isa.store_global(address, [isa.as_word(total)], 4, valid)
 
 
-def wgrad_stencil_program(plan: WgradStencilPlan) -> Program:
+def wgrad_stencil_program(plan: WgradStencilLayout) -> Program:
     launch = define(
         "stencil", plan.geometry, plan.device.capability, lambda kernel: _WgradStencil(kernel, plan).write()
     )

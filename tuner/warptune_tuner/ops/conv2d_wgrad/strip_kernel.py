@@ -13,16 +13,16 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr, u32, wide
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel, define
 from warptune_tuner.kernels.cuda.mma.sync import Multiplier
 from warptune_tuner.kernels.cuda.program import Program
+from warptune_tuner.ops.conv2d.strip_layout import COLUMNS, WARP_CHANNELS
 from warptune_tuner.ops.conv2d.strip_walk import StripWalk, by_channel
-from warptune_tuner.ops.conv2d.strips import COLUMNS, WARP_CHANNELS
 from warptune_tuner.ops.conv2d_wgrad.slice_sum import around
-from warptune_tuner.ops.conv2d_wgrad.strips import WgradStripPlan
+from warptune_tuner.ops.conv2d_wgrad.strip_layout import WgradStripLayout
 
 _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 
 
 class _StripWgrad(StripWalk):
-    plan: WgradStripPlan
+    plan: WgradStripLayout
 
     def write(self) -> None:
         plan, rows = self.plan, self.plan.conv.kernel[0]
@@ -97,7 +97,7 @@ class _StripWgrad(StripWalk):
             isa.store_global(address, [isa.as_word(total)], 4, channel < plan.conv.groups)
 
 
-def wgrad_strip_program(plan: WgradStripPlan) -> Program:
+def wgrad_strip_program(plan: WgradStripLayout) -> Program:
     def write(kernel: Kernel) -> None:
         _StripWgrad(kernel, plan).write()
 
