@@ -201,8 +201,11 @@ kernel(*torch.ones(2, 3, 5, dtype=torch.float16))
 
 def test_a_layer_that_is_not_vllms_own_is_counted_and_named(python):
     program = """
+import logging, sys
 from torch import nn
-from warptune_runtime.torch.frontends.vllm.layers import take_over
+from warptune_runtime.torch.frontends.vllm.layers import logger, take_over
+logger.setLevel(logging.INFO)
+logger.addHandler(logging.StreamHandler(sys.stdout))
 take_over(nn.ModuleDict({"router": nn.Linear(8, 4)}), has_adapters=False)
 """
     log = subprocess.run([python, "-c", program], capture_output=True, text=True, check=True).stdout

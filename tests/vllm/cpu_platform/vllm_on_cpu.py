@@ -47,6 +47,7 @@ def compile_as_on_a_gpu():
         update(config)
         if os.environ.get("COMPILE_AS_ON_A_GPU"):
             config.compilation_config.mode, config.compilation_config.ir_enable_torch_wrap = mode, True
+            config.compilation_config.compile_sizes = []
             # This pass only rewrites native ops, and looks them up first.
             passes = importlib.import_module("vllm.compilation.passes.pass_manager")
             passes.FixFunctionalizationPass.__call__ = lambda *_: None

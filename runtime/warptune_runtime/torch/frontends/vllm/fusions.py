@@ -5,6 +5,7 @@ them, and a pass that rewrites that range's graphs.
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 
@@ -31,7 +33,6 @@ from warptune_runtime.torch.passes.graph import only_user, value_of, values_of
 
 logger = init_logger("vllm.warptune")
 
-_PASS = "post_grad_custom_post_pass"
 _NORM = "vllm_ir.fused_add_rms_norm.default"
 _RUN, _RUN_FUSED = torch.ops.warptune.run.default, torch.ops.warptune.run_fused.default
 
@@ -63,12 +64,23 @@ def add_fusions(model: nn.Module, op_names: set[str], kernels: Kernels, compilat
         return
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
         logger.warning("warptune does not use the pack's fusions, as vLLM does not compile graphs for ranges")
-    elif not isinstance(compilation.inductor_compile_config.setdefault(_PASS, FusionPass()), FusionPass):
-        logger.warning("warptune does not use the pack's fusions, as another %s is set", _PASS)
     else:
+        _add_pass()
         _variants.update(found)
         ends = compilation.compile_ranges_endpoints
         compilation.compile_ranges_endpoints = sorted({*ends, min(ENGINE_SIZES[-1], max(ends))})
+
+
+@functools.cache
+def _add_pass() -> None:
+    """A pass in the config would come too late, as vLLM copies that when it builds the model."""
+    configure = PostGradPassManager.configure
+
+    def configure_with_fusions(manager: Any, config: Any) -> None:
+        configure(manager, config)
+        manager.add(FusionPass())
+
+    PostGradPassManager.configure = configure_with_fusions
 
 
 def _route(op_name: str, kernels: Kernels) -> Route:
