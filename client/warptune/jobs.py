@@ -182,14 +182,9 @@ def _count_jobs(jobs: Sized) -> str:
 
 
 def _still_tuning(jobs: Sequence[Job]) -> str:
-    if obstacle := next(filter(None, map(obstacle_of, jobs)), None):
+    if obstacle := next((job.obstacle for job in jobs if job.obstacle), None):
         return f"The server has queued {_count_jobs(jobs)}, but {obstacle}"
     return f"The server goes on with {_count_jobs(jobs)}. Ask again afterwards to get the measured kernels."
-
-
-def obstacle_of(job: Job) -> str | None:
-    """Why a job waits, unless it is only behind others."""
-    return job.waiting if job.waiting and "its turn" not in job.waiting else None
 
 
 def add_page(

@@ -10,7 +10,6 @@ import rich.progress
 from rich.console import Console
 from rich.table import Column
 
-from warptune.jobs import obstacle_of
 from warptune_schemas.job import Job
 from warptune_schemas.workload import Workload
 
@@ -94,7 +93,7 @@ class Progress:
             self._open[index] = job
             if job.device:
                 self._say_once(f"Tuning on {job.device} ({job.arch})")
-            if self._bar.disable and (obstacle := obstacle_of(job)):
+            if self._bar.disable and (obstacle := job.obstacle):
                 self._say_once(f"{job.workload}: {obstacle}")
         if self._count > 1:
             self._show_all(is_news=has_run and job.done)

@@ -16,6 +16,7 @@ MAX_TRIALS = 4096
 MAX_SECONDS = 86_400
 MAX_BATCH = 1000
 MAX_SIZES = 64
+IN_TURN = "waiting for its turn"
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Item = TypeVar("Item")
@@ -172,6 +173,11 @@ class Job(BaseModel):
     @property
     def done(self) -> bool:
         return self.state not in ("queued", "running")
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it waits, unless it is only behind others."""
+        return None if self.waiting == IN_TURN else self.waiting
 
     @property
     def latency_us(self) -> float | None:

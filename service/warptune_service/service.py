@@ -14,6 +14,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_schemas.fleet import Scope, Token, Worker
 from warptune_schemas.job import (
+    IN_TURN,
     BatchItem,
     BatchRequest,
     BestRequest,
@@ -406,7 +407,7 @@ class Service:
 
         def reason(job: Job) -> str:
             if named((device for device in devices if device.arch == job.arch), job.device):
-                return "waiting for its turn"
+                return IN_TURN
             wanted = f"{job.device} ({job.arch})" if job.device else job.arch
             return f"no worker with {wanted} is connected; {how_to_join(self.settings, job.arch)}"
 

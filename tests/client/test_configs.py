@@ -54,7 +54,9 @@ def test_a_config_agrees_with_a_run(read, config):
 
     def layers(listing):
         matmuls = [
-            (entry.workload, entry.names) for entry in listing if entry.workload.extents[1] in (7, 8192)
+            (entry.workload, entry.names)
+            for entry in listing
+            if entry.workload.op == "matmul" and entry.workload.extents[1] in (7, 8192)
         ]
         return Counter(
             (name, w.n, w.k, w.b_layout, "bias" in w.steps)

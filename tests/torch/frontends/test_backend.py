@@ -54,7 +54,8 @@ def test_one_dynamic_graph_calls_fused_kernels_directly_at_any_size(door):
 @pytest.mark.parametrize("door", [by_backend, by_optimize])
 def test_convolutions_are_fused_and_read_live_statistics(door):
     model, x = bottleneck()
-    compiled = door(model, x, dynamic=True)
+    compiled = door(model, x, dynamic=None)
+    torch._dynamo.mark_dynamic(x, 0)
     compiled(x)
     model.mix[1].running_mean -= 1
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -129,7 +129,7 @@ def test_a_gates_gradients_join_the_product_after_it():
     ],
 )
 def test_a_fusion_is_used_only_where_its_time_is_shorter(slower, forward, dgrad, monkeypatch):
-    def times(choice):
+    def times(choice, size=None):
         """Each step is a pass of 10 us for the vendor."""
         steps = choice.kernel.workload.steps
         return fusions.Times(50 + 20 * (slower in steps), 50 + 10 * len(steps))

@@ -13,9 +13,12 @@ from warptune.inputs.files import read_workloads
 from warptune.torch import MissWarning, tuner
 from warptune.torch.workload_files import tune_listing
 from warptune_runtime.torch import load_pack, save_pack
+from warptune_runtime.torch.ops.conv import ConvKey
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.save import add_to_pack
 from warptune_schemas.job import JobOptions
+from warptune_schemas.operation import Range
+from warptune_schemas.workload import Conv2d
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -120,3 +123,9 @@ def test_conv3d_runs_on_kernels_in_eager_and_is_listed(memory_format):
         ("conv3d", 3, (3, 3, 3)),
         ("conv3d", 3, (1, 2, 2)),
     ]
+
+
+def test_a_kernel_for_any_size_reaches_max_batch_of_the_example():
+    sides = dict.fromkeys(("batch", "height", "width"), Range(min=1, max=64))
+    conv = Conv2d(**sides, in_channels=64, out_channels=64, kernel=1, dtype="float16")
+    assert ConvKey(conv.for_any_size()).max_size(Options(max_batch=200), [56 * 56]) == 200 * 56 * 56

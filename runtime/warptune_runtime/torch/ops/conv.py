@@ -241,8 +241,8 @@ class ConvKey(EpilogueKey):
         channels = self._channels
         if not self.workload.has_formulas:
             return most_images(options, sizes, default, channels * self._pixels)
-        largest = max([1, *sizes])
-        usual = min(max(MAX_GROWTH * largest, _LEAST_ELEMENTS // channels), _MAX_ELEMENTS // channels)
+        largest, growth = max([1, *sizes]), max(MAX_GROWTH, options.max_batch or 0)
+        usual = min(max(growth * largest, _LEAST_ELEMENTS // channels), _MAX_ELEMENTS // channels)
         wanted = default or ((options.max_growth or 0) * largest or usual)
         return min(max(wanted, largest), MAX_EXTENT)
 
