@@ -108,6 +108,18 @@ def test_the_miniature_allows_for_rounding_that_repeats_but_not_for_a_lost_image
         compare_sums(True, 4095)
 
 
+def test_a_bias_gradient_may_round_alike_on_repeated_images():
+    sizes = {"batch": 4096, "height": 2, "width": 2, "in_channels": 16, "out_channels": 16, "groups": 16}
+    types = {"dtype": "float16", "out_dtype": "float32", "epilogue": ["bias_grad"]}
+    conv = parse_workload({"op": "conv2d_wgrad", "kernel": 1, **sizes, **types})
+    call = miniature_of(conv, False, FLOAT32).call_at(4096)
+    dy, x = (repeated(each, (4096, 2, 2, 16)) for each in call.inputs[:2])
+    sums = np.cumsum(dy.reshape(-1, 16), 0, np.float32)
+    compare_further_arrays(conv, 4096, [dy, x, sums[-1], call.expected[0]])
+    with pytest.raises(WrongResultError):
+        compare_further_arrays(conv, 4096, [dy, x, sums[-1000], call.expected[0]])
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

@@ -23,6 +23,7 @@ from warptune_runtime.reference.bounds import (
     times,
 )
 from warptune_runtime.reference.draws import Array
+from warptune_runtime.reference.miniature import MATRICES
 from warptune_runtime.reference.results import TENSOR_CORES, compare
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.heads import Heads
@@ -201,8 +202,14 @@ def _column_errors(
 
 
 def _bias_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: int | None) -> Iterator[float]:
-    for dy, columns in _columns(workload.inputs[0].shape_at(m), 0, tensors, most_elements):
-        result = dy.sum(0, keepdims=True), np.abs(dy).sum(0, keepdims=True) * mean_error(len(dy))
+    shape = workload.inputs[0].shape_at(m)
+    period = MATRICES * math.prod(shape[1:-1])
+    for dy, columns in _columns(shape, 0, tensors, most_elements):
+        relative = mean_error(len(dy))
+        # A miniature's images repeat, and so do the rounding errors of all but whole numbers.
+        if len(dy) > period and np.array_equal(dy[period:], dy[:-period]) and (dy % 1).any():
+            relative *= math.sqrt(len(dy) / period)
+        result = dy.sum(0, keepdims=True), np.abs(dy).sum(0, keepdims=True) * relative
         yield tensors.compare(tensors.places.start, range(1), result, (np.arange(1), columns))
 
 
