@@ -33,7 +33,7 @@ from warptune_runtime.torch.passes.graph import only_user, value_of, values_of
 
 logger = init_logger("vllm.warptune")
 
-_NORM = "vllm_ir.fused_add_rms_norm.default"
+_VIEWS = torch.ops.aten.reshape.default, torch.ops.aten.view.default
 _RUN, _RUN_FUSED = torch.ops.warptune.run.default, torch.ops.warptune.run_fused.default
 
 
@@ -41,6 +41,18 @@ class _Variant(NamedTuple):
     plain: Route
     fused: Route
     op_name: str
+
+
+class _Norm(NamedTuple):
+    """An RMSNorm of `first + residual`."""
+
+    place: fx.Node
+    first: fx.Node
+    residual: fx.Node
+    weight: fx.Node | None
+    epsilon: float
+    sums: Sequence[fx.Node]
+    """The nodes that hold that sum."""
 
 
 _variants: dict[tuple[object, ...], _Variant] = {}
@@ -111,11 +123,49 @@ def _fuse_into(second: fx.Node) -> Iterator[str]:
     x = _inputs(second)[0]
     if x.target is _RUN and len(x.users) == 1:
         yield from _pass_codes(x, second)
-    elif x.target is operator.getitem and x.args[1] == 0 and only_user(x):
-        norm = x.all_input_nodes[0]
-        is_only_reader = [user.args[1:] for user in norm.users].count((0,)) == 1
-        if str(norm.target) == _NORM and not norm.kwargs and is_only_reader:
-            yield from _split_norm(norm, second)
+    elif norm := _joined_norm(x) or _separate_norm(x):
+        yield from _split_norm(norm, second)
+
+
+def _joined_norm(x: fx.Node) -> _Norm | None:
+    """As vLLM's own models have it: one op that returns the normalised rows and the sum."""
+    if x.target is not operator.getitem or x.args[1] != 0 or not only_user(x):
+        return None
+    norm = x.all_input_nodes[0]
+    sums = [user for user in norm.users if user is not x]
+    if str(norm.target) != "vllm_ir.fused_add_rms_norm.default" or any(each.args[1] != 1 for each in sums):
+        return None
+    first, residual, weight, epsilon, *variance_size = _arguments(norm)
+    return None if any(variance_size) else _Norm(norm, first, residual, weight, epsilon, sums)
+
+
+def _separate_norm(x: fx.Node) -> _Norm | None:
+    """As the models that vLLM takes from transformers have it: a sum, and then a norm."""
+    norm = _before_views(x)
+    if str(norm.target) != "vllm_ir.rms_norm.default" or not only_user(norm):
+        return None
+    total, weight, epsilon, *variance_size = _arguments(norm)
+    if total.target is not torch.ops.aten.add.Tensor or total.kwargs or any(variance_size):
+        return None
+    terms = total.all_input_nodes
+    if len(terms) != 2 or min(total.users) is not norm or len({str(value_of(t).shape) for t in terms}) > 1:
+        return None
+    residual, first = sorted(terms)
+    return _Norm(norm, _before_views(first), residual, weight, epsilon, [total])
+
+
+def _arguments(norm: fx.Node) -> list[Any]:
+    return [*norm.args, *norm.kwargs.values()]
+
+
+def _before_views(node: fx.Node) -> fx.Node:
+    """The node with the same rows, which nothing else reads on the way."""
+    while node.target in _VIEWS and only_user(node):
+        source = node.all_input_nodes[0]
+        if str(value_of(source).shape[-1:]) != str(value_of(node).shape[-1:]):
+            break
+        node = source
+    return node
 
 
 def _pass_codes(first: fx.Node, second: fx.Node) -> Iterator[str]:
@@ -135,28 +185,35 @@ def _pass_codes(first: fx.Node, second: fx.Node) -> Iterator[str]:
     yield "fuses FP8 quantising into the layer before it"
 
 
-def _split_norm(norm: fx.Node, second: fx.Node) -> Iterator[str]:
-    arguments: Sequence[Any] = norm.args
-    first, residual, weight, epsilon, *variance_size = arguments
-    if first.target is not _RUN or len(first.users) > 1 or weight is None or any(variance_size):
+def _split_norm(norm: _Norm, second: fx.Node) -> Iterator[str]:
+    place, first, residual, weight, epsilon, sums = norm
+    if first.target is not _RUN or len(first.users) > 1 or weight is None:
         return
     before = _variants.get((first.args[0], before_rms_norm))
     after = _variants.get((second.args[0], after_rms_norm, epsilon))
-    rows, residuals, weights = values_of([first, residual, weight])
+    rows, residuals, weights = map(value_of, (first, residual, weight))
     if not before or not after or {residuals.dtype, weights.dtype} != {rows.dtype}:
         return
     if not _pays(before, after, OVERLAP_US):
         yield "leaves an RMSNorm apart, as the fused kernels are not faster"
         return
-    summed, weighted, mean_squares = _run_before(norm, before, [*_inputs(first), residual, weight])
+    operands = [*_inputs(first), _reshaped(residual, rows, place), weight]
+    summed, weighted, mean_squares = _run_before(place, before, operands)
     (_, *operands), at = _inputs(second), _first_step_operand(after.fused.key) - 1
     second.args = after.op_name, [weighted, *operands[:at], mean_squares, *operands[at:]]
-    for user in list(norm.users):
-        user.replace_all_uses_with(summed)
-        norm.graph.erase_node(user)
-    for node in (norm, first):
-        node.graph.erase_node(node)
+    # vLLM then removes the norm and the plain call, which nothing reads.
+    for total in sums:
+        total.replace_all_uses_with(_reshaped(summed, value_of(total), place))
     yield "fuses an RMSNorm into the layers around it"
+
+
+def _reshaped(node: fx.Node, like: torch.Tensor, place: fx.Node) -> fx.Node:
+    """Only the number of tokens is symbolic."""
+    shape = [size if isinstance(size, int) else -1 for size in like.shape]
+    with node.graph.inserting_before(place), value_of(node).fake_mode:
+        reshaped = node.graph.call_function(_VIEWS[0], (node, shape))
+        reshaped.meta["val"] = value_of(node).reshape(shape)
+    return reshaped
 
 
 def _inputs(call: fx.Node) -> list[fx.Node]:
