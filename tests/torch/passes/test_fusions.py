@@ -105,6 +105,13 @@ def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(
         assert_as_accurate(fast, model, x * gain, residual)
 
 
+def test_the_backend_says_that_a_dynamic_graph_fuses_no_norm(capsys):
+    model = Block(nn.LayerNorm(WIDTH), torch.bfloat16, False)
+    fast = torch.compile(model, backend="warptune", dynamic=True, options=OPTIONS | {"quiet": False})
+    fast(torch.randn(24, 32).bfloat16(), torch.randn(24, WIDTH).bfloat16())
+    assert not fused_workloads(model) and "dynamic=False" in capsys.readouterr().err
+
+
 class Resnet(nn.Module):
     """As diffusers writes one."""
 

@@ -57,6 +57,7 @@ SOURCES = "warptune.kernel_sources"
 _TAG = "_warptune_tag"
 """The attribute that identifies a weight. A freed one's `id` is reused, and a weak reference to it would
 break `torch.utils.swap_tensors`."""
+_NOT_FUSED = "warptune fuses no norms or rotary embeddings in this graph: they need dynamic=False"
 _FUSIONS = {"norms": norm_fusions, "rotary": rotary_fusions, "fp8": fp8_fusions}
 
 
@@ -115,6 +116,8 @@ def compile_graph(
         if "training" in ours.fusions and is_exact:
             trained.choose(layers.matches)
         _report(trained.amend(fused.amend(decisions)), ours.quiet)
+        if ours.fusions and layers.matches and not ours.quiet and not is_static(graph):
+            print(_NOT_FUSED, file=sys.stderr)
         _replace_layers(part.graph, resolver, layers, fused, trained, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.

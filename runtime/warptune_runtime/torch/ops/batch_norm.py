@@ -43,6 +43,5 @@ class _Normalise(torch.autograd.Function):
         found = torch.ops.aten.native_batch_norm_backward(
             gradients[0], x, weight, None, None, *stats, True, context.epsilon, wanted
         )
-        return *(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)), *[
-            None
-        ] * 3
+        own = (each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
+        return *own, None, None, None
