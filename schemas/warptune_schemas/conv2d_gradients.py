@@ -16,6 +16,8 @@ from warptune_schemas.operation import Extent, Range
 from warptune_schemas.steps import Epilogue
 
 _DY_SIDES = ("dy_height", "dy_width")
+_MOST_PHASES = 2**16
+"""A kernel visits each place of a pixel within its stride in turn."""
 _WGRAD_DTYPES = ("float16", "bfloat16", "tfloat32")
 _WGRAD_STEPS = ("tensor_scale", "residual", "scaled_residual", "bias_grad")
 
@@ -78,6 +80,12 @@ class Conv2dDgrad(ConvGradient):
     op: Annotated[Literal["conv2d_dgrad"], AnyCase] = "conv2d_dgrad"
 
     range_fields: ClassVar[tuple[str, ...]] = ("batch", *_DY_SIDES)
+
+    @model_validator(mode="after")
+    def _has_few_phases(self) -> Self:
+        if math.prod(self.stride) > _MOST_PHASES:
+            raise ValueError(f"the product of the two strides is limited to {_MOST_PHASES}")
+        return self
 
     @classmethod
     def fields_with_ranges(cls) -> tuple[str, ...]:

@@ -54,6 +54,15 @@ def test_a_cpu_kernel_passes_the_full_check(op, seed, tmp_path):
     assert CpuBench().verify(conv, built, sizes).error_to_bound <= 1
 
 
+def test_the_reference_stores_no_padding():
+    conv = parse_workload(
+        FIELDS | {"op": "conv2d_wgrad", "dtype": "float16", "stride": 2**29, "padding": 2**29}
+    )
+    dy, x = (np.ones(each.shape, np.float16) for each in conv.inputs)
+    # Only the middle output sees the image, once in each of the two images.
+    assert (expected(conv, [dy, x])[0] == 2).all()
+
+
 def test_a_cpu_kernel_writes_a_bias_gradient(tmp_path):
     depthwise = {"in_channels": 6, "groups": 6, "batch": {"min": 1, "max": 3}, "epilogue": ["bias_grad"]}
     conv = parse_workload(FIELDS | {"op": "conv2d_wgrad", "dtype": "bfloat16"} | depthwise)
@@ -131,6 +140,7 @@ def test_a_bias_gradient_may_round_alike_on_repeated_images():
         ({"op": "conv2d_wgrad", "epilogue": ["bias_grad"]}, "a group for each"),
         ({"op": "conv2d_wgrad", "dtype": "int8"}, "not int8"),
         ({"op": "conv2d_wgrad", "height": {"min": 4, "max": 9}}, "height"),
+        ({"op": "conv2d_dgrad", "stride": 2**30, "padding": 2**29}, "strides is limited"),
     ],
 )
 def test_a_bad_gradient_is_refused_with_its_cause(fields, cause):

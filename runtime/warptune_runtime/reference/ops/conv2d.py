@@ -1,6 +1,5 @@
 """The test inputs and the reference of a convolution."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,6 +10,7 @@ from warptune_runtime.reference.draws import Array, product_case
 from warptune_runtime.reference.miniature import MATRICES, Axis, column_axis, dense_miniature, shortened
 from warptune_runtime.reference.ops import Miniature, Reference
 from warptune_runtime.reference.products import plain_product
+from warptune_runtime.reference.windows import windows
 from warptune_schemas.workload import Conv
 
 _PIXELS = 5
@@ -25,25 +25,12 @@ def _convolve(conv: Conv, x: Array, weights: Array) -> Array:
         x = x.repeat(factor, axis) if factor > 1 else x
     groups, _, n, _ = conv.extents
     out = np.zeros((len(x), *conv.out_size, conv.out_channels), x.dtype)
-    for along_axes in itertools.product(*(_taps(conv, axis) for axis in range(len(conv.axes)))):
-        place, outputs, inputs = zip(*along_axes, strict=True)
+    for place, outputs, inputs in windows(conv):
         window = x[:, *inputs]
         pixels = window.reshape(-1, groups, conv.in_channels // groups).transpose(1, 0, 2)
         tap = np.ascontiguousarray(weights[:, *place]).reshape(groups, n, -1).transpose(0, 2, 1)
         out[:, *outputs] += (pixels @ tap).transpose(1, 0, 2).reshape(*window.shape[:-1], -1)
     return np.ascontiguousarray(np.moveaxis(out, -1, 1)) if conv.is_planar else out
-
-
-def _taps(conv: Conv, axis: int) -> list[tuple[int, slice, slice]]:
-    """(tap, outputs, the pixels that they read) along one axis."""
-    size, stride, taps = conv.in_size[axis] * conv.upsampling[axis], conv.stride[axis], []
-    for tap in range(conv.kernel[axis]):
-        offset = tap * conv.dilation[axis] - conv.padding[axis]
-        first, last = max(0, -(offset // stride)), min(conv.out_size[axis] - 1, (size - 1 - offset) // stride)
-        if first <= last:
-            pixels = slice(first * stride + offset, last * stride + offset + 1, stride)
-            taps.append((tap, slice(first, last + 1), pixels))
-    return taps
 
 
 def _values(conv: Conv, inputs: Sequence[Array], arithmetic: Arithmetic) -> tuple[Array, Array]:

@@ -19,14 +19,13 @@ _PIXELS = 5
 
 def _scatter(conv: Conv2dDgrad, dy: Array, weights: Array) -> Array:
     """Each tap hands `dy` back to the pixels that it read."""
-    dy, weights, (top, left) = channels_last(conv, dy), channels_last(conv, weights), conv.padding
-    height, width = conv.in_size
-    padded = np.zeros((len(dy), height + 2 * top, width + 2 * left, conv.in_channels), dy.dtype)
-    pixels = np.ascontiguousarray(by_group(conv, dy))
-    for row, column, lines, columns in windows(conv):
-        tap = np.ascontiguousarray(weights[:, row, column]).reshape(conv.groups, pixels.shape[2], -1)
-        padded[:, lines, columns] += (pixels @ tap).transpose(1, 0, 2).reshape(*dy.shape[:3], -1)
-    dx = padded[:, top : top + height, left : left + width]
+    dy, weights = channels_last(conv, dy), channels_last(conv, weights)
+    dx = np.zeros((len(dy), *conv.in_size, conv.in_channels), dy.dtype)
+    for place, outputs, pixels in windows(conv):
+        window = dy[:, *outputs]
+        rows = np.ascontiguousarray(by_group(conv, window))
+        tap = np.ascontiguousarray(weights[:, *place]).reshape(conv.groups, rows.shape[2], -1)
+        dx[:, *pixels] += (rows @ tap).transpose(1, 0, 2).reshape(*window.shape[:3], -1)
     return np.ascontiguousarray(dx if conv.layout == "nhwc" else dx.transpose(0, 3, 1, 2))
 
 

@@ -18,13 +18,12 @@ from warptune_schemas.conv2d_gradients import Conv2dWgrad
 
 
 def _correlate(conv: Conv2dWgrad, dy: Array, x: Array) -> Array:
-    """One product for each tap, over all pixels."""
-    margins = (0, 0), *((each, each) for each in conv.padding), (0, 0)
-    padded, out = np.pad(channels_last(conv, x), margins), np.empty(conv.output.shape, dy.dtype)
-    channels = np.ascontiguousarray(by_group(conv, channels_last(conv, dy)).transpose(0, 2, 1))
-    for row, column, lines, columns in windows(conv):
-        sums = channels @ np.ascontiguousarray(by_group(conv, padded[:, lines, columns]))
-        channels_last(conv, out)[:, row, column] = sums.reshape(conv.out_channels, -1)
+    """One product for each tap, over the pixels that it reads."""
+    dy, x, out = channels_last(conv, dy), channels_last(conv, x), np.zeros(conv.output.shape, dy.dtype)
+    for place, outputs, pixels in windows(conv):
+        channels = np.ascontiguousarray(by_group(conv, dy[:, *outputs]).transpose(0, 2, 1))
+        sums = channels @ np.ascontiguousarray(by_group(conv, x[:, *pixels]))
+        channels_last(conv, out)[:, *place] = sums.reshape(conv.out_channels, -1)
     return out
 
 
