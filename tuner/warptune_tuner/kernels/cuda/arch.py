@@ -146,3 +146,11 @@ def occupancy(device: Device, threads: int, shared_bytes: int, registers: int) -
     reserved = _reserved_shared_bytes(device)
     by_shared = (device.shared_bytes + reserved) // max(1, shared_bytes + reserved)
     return max(1, min(16, by_shared, thread_limit(device) // threads, 65536 // (threads * registers)))
+
+
+def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
+    """The `occupancy` at which the compiler may still give each thread these registers."""
+    fits = occupancy(device, threads, shared_bytes, registers)
+    while fits > 1 and registers > register_limit(threads, fits):
+        fits -= 1
+    return fits

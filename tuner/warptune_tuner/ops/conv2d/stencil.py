@@ -41,7 +41,7 @@ class StencilPlan(StencilLayout):
         """Of one thread."""
         tiling, lines = self.tiling, len(self.tiling.reach(0))
         conversions = len(tiling.reach(1)) * tiling.inputs * (tiling.item_bytes < 4)
-        per_line = 2 * len(tiling.line_loads) + self.line_words + conversions
+        per_line = 2 * len(tiling.line_loads) + tiling.line_words + conversions
         weights = tiling.k * ceil_div(tiling.channels, 4) * (1 if self.holds_weights else tiling.height)
         per_output = 1 + sum(STEPS[step].cost for step in tiling.conv.steps)
         products = tiling.products * (2 if dtypes.is_integer(tiling.conv.dtype) else 1)

@@ -9,8 +9,7 @@ from warptune_schemas.device import Device
 from warptune_schemas.formula import Length
 from warptune_tuner.kernels.call_sizes import call_sizes
 from warptune_tuner.kernels.cuda.arch import (
-    occupancy,
-    register_limit,
+    resident_blocks,
 )
 from warptune_tuner.kernels.cuda.program import Geometry, Grid
 from warptune_tuner.kernels.views import ceil_div
@@ -109,7 +108,5 @@ class StripLayout:
 
     @cached_property
     def geometry(self) -> Geometry:
-        fits = occupancy(self.device, self.threads, self.shared_bytes, self.registers)
-        while fits > 1 and self.registers > register_limit(self.threads, fits):
-            fits -= 1
+        fits = resident_blocks(self.device, self.threads, self.shared_bytes, self.registers)
         return Geometry(self.grid, self.threads, self.shared_bytes, 1, fits)

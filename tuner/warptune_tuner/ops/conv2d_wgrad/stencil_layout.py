@@ -6,7 +6,7 @@ from functools import cached_property
 
 from warptune_schemas.conv2d_gradients import Conv2dWgrad
 from warptune_schemas.device import Device
-from warptune_tuner.kernels.cuda.arch import occupancy, register_limit
+from warptune_tuner.kernels.cuda.arch import resident_blocks
 from warptune_tuner.kernels.cuda.program import Geometry, Grid
 from warptune_tuner.kernels.cuda.scheduler.patches import StencilTiling
 from warptune_tuner.kernels.views import ceil_div
@@ -46,7 +46,7 @@ class WgradStencilLayout:
     def _line_words(self) -> int:
         tiling = self.tiling
         of_dy = tiling.width * tiling.channels * tiling.item_bytes // min(4, self.dy_bytes)
-        return sum(max(1, size // 4) for size in tiling.line_loads) + of_dy
+        return tiling.line_words + of_dy
 
     @property
     def lines_ahead(self) -> int:
@@ -67,9 +67,7 @@ class WgradStencilLayout:
         """Shared bytes, and blocks on each SM."""
         threads = self.tiling.threads
         shared_bytes = 4 * min(self.sums, SUMS_AT_ONCE) * (threads + 1)
-        fits = occupancy(self.device, threads, shared_bytes, self.registers)
-        while fits > 1 and self.registers > register_limit(threads, fits):
-            fits -= 1
+        fits = resident_blocks(self.device, threads, shared_bytes, self.registers)
         return shared_bytes, fits
 
     @cached_property

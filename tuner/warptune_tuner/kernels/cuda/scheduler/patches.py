@@ -188,6 +188,11 @@ class StencilTiling:
         loads = vectors(along, self.load_bytes // self.item_bytes)
         return [len(load) * self.item_bytes for load in loads] * len(others)
 
+    @cached_property
+    def line_words(self) -> int:
+        """The registers that those loads fill."""
+        return sum(max(1, size // 4) for size in self.line_loads)
+
     @property
     def run_bytes(self) -> int:
         """Of the output, that a block writes in one piece."""
