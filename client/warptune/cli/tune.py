@@ -85,7 +85,9 @@ def tune(
         tune_pack(packing.pack, selection, budget, packing, server, as_json, wait=not no_wait)
         return
     if packing != _NO_PACK:
-        raise InputFileError("--architecture, --max-rows, --fuse and --min-speedup go with --pack")
+        raise InputFileError(
+            "--architecture, --max-rows, --max-growth, --fuse and --min-speedup go with --pack"
+        )
     listing, options = read_listing(selection), budget.options()
     if selection.source.lower().endswith(".onnx"):
         show.note(str(Listing(listing.entries)))
