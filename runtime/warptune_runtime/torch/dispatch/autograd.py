@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from warptune_runtime.torch import private
-from warptune_runtime.torch.dispatch.custom_op import FusedRunner, callee_named, run_named
-from warptune_runtime.torch.dispatch.route import Route
+from warptune_runtime.torch.dispatch.custom_op import FusedRunner, route_named, run_named
 from warptune_runtime.torch.ops.base import Call, Product, given_fields
 from warptune_runtime.torch.ops.conv import Conv, pair
 from warptune_runtime.torch.ops.conv_backward import conv_gradients, conv_transpose_gradients
@@ -93,8 +92,7 @@ def _run(product: Product, kernel: Kernel, operands: Sequence[Tensor] = ()) -> l
     name, steps = kernel
     if name is None or not steps:
         return [product.on_pytorch() if name is None else run_named(product, name)]
-    route = callee_named(name, product.x.device)
-    assert isinstance(route, Route)
+    route = route_named(name, product.x.device)
     plain = route.key.workload.model_copy(update={"epilogue": route.key.workload.steps[: -len(steps)]})
     [plan] = [plan for plan in product.plans() if plan.key.workload.key == plain.key]
     matrices = [each.reshape(-1, each.shape[-1]) for each in operands]

@@ -137,6 +137,18 @@ def publish(name: str, callee: Callee) -> None:
         importlib.import_module("warptune_runtime.torch.passes.lowering").publish(name, callee)
 
 
+def published_name(route: Route, table_name: str) -> str:
+    """The name by which a graph calls the route."""
+    publish(name := name_of(route, table_name), route)
+    return name
+
+
+def route_named(name: str, device: torch.device) -> Route:
+    route = callee_named(name, device)
+    assert isinstance(route, Route)
+    return route
+
+
 def _convolve(name: str, inputs: Sequence[Tensor], is_planar: bool) -> Tensor:
     """A channels-last kernel, on operands whose axes are in PyTorch's order."""
     operands = [each.movedim(1, -1) if each.dim() > 3 else each for each in inputs]
@@ -247,8 +259,7 @@ class FusedRunner(OpRunner):
         """The further outputs that it made, once it has run."""
 
     def _run(self, inputs: Sequence[Tensor], is_planar: bool | None) -> Tensor:
-        workload = self._key.workload
-        at = len(workload.inputs) - len(workload.step_arguments)
+        at = self._key.first_step_operand
         operands = [*inputs[:at], *self._before, *inputs[at:], *self._after]
         if self._caches:
             results = torch.ops.warptune.run_cached.default(self.op_name, operands, *self._caches)

@@ -18,7 +18,11 @@ from warptune_runtime.errors import PackError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import record
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
-from warptune_runtime.torch.dispatch.custom_op import code_version, name_of, publish, run_named
+from warptune_runtime.torch.dispatch.custom_op import (
+    code_version,
+    published_name,
+    run_named,
+)
 from warptune_runtime.torch.dispatch.report import Decision, Report
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
 from warptune_runtime.torch.dispatch.survey import Need, Survey
@@ -48,7 +52,7 @@ from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, repl
 from warptune_runtime.torch.passes.norm_fusions import apply_group_stats, norm_fusions
 from warptune_runtime.torch.passes.rotary_fusions import as_heads, rotary_fusions, table_rows
 from warptune_runtime.torch.passes.training_fusions import IN_TRAINED_GRAPHS, TrainedLayers
-from warptune_runtime.torch.passes.upsampling import read_upsampling_in_place
+from warptune_runtime.torch.passes.upsample_fusions import read_upsampling_in_place
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 PACK_VARIABLE = "WARPTUNE_PACK"
@@ -99,7 +103,8 @@ def compile_graph(
     ours = BackendOptions.parse(**{"pack": os.environ.get(PACK_VARIABLE) or None} | given)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     table = _table_for(ours, [owner for part in parts for owner in unmark(part.graph)])
-    compiled, is_exact = CompiledGraph(), is_static(graph) and not table.batch_invariant
+    compiled, has_fixed_sizes = CompiledGraph(), is_static(graph)
+    is_exact = has_fixed_sizes and not table.batch_invariant
     resolver = BackendResolver(table, differentiates_twice(graph))
     for part in parts:
         simplify_attention(part.graph)
@@ -116,7 +121,7 @@ def compile_graph(
         if "training" in ours.fusions and is_exact:
             trained.choose(layers.matches)
         _report(trained.amend(fused.amend(decisions)), ours.quiet)
-        if ours.fusions and layers.matches and not ours.quiet and not is_static(graph):
+        if ours.fusions and layers.matches and not ours.quiet and not has_fixed_sizes:
             print(_NOT_FUSED, file=sys.stderr)
         _replace_layers(part.graph, resolver, layers, fused, trained, compiled)
         part.recompile()
@@ -257,8 +262,7 @@ def _kernel_for(layer: str, product: Planned, table: KernelTable, compiled: Comp
         compiled.misses.append((layer, found))
         route.record(found)
         return None
-    publish(name := name_of(route, table.name), route)
-    return name
+    return published_name(route, table.name)
 
 
 def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:

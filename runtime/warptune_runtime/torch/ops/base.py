@@ -48,6 +48,11 @@ class LayerKey:
         """The largest size to tune for, given those of the examples."""
         return options.max_rows or max([default or MAX_ROWS, *sizes])
 
+    @property
+    def first_step_operand(self) -> int:
+        """Its place among the workload's inputs."""
+        return len(self.workload.inputs) - len(self.workload.step_arguments)
+
     def for_any_size(self) -> Self | None:
         """If the key is for one size of image, that of the same layer for every size."""
         return None

@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[object, str] = {
     **dict.fromkeys([functional.gelu, _aten.gelu.default], "gelu"),
     functional.silu: "silu",
 }
+PRODUCTS = (*spellings("mul"), operator.mul)
 _SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
 _SUMS_IN_PLACE = ["add_", operator.iadd]
 _DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d]

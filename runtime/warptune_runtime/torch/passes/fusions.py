@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from warptune_runtime.torch.dispatch.custom_op import FusedRunner, name_of, publish
+from warptune_runtime.torch.dispatch.custom_op import FusedRunner, published_name
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, Request, hardware_of
@@ -127,6 +127,11 @@ def compared(
     return apart_us, fused_us
 
 
+def takes_every_fusion(table: KernelTable, min_speedup: float) -> bool:
+    """A pack has kernels only for the fusions that paid, so with one, nothing is compared."""
+    return min_speedup <= 0 or not table.can_tune
+
+
 def fetch_variants(table: KernelTable, variants: Iterable[tuple[str, LayerKey, int, Route]]) -> None:
     """Get fused kernels, each by its layer's name, its key, its size and the route of the plain layer."""
     with table.surveying() as survey:
@@ -161,8 +166,7 @@ class FusedLayers:
         return Member(match, number, int(plan.size), route, make(route.key, **steps))
 
     def choose(self, fusions: Sequence[Fusion]) -> None:
-        """A pack has kernels only for the fusions that paid, so with one, nothing is compared."""
-        takes_all = self._min_speedup <= 0 or not self.table.can_tune
+        takes_all = takes_every_fusion(self.table, self._min_speedup)
         if not takes_all:
             fusions = [
                 each for each in fusions if all(times_of(m.choices(self.table)[0]) for m in each.members)
@@ -216,7 +220,7 @@ class Rewriter:
             *(tuple(node for own in each for node in own) for each in zip(*added, strict=True))
         )
         member = roles[-1][1]
-        publish(name := name_of(route := member.route(table), table.name), route)
+        name = published_name(member.route(table), table.name)
         arguments = call, member.plan_number, name, match.order, *operands
         results = self._graph.call_function(run_fused_layer, arguments)
         count = 1 + len(member.key.workload.further_outputs) - len(operands.caches)
@@ -229,12 +233,6 @@ class Rewriter:
             fusion.hand_over(further)
             for node in sorted(fusion.nodes, reverse=True):
                 self._graph.erase_node(node)
-
-
-def swap_in(new: fx.Node, old: fx.Node) -> None:
-    # AOTAutograd caches no graph that calls a method of a node with no example value.
-    new.meta.update(old.meta)
-    old.replace_all_uses_with(new)
 
 
 def run_fused_layer(

@@ -41,6 +41,12 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def swap_in(new: fx.Node, old: fx.Node) -> None:
+    # AOTAutograd caches no graph that calls a method of a node with no example value.
+    new.meta.update(old.meta)
+    old.replace_all_uses_with(new)
+
+
 def constant_factor(node: fx.Node) -> float | None:
     """For `x * 0.125`, that number, if it is positive and the product keeps the dtype of `x`."""
     numbers = [each for each in node.args if isinstance(each, int | float) and 0 < each < math.inf]

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from warptune_runtime.torch.passes.effects import nothing_writes
-from warptune_runtime.torch.passes.epilogues import activation, spellings
+from warptune_runtime.torch.passes.epilogues import PRODUCTS, activation, spellings
 from warptune_runtime.torch.passes.graph import constant_factor, is_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match
 from warptune_schemas.matmul import MAX_PARTS
@@ -21,7 +21,6 @@ from warptune_schemas.matmul import MAX_PARTS
 Accepts = Callable[[Match], bool]
 
 _GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}
-_PRODUCTS = (*spellings("mul"), operator.mul)
 _REACH = 8
 """How far apart two siblings may be and still join. An adapter's layers stand between q, k and v."""
 
@@ -60,7 +59,7 @@ def _gate_of(gating: fx.Node, gated: fx.Node) -> tuple[str, list[fx.Node]] | Non
     if step is None or product is None or not (is_call(step) and is_call(product)):
         return None
     gate = _GATES.get((activation(step, gating) or {}).get("activation", ""))
-    is_product = product.target in _PRODUCTS and not product.kwargs and set(product.args) == {step, gated}
+    is_product = product.target in PRODUCTS and not product.kwargs and set(product.args) == {step, gated}
     return (gate, [step, product]) if gate and is_product and only_user(step) is product else None
 
 

@@ -11,7 +11,7 @@ from warptune_runtime.torch.dispatch.obstacles import obstacle
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.ops.base import Call, NoPlanError, Plan
-from warptune_runtime.torch.passes.graph import modes_of, name_of_layer, value_of, values_of
+from warptune_runtime.torch.passes.graph import modes_of, name_of_layer, swap_in, value_of, values_of
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 AxisOrder = tuple[int, ...] | None
@@ -110,8 +110,6 @@ def replace(graph: fx.Graph, matches: Sequence[Match], emit: Callable[[Match, fx
             made = {node: cut(result) for node, cut in match.columns.items()} or {match.nodes[-1]: result}
         replacements.update(made)
         for node, replacement in made.items():
-            # AOTAutograd caches no graph that calls a method of a node with no example value.
-            replacement.meta.update(node.meta)
-            node.replace_all_uses_with(replacement)
+            swap_in(replacement, node)
         for node in reversed(match.nodes):
             graph.erase_node(node)

@@ -1,6 +1,5 @@
 """Finds the nodes around a trained layer whose work, or whose gradients, its kernels can take on."""
 
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -11,12 +10,11 @@ from warptune_runtime.torch.dispatch.autograd import STATS
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes, only_reads
-from warptune_runtime.torch.passes.epilogues import activation, spellings
+from warptune_runtime.torch.passes.epilogues import PRODUCTS, activation
 from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match, Resolver
 from warptune_schemas.steps import ALSO_ACTIVATED, GATE_GRADIENTS, GRADIENT_STEPS
 
-_PRODUCTS = [*spellings("mul"), operator.mul]
 _GRADIENT_STEPS, _GATE_STEPS, _ALSO_STEPS = (
     {name: step for step, name in steps.items()} for steps in (GRADIENT_STEPS, GATE_GRADIENTS, ALSO_ACTIVATED)
 )
@@ -109,7 +107,7 @@ def _source(match: Match) -> Source | None:
         return None
     if step := _GRADIENT_STEPS.get(_activation_name(node)):
         sources = [Source(step, node)]
-    elif node.target in _PRODUCTS and len(node.all_input_nodes) == 2 and not node.kwargs:
+    elif node.target in PRODUCTS and len(node.all_input_nodes) == 2 and not node.kwargs:
         steps = {each: _GATE_STEPS.get(_activation_name(each)) for each in node.all_input_nodes}
         sources = [Source(step, each, node) for each, step in steps.items() if step and only_user(each)]
     else:

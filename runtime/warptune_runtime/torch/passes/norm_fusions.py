@@ -11,8 +11,8 @@ from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.fused import after_rms_norm
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import nothing_writes
-from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, swap_in
-from warptune_runtime.torch.passes.graph import value_of
+from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands
+from warptune_runtime.torch.passes.graph import swap_in, value_of
 from warptune_runtime.torch.passes.layouts import order_of, restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match
 from warptune_runtime.torch.passes.norms import Norm, find_norms, source_of

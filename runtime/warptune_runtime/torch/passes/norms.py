@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.passes.effects import arguments_of, reshaped_in_place
-from warptune_runtime.torch.passes.epilogues import spellings
+from warptune_runtime.torch.passes.epilogues import PRODUCTS, spellings
 from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
 
 _PARAMETERS = {
@@ -21,7 +21,6 @@ _PARAMETERS = {
 }
 _CALLS = {getattr(home, kind): kind for kind in _PARAMETERS for home in (functional, torch)}
 _CASTS = ("to", "float", "type_as", "type", "half", "bfloat16")
-PRODUCTS = (*spellings("mul"), operator.mul)
 SUMS = (*spellings("add"), operator.add)
 _QUOTIENTS = (*spellings("div"), operator.truediv)
 _POWERS = (*spellings("pow"), operator.pow)

@@ -11,8 +11,8 @@ from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.passes.effects import is_only_read, nothing_writes, only_reads, reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import spellings
-from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, swap_in
-from warptune_runtime.torch.passes.graph import is_call, value_of
+from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands
+from warptune_runtime.torch.passes.graph import is_call, swap_in, value_of
 from warptune_runtime.torch.passes.layouts import order_of, restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match
 from warptune_runtime.torch.passes.norms import Norm, find_norms, is_one_of

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from warptune_runtime.torch import private
-from warptune_runtime.torch.passes.epilogues import spellings
+from warptune_runtime.torch.passes.epilogues import PRODUCTS, spellings
 from warptune_runtime.torch.passes.graph import is_plain_inference, only_user, value_of
-from warptune_runtime.torch.passes.norms import PRODUCTS, SUMS, Norm, is_one_of, other_operand
+from warptune_runtime.torch.passes.norms import SUMS, Norm, is_one_of, other_operand
 
 _NEGATIONS = (*spellings("neg"), operator.neg)
 

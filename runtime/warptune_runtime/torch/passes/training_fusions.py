@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, fx
 
 from warptune_runtime.torch.dispatch.autograd import STATS, Kernel, Trainable, run_trained
-from warptune_runtime.torch.dispatch.custom_op import name_of, publish
+from warptune_runtime.torch.dispatch.custom_op import published_name
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.dispatch.source import Choice, family_of
@@ -17,9 +17,9 @@ from warptune_runtime.torch.ops.base import LayerKey, NoPlanError
 from warptune_runtime.torch.ops.batch_norm import apply_batch_stats
 from warptune_runtime.torch.ops.fused import fused_key
 from warptune_runtime.torch.passes.effects import arguments_of
-from warptune_runtime.torch.passes.fusions import compared, fetch_variants, swap_in, times_of
+from warptune_runtime.torch.passes.fusions import compared, fetch_variants, takes_every_fusion, times_of
 from warptune_runtime.torch.passes.gradients import Planned, products_of
-from warptune_runtime.torch.passes.graph import name_of_call
+from warptune_runtime.torch.passes.graph import name_of_call, swap_in
 from warptune_runtime.torch.passes.layouts import restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver
 from warptune_runtime.torch.passes.neighbours import Neighbours, neighbours_of
@@ -50,8 +50,7 @@ def _forms(name: str, product: Planned, lists: Sequence[tuple[str, ...]]) -> Ite
 class TrainedLayers:
     def __init__(self, graph: fx.Graph, resolver: Resolver, min_speedup: float) -> None:
         self._graph, self._resolver, self._table = graph, resolver, resolver.table
-        # A pack has kernels only for the fusions that paid, so with one, nothing is compared.
-        self._min_speedup, self._takes_all = min_speedup, min_speedup <= 0 or not resolver.table.can_tune
+        self._min_speedup, self._takes_all = min_speedup, takes_every_fusion(resolver.table, min_speedup)
         self._around: dict[int, Neighbours] = {}
         self._chosen: dict[Place, _Form] = {}
         self._remarks: dict[str, str] = {}
@@ -124,8 +123,7 @@ class TrainedLayers:
         """The name by which the graph calls that product's route, if it is fused."""
         if (form := self._chosen.get((id(match), product))) is None:
             return None
-        publish(name := name_of(route := self._route(form), self._table.name), route)
-        return name
+        return published_name(self._route(form), self._table.name)
 
     def hands_over_bias(self, match: Match) -> bool:
         """Such a layer has to be replaced even if it has no kernel, or its bias would get two gradients."""

@@ -17,10 +17,10 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 
-from warptune_runtime.torch.dispatch.custom_op import callee_named
+from warptune_runtime.torch.dispatch.custom_op import route_named
 from warptune_runtime.torch.dispatch.route import Route
 from warptune_runtime.torch.frontends.vllm.kernels import Kernels, checksum
-from warptune_runtime.torch.ops.base import LayerKey, NoPlanError
+from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.fused import (
     ENGINE_SIZES,
     after_rms_norm,
@@ -66,12 +66,12 @@ def add_fusions(model: nn.Module, op_names: set[str], kernels: Kernels, compilat
     ways += [(after_rms_norm, epsilon) for epsilon in epsilons]
     found: dict[tuple[object, ...], _Variant] = {}
     for name in op_names:
-        plain = _route(name, kernels)
+        plain = route_named(name, kernels.device)
         for make, *arguments in ways:
             with contextlib.suppress(NoPlanError):
                 if kernels.has(key := make(plain.key, *arguments)):
                     fused = kernels.op_name(key, overlaps=True)
-                    found[name, make, *arguments] = _Variant(plain, _route(fused, kernels), fused)
+                    found[name, make, *arguments] = _Variant(plain, route_named(fused, kernels.device), fused)
     if not found:
         return
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
@@ -93,12 +93,6 @@ def _add_pass() -> None:
         manager.add(FusionPass())
 
     PostGradPassManager.configure = configure_with_fusions
-
-
-def _route(op_name: str, kernels: Kernels) -> Route:
-    route = callee_named(op_name, kernels.device)
-    assert isinstance(route, Route)
-    return route
 
 
 class FusionPass(InductorPass):
@@ -178,7 +172,7 @@ def _pass_codes(first: fx.Node, second: fx.Node) -> Iterator[str]:
     if not _pays(before, after, 0):
         yield "leaves FP8 quantising apart, as the fused kernels are not faster"
         return
-    scale = _inputs(second)[_first_step_operand(after.fused.key)]
+    scale = _inputs(second)[after.fused.key.first_step_operand]
     _, codes = _run_before(second, before, [*_inputs(first), scale])
     second.args = after.op_name, [codes, *_inputs(second)[1:]]
     first.graph.erase_node(first)
@@ -199,7 +193,7 @@ def _split_norm(norm: _Norm, second: fx.Node) -> Iterator[str]:
         return
     operands = [*_inputs(first), _reshaped(residual, rows, place), weight]
     summed, weighted, mean_squares = _run_before(place, before, operands)
-    (_, *operands), at = _inputs(second), _first_step_operand(after.fused.key) - 1
+    (_, *operands), at = _inputs(second), after.fused.key.first_step_operand - 1
     second.args = after.op_name, [weighted, *operands[:at], mean_squares, *operands[at:]]
     # vLLM then removes the norm and the plain call, which nothing reads.
     for total in sums:
@@ -219,10 +213,6 @@ def _reshaped(node: fx.Node, like: torch.Tensor, place: fx.Node) -> fx.Node:
 def _inputs(call: fx.Node) -> list[fx.Node]:
     inputs: Any = call.args[1]
     return list(inputs)
-
-
-def _first_step_operand(key: LayerKey) -> int:
-    return len(key.workload.inputs) - len(key.workload.step_arguments)
 
 
 def _pays(before: _Variant, after: _Variant, overlap_us: float) -> bool:

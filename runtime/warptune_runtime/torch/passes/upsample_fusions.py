@@ -14,6 +14,7 @@ from warptune_runtime.torch.dispatch.table import KernelTable, decision_for
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
+from warptune_runtime.torch.passes.fusions import takes_every_fusion
 from warptune_runtime.torch.passes.gradients import Planned
 from warptune_runtime.torch.passes.graph import is_plain_inference, only_user, value_of
 from warptune_runtime.torch.passes.match import Match, Resolver
@@ -39,8 +40,7 @@ def read_upsampling_in_place(
     Returns the decisions as they now stand, and the plain kernels, by which a pack finds the same layers.
     """
     table = resolver.table
-    # A pack has such a kernel only where it paid.
-    takes_all = min_speedup <= 0 or not table.can_tune
+    takes_all = takes_every_fusion(table, min_speedup)
     with table.surveying() as survey:
         found = [each for match in matches if (each := _candidate(match, resolver))]
         found = [each for each in found if takes_all or _time_us(_choice(table, each.apart))]

@@ -8,7 +8,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 from warptune.torch import compiled_report, save_pack, tuner
-from warptune_runtime.torch.passes import upsampling
+from warptune_runtime.torch.passes import upsample_fusions
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -56,7 +56,7 @@ def test_only_exact_repeats_of_an_unchanged_tensor_are_found(upsample, factors):
 
     def backend(module, _):
         [conv] = module.graph.find_nodes(op="call_function", target=torch.conv2d)
-        found.append(upsampling._upsampled(conv.args[0], conv))
+        found.append(upsample_fusions._upsampled(conv.args[0], conv))
         return module
 
     torch.compile(Up(upsample), backend=backend, fullgraph=True)(images())
@@ -79,7 +79,9 @@ def test_the_larger_image_is_never_made_and_a_pack_does_the_same(tmp_path):
 def test_the_times_decide(monkeypatch, write_us, factor, pays):
     monkeypatch.setattr(tuner, "speedup_at", lambda *_: 2.0)
     monkeypatch.setattr(tuner.TunerSource, "write_us", lambda *_: write_us)
-    monkeypatch.setattr(upsampling, "_time_us", lambda choice: 10.0 + 2 * choice.kernel.workload.upsamples)
+    monkeypatch.setattr(
+        upsample_fusions, "_time_us", lambda choice: 10.0 + 2 * choice.kernel.workload.upsamples
+    )
     model, x = Up(nn.Upsample(scale_factor=factor)), images()
     compiled = torch.compile(model, backend="warptune", options=OPTIONS | {"min_speedup": 1.0})
     compiled(x)
