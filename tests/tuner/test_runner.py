@@ -20,6 +20,7 @@ from warptune_schemas.workload import Matmul
 from warptune_tuner import devices, search
 from warptune_tuner.measure.builder import Builder
 from warptune_tuner.measure.outcome import NoKernelError, Outcome
+from warptune_tuner.measure.pool import BuildPool
 from warptune_tuner.measure.process import CancelledError
 from warptune_tuner.measure.runner import Runner
 
@@ -174,6 +175,17 @@ def test_a_damaged_entry_is_rebuilt_to_the_same_bytes(runner, tmp_path):
     assert (first.check, first.choices[0].latency_us) == (None, None)
 
 
+def test_a_closed_pool_is_never_handed_out(monkeypatch):
+    monkeypatch.setattr(BuildPool, "_shared", None)
+    closed = BuildPool.acquire()
+    with monkeypatch.context() as patch:
+        patch.setattr(BuildPool, "_shared", None)
+        closed.release()
+    pool = BuildPool.acquire()
+    assert pool.submit(abs, -1).result() == 1
+    pool.release()
+
+
 def test_buckets_must_cover_the_range(runner):
     for parts in ([rows(1, 4)], [rows(1, 4), rows(6, 30)], [rows(1, 5), rows(5, 30)], [WORKLOAD], []):
         with pytest.raises(CompileError, match="do not cover"):
@@ -189,7 +201,7 @@ def test_a_broken_compiler_is_no_trial_and_close_leaves_no_child(cache, tmp_path
     before = set(psutil.Process().children(recursive=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-        patch.setattr("warptune_tuner.measure.pool.BuildPool._shared", None)
+        patch.setattr(BuildPool, "_shared", None)
         with Runner(SLOT, tmp_path) as broken:
             with pytest.raises(HostFaultError, match=r"known-good.*no headers"):
                 list(broken.measure([faulty("none")]))

@@ -94,7 +94,7 @@ class BuildPool:
     @classmethod
     def acquire(cls) -> "BuildPool":
         with cls._sharing:
-            pool = cls._shared = cls._shared or cls()
+            pool = cls._shared = cls._shared if cls._shared and cls._shared._users else cls()
             pool._users += 1
             return pool
 
@@ -103,8 +103,6 @@ class BuildPool:
             self._users -= 1
             if self._users:
                 return
-            if BuildPool._shared is self:
-                BuildPool._shared = None
         self._closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
