@@ -14,12 +14,19 @@ from warptune_service.jobs.planners import Planners
 from warptune_tuner import search
 from warptune_tuner.devices import device_for
 from warptune_tuner.kernels.registry import template_version
+from warptune_tuner.search import archive
 
 
 @pytest.fixture(scope="module")
 def planners():
     with closing(Planners(2)) as planners:
         yield planners
+
+
+def test_planners_fit_the_same_prior(planners):
+    text = archive.encode(search.shipped_trials("sm_90")[:400])
+    shared, alone = (search.Prior.fit_archive(text, "sm_90", each) for each in (planners.map, map))
+    assert shared.trial_count == 400 and shared.dumps() == alone.dumps()
 
 
 def test_planners_change_no_answer(planners):

@@ -180,17 +180,14 @@ def test_an_archive_keeps_trials_and_skips_a_torn_line(history):
 def test_a_fit_from_an_archives_groups_is_the_fit_from_its_trials(history):
     other = tune(Matmul(m=256, n=512, k=384, dtype="float16"), 16)
     text = "".join(map(archive.encode, (history[:30], other, history[30:])))
-    assert [len(group) for group in archive.groups(text)] == [64, 16]
-    assert (
-        search.Prior.fit_groups(archive.groups(text)).dumps()
-        == search.Prior.fit(archive.decode(text)).dumps()
-    )
+    assert [len(list(archive.decode(group))) for group in archive.groups(text)] == [64, 16]
+    assert search.Prior.fit_archive(text).dumps() == search.Prior.fit(archive.decode(text)).dumps()
 
 
 @pytest.mark.parametrize("schedule", [{}, {"rows": 4}, {"template": 7}, {"template": "gone"}])
 def test_an_imported_trial_of_no_installed_template_does_not_stop_a_fit(history, schedule):
     text = archive.encode([*history, measured(history[0], schedule=schedule)])
-    assert search.Prior.fit_groups(archive.groups(text)).trial_count == len(history)
+    assert search.Prior.fit_archive(text).trial_count == len(history)
 
 
 def test_an_archive_of_format_1_still_opens():

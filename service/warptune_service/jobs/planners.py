@@ -4,13 +4,10 @@ import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from warptune_runtime.processor import usable_cores
 from warptune_service.jobs.helper import Helper
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from warptune_tuner.search.parallel_map import Item, Result
 
 _MOST_PLANNERS = 8
 

@@ -19,6 +19,8 @@ from warptune_tuner.search import shipped
 
 log = logging.getLogger(__name__)
 
+Fit = Callable[[str, searching.Stored], searching.Fitted]
+
 MAX_FIT_TRIALS = 16_000
 """The newest stored trials that a fit reads, which bounds its time and memory."""
 
@@ -49,7 +51,7 @@ class Priors:
         self,
         store: Store,
         child: Helper,
-        fit: Callable[[str, searching.Stored], searching.Fitted],
+        fit: Fit,
         is_busy: Callable[[], bool],
         ready: Callable[[str, bytes], None],
     ) -> None:
@@ -75,14 +77,14 @@ class Priors:
         """The prior that was last read, without asking the database."""
         return self._held[arch].content
 
-    def refit(self, arch: str, *, here: bool = False, unless_any: bool = False) -> StoredPrior:
-        """Fit now, in the child or `here`, unless the newest prior has seen every trial."""
+    def refit(self, arch: str, *, fit: Fit | None = None, unless_any: bool = False) -> StoredPrior:
+        """Fit now, in the child or by `fit`, unless the newest prior has seen every trial."""
         with self._fitting[arch]:
             prior = self.newest(arch)
             if prior and (unless_any or not self._store.trials.count_after(arch, prior.last_trial, 1)):
                 return prior
             started = time.monotonic()
-            self._fit(arch, here)
+            self._fit(arch, fit or self._fit_elsewhere)
             log.info("prior refitted", extra={"arch": arch, "seconds": round(time.monotonic() - started, 2)})
             prior = self.newest(arch)
         assert prior is not None
@@ -100,10 +102,10 @@ class Priors:
         self._child.close()
         self._thread.join()
 
-    def _fit(self, arch: str, here: bool) -> None:
+    def _fit(self, arch: str, fit: Fit) -> None:
         stored, last_trial = self._store.trials.newest(arch, MAX_FIT_TRIALS)
         has_trials = stored or shipped.lender(arch)
-        content, count = (self._fit_elsewhere if has_trials and not here else searching.fit)(arch, stored)
+        content, count = (fit if has_trials else searching.fit)(arch, stored)
         self._store.trials.add_prior(arch, edition(), last_trial, count, content)
 
     def _next_arch(self) -> str | None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from warptune_schemas.device import Device
@@ -42,12 +43,13 @@ class Searcher:
 
     def prior(self, arch: str) -> bytes:
         """The prior to use, fitted first if need be. A job calls this once, before it proposes."""
+        fit_here = partial(searching.fit, parallel=self._map_for(arch))
         if (prior := self._priors.newest(arch)) is None:
-            return self._priors.refit(arch, here=True, unless_any=True).content
+            return self._priors.refit(arch, fit=fit_here, unless_any=True).content
         unseen = self._store.trials.count_after(arch, prior.last_trial, _OVERDUE_TRIALS)
         # Trials pile up unseen if every process ends before its background fit does.
         if unseen and (prior.trials < _QUICK_FIT_TRIALS or unseen == _OVERDUE_TRIALS):
-            return self._priors.refit(arch, here=True).content
+            return self._priors.refit(arch, fit=fit_here).content
         if unseen >= _REFIT_TRIALS:
             self._priors.refit_later(arch)
         return prior.content
@@ -55,14 +57,14 @@ class Searcher:
     def propose(
         self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
     ) -> list[Candidate]:
-        prior, parallel = self._priors.held(device.arch), self._map_for(device)
+        prior, parallel = self._priors.held(device.arch), self._map_for(device.arch)
         return searching.propose(prior, workload, device, history, parallel=parallel, **options)
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
         return searching.predict(self.prior(device.arch), workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
-        parallel = self._map_for(history[-1].device) if history else map
+        parallel = self._map_for(history[-1].device.arch) if history else map
         return searching.finalists(self._held_for(history), workload, history, parallel)
 
     def toolchain(self, device: Device) -> dict[str, str]:
@@ -81,9 +83,9 @@ class Searcher:
         arch = history[-1].device.arch if history else ""
         return self._priors.held(arch) if self._priors.has_any(arch) else None
 
-    def _map_for(self, device: Device) -> Map:
+    def _map_for(self, arch: str) -> Map:
         """On `cpu`, other busy processes would disturb the timing."""
-        return self._planners.map if device.is_gpu else map
+        return map if arch == "cpu" else self._planners.map
 
 
 class ServerSearcher(Searcher):

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -13,7 +13,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner import search
 from warptune_tuner.kernels.registry import templates
 from warptune_tuner.search import archive
-from warptune_tuner.search.parallel_map import Map
+from warptune_tuner.search.parallel_map import Item, Map, Result
 from warptune_tuner.search.shipped import shipped_archive
 
 Stored = list[tuple[Device, list[str]]]
@@ -68,10 +68,13 @@ def _archived(stored: Stored) -> str:
     return "".join(reversed(lines))
 
 
-def fit(arch: str, stored: Stored) -> Fitted:
+def _map_in_turns(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    return (function(item) for item in items if _may_fit.wait())
+
+
+def fit(arch: str, stored: Stored, parallel: Map = _map_in_turns) -> Fitted:
     """The prior of the shipped trials and the stored ones, and how many it learnt from."""
-    groups = archive.groups(shipped_archive(arch) + _archived(stored))
-    prior = search.Prior.fit_groups((group for group in groups if _may_fit.wait()), arch)
+    prior = search.Prior.fit_archive(shipped_archive(arch) + _archived(stored), arch, parallel)
     return prior.dumps(), prior.trial_count
 
 

@@ -65,14 +65,14 @@ def decode(text: str) -> Iterator[Trial]:
             )
 
 
-def groups(text: str) -> Iterator[list[Trial]]:
-    """The trials of each workload and device in turn, as all at once take twenty times the text's memory."""
+def groups(text: str) -> list[str]:
+    """The lines of each workload and device. Decoded all at once, they take twenty times the memory."""
     found: dict[tuple[str, Device], list[str]] = collections.defaultdict(list)
     devices: dict[Device, Device] = {}
     for line in text.split("\n")[:-1]:
         first = next(decode(f"{line}\n"))
         found[first.workload.key, devices.setdefault(first.device, first.device)].append(f"{line}\n")
-    return (list(decode("".join(lines))) for lines in map(found.pop, list(found)))
+    return ["".join(lines) for lines in found.values()]
 
 
 def read_text(path: Path) -> str:

@@ -20,8 +20,9 @@ from warptune_schemas.trial import Schedule, Trial
 from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.space import Identity, Space, identity
 from warptune_tuner.kernels.template import favour
-from warptune_tuner.search import ranker
+from warptune_tuner.search import archive, ranker
 from warptune_tuner.search.features import Floats, Point, feature_names, matrix, plan_point, traits
+from warptune_tuner.search.parallel_map import Map
 
 MODEL_VERSION = 2
 """Raised when features or the format change. A stored prior of another version must be refitted."""
@@ -92,22 +93,17 @@ class Prior:
         grouped: dict[tuple[Workload, Device], list[Trial]] = collections.defaultdict(list)
         for trial in trials:
             grouped[trial.workload, trial.device].append(trial)
-        return cls.fit_groups(grouped.values(), arch)
+        return cls._fit_blocks(_block(arch, group) for group in grouped.values())
 
     @classmethod
-    def fit_groups(cls, groups: Iterable[Sequence[Trial]], arch: str | None = None) -> Self:
-        """A group has all the trials of one workload on one device. Only one is held at a time.
+    def fit_archive(cls, text: str, arch: str | None = None, parallel: Map = map) -> Self:
+        """As `fit`, from archived trials. Planning each one again takes nearly half the time on one core."""
+        return cls._fit_blocks(parallel(functools.partial(_archived_block, arch), archive.groups(text)))
 
-        Trials of other archs than `arch` teach the model, but name no winners: most are not legal here.
-        """
-        blocks, winners = [], []
-        for group in groups:
-            workload, device = group[0].workload, group[0].device
-            seen, borrowed = observations(Space(workload, device), group), arch not in (None, device.arch)
-            if best := [each.point.schedule for each in fastest(seen)[:_KEPT_PER_WORKLOAD]]:
-                blocks.append(_Block(seen, borrowed))
-                if not borrowed:
-                    winners.append((traits(workload), best))
+    @classmethod
+    def _fit_blocks(cls, found: Iterable["_Block | None"]) -> Self:
+        blocks = [block for block in found if block]
+        winners = [block.winners for block in blocks if block.winners]
         count = sum(len(block.base) for block in blocks)
         if count < _LEAST_TRIALS:
             return cls(winners=winners, trial_count=count)
@@ -228,6 +224,20 @@ class _Block:
             self.features[:, -1] = 1
         self.base = np.array([point.log_estimate for point in points])
         self.latencies_us = np.array([each.latency_us for each in seen])
+        best = [each.point.schedule for each in fastest(seen)[:_KEPT_PER_WORKLOAD]]
+        # Another arch's trials teach the model, but most of its schedules are not legal here.
+        self.winners = None if borrowed else (traits(points[0].workload), best)
+
+
+def _block(arch: str | None, trials: Sequence[Trial]) -> _Block | None:
+    """From all the trials of one workload on one device. None if none of them succeeded."""
+    workload, device = trials[0].workload, trials[0].device
+    seen = observations(Space(workload, device), trials)
+    return None if all(each.failed for each in seen) else _Block(seen, arch not in (None, device.arch))
+
+
+def _archived_block(arch: str | None, text: str) -> _Block | None:
+    return _block(arch, list(archive.decode(text)))
 
 
 def _examples(blocks: Sequence[_Block], names: list[str]) -> ranker.Examples:
