@@ -11,6 +11,7 @@ from warptune_runtime.torch.frontends import backend
 def _inference(remote):  # noqa: F811
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     # Tables are shared so that kernels load once, but each warns of a kind of miss only once.
     for table in backend._tables.values():
         table.coverage.missed.clear()

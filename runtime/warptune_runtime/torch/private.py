@@ -6,6 +6,7 @@ Dynamo takes seconds to import, so the functions that need it import it. `privat
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar
@@ -241,6 +242,17 @@ def is_recompiled_often() -> bool:
     from torch._dynamo import config
 
     return (current.frame_compile_id or 0) >= max(1, config.recompile_limit // 2)
+
+
+def broke_at_a_side_effect() -> bool:
+    """Whether one inside a checkpoint or an autograd function has broken a graph since this last asked."""
+    from torch._dynamo.utils import counters
+
+    # Kept among Dynamo's counters, so that whoever clears those clears this too.
+    causes, own = counters["graph_break"], counters["warptune"]
+    breaks = sum(causes[each] for each in causes if re.match("HOP: .* side effect", each))
+    is_new, own["side_effect_breaks"] = breaks > own["side_effect_breaks"], breaks
+    return is_new
 
 
 def traced_code() -> list[CodeType]:

@@ -18,7 +18,7 @@ from torch.utils import checkpoint
 from warptune.torch import MissError, MissWarning, compiled_report, save_pack
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.frontends import backend
-from warptune_runtime.torch.passes import fusions, training_fusions
+from warptune_runtime.torch.passes import variants
 
 pytestmark = pytest.mark.filterwarnings("error::warptune.torch.MissWarning")
 
@@ -132,15 +132,14 @@ def test_a_fusion_is_used_only_where_its_time_is_shorter(slower, forward, dgrad,
     def times(choice, size=None):
         """Each step is a pass of 10 us for the vendor."""
         steps = choice.kernel.workload.steps
-        return fusions.Times(50 + 20 * (slower in steps), 50 + 10 * len(steps))
+        return variants.Times(50 + 20 * (slower in steps), 50 + 10 * len(steps))
 
     def speedup(kernel, request, size):
         # With no kernel of its own, the first layer must still give up its bias's gradient.
         return 0.5 if slower == "also_gelu" and min(request.callers).startswith("up") else 2.0
 
     monkeypatch.setattr("warptune.torch.tuner.speedup_at", speedup)
-    for module in (fusions, training_fusions):
-        monkeypatch.setattr(module, "times_of", times)
+    monkeypatch.setattr(variants, "times_of", times)
     monkeypatch.setattr(backend, "_tables", {})
     model = Layers(mlp).bfloat16()
     with warnings.catch_warnings(action="ignore", category=MissWarning):
@@ -290,6 +289,23 @@ def test_a_checkpoint_runs_the_kernels_again():
     assert_trains(function := compiled(model), model, x := rows(2, 3))
     before = compiled_report().coverage()["served"]
     gradients(function, model, x)
+    assert compiled_report().coverage()["served"] - before == 2 + 1 + 4
+
+
+def test_a_checkpoint_that_dynamo_cannot_trace_warns_and_names_the_remedy():
+    calls = []
+
+    def block(self, x):
+        calls.append(1)
+        return mlp(self, x)
+
+    model = Layers(lambda self, x: checkpoint.checkpoint(block, self, x, use_reentrant=False) * 2).bfloat16()
+    with pytest.warns(MissWarning, match=r"could not trace a checkpoint.*skip_fwd_side_effects"):
+        torch.compile(model, backend="warptune", options=OPTIONS)(x := rows(2, 3))
+    torch.compiler.reset()
+    before = compiled_report().coverage()["served"]
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        gradients(compiled(model), model, x)
     assert compiled_report().coverage()["served"] - before == 2 + 1 + 4
 
 

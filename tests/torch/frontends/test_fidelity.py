@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from tests.torch.frontends.test_state import pair
-from tests.torch.helpers import Mlp, tokens
+from tests.torch.helpers import OPTIONS, Mlp, assert_served, tokens
 from torch import Tensor, nn
 from torch.nn import functional
 
+from warptune.torch import MissWarning
 from warptune_runtime.torch.dispatch.report import difference
 
 pytestmark = pytest.mark.filterwarnings("ignore::warptune.torch.MissWarning")
@@ -126,6 +127,15 @@ def test_a_negated_view_keeps_its_sign():
     fast, plain = pair(nn.Linear(8, 8).half(), x := tokens())
     fast(x)
     assert difference(fast(torch._neg_view(x)), plain(-x)) < 5e-3
+
+
+def test_the_backend_keeps_the_sign_of_a_negated_view():
+    model, x = Mlp(), tokens()
+    fast = torch.compile(model, backend="warptune", options=OPTIONS)
+    fast(x)
+    with pytest.warns(MissWarning, match="an input of its graph is a negated view"):
+        assert torch.equal(fast(torch._neg_view(x)), model(-x))
+    assert_served(fast, model, x)
 
 
 def test_a_convolutions_result_is_no_view():

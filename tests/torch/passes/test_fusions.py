@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from warptune.torch import as_op, save_pack
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.frontends.backend import compiled_choices
-from warptune_runtime.torch.passes import fusions
+from warptune_runtime.torch.passes import variants
 from warptune_runtime.torch.passes.norms import find_norms
 from warptune_runtime.torch.weights.linear import QuantisedLinear
 from warptune_schemas.record import KernelRecord
@@ -257,5 +257,5 @@ def timed(latency_us, vendor_us):
 
 def test_fused_layers_are_compared_with_the_faster_plain_ones_and_the_norm():
     producer, consumer = (timed(12, 11), timed(13, 15)), (timed(20, 24), timed(20.5, 24))
-    assert fusions.compared([producer, consumer]) == (11 + 20 + (15 - 11) - fusions.OVERLAP_US, 33.5)
-    assert fusions.compared([(timed(12, 11), None)]) is None
+    assert variants.compared([producer, consumer]) == (11 + 20 + (15 - 11) - variants.OVERLAP_US, 33.5)
+    assert variants.compared([(timed(12, 11), None)]) is None

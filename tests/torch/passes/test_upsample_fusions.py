@@ -86,6 +86,6 @@ def test_the_times_decide(monkeypatch, write_us, factor, pays):
     compiled = torch.compile(model, backend="warptune", options=OPTIONS | {"min_speedup": 1.0})
     compiled(x)
     assert_served(compiled, model, x)
-    remark = f"12.0 us with its upsampling read in place, and {10 + write_us} us without"
+    remark = f"12.0 us with its upsampling fused, and {10 + write_us} us without"
     [decision] = [each for each in compiled_report().decisions if remark in each.reason]
     assert decision.workload.upsamples == pays

@@ -6,15 +6,16 @@ import math
 import os
 import sys
 import uuid
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, fx, nn
 
-from warptune_runtime.errors import PackError
+from warptune_runtime.errors import MissWarning, PackError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import record
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
@@ -53,6 +54,7 @@ from warptune_runtime.torch.passes.norm_fusions import apply_group_stats, norm_f
 from warptune_runtime.torch.passes.rotary_fusions import as_heads, rotary_fusions, table_rows
 from warptune_runtime.torch.passes.training_fusions import IN_TRAINED_GRAPHS, TrainedLayers
 from warptune_runtime.torch.passes.upsample_fusions import read_upsampling_in_place
+from warptune_runtime.torch.passes.variants import Variants
 from warptune_runtime.torch.weights.torchao_dynamic import unwrapped
 
 PACK_VARIABLE = "WARPTUNE_PACK"
@@ -62,6 +64,12 @@ _TAG = "_warptune_tag"
 """The attribute that identifies a weight. A freed one's `id` is reused, and a weak reference to it would
 break `torch.utils.swap_tensors`."""
 _NOT_FUSED = "warptune fuses no norms or rotary embeddings in this graph: they need dynamic=False"
+_NEGATED = "an input of its graph is a negated view, whose sign Inductor would lose"
+_UNTRACED = (
+    "Dynamo could not trace a checkpoint or an autograd function, as it has a side effect. PyTorch runs any "
+    "layers inside, and coverage() cannot count them. For a checkpoint, such as transformers', set "
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
+)
 _FUSIONS = {"norms": norm_fusions, "rotary": rotary_fusions, "fp8": fp8_fusions}
 
 
@@ -103,33 +111,23 @@ def compile_graph(
     ours = BackendOptions.parse(**{"pack": os.environ.get(PACK_VARIABLE) or None} | given)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     table = _table_for(ours, [owner for part in parts for owner in unmark(part.graph)])
-    compiled, has_fixed_sizes = CompiledGraph(), is_static(graph)
-    is_exact = has_fixed_sizes and not table.batch_invariant
-    resolver = BackendResolver(table, differentiates_twice(graph))
+    weights = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_parameter(node)]
+    compiled, resolver = CompiledGraph(), BackendResolver(table, differentiates_twice(graph))
+    if private.broke_at_a_side_effect():
+        warnings.warn(_UNTRACED, MissWarning, stacklevel=1)
+    if any(isinstance(each, Tensor) and each.is_neg() for each in example_inputs):
+        for part in parts:
+            compiled.misses += _all_missed(part.graph, resolver, _NEGATED)
+            part.recompile()
+        return _counting(graph.forward, compiled, table.coverage, ())
+    has_fixed_sizes = is_static(graph)
     for part in parts:
-        simplify_attention(part.graph)
-        layers, survey = survey_layers(part.graph, resolver, is_exact)
-        decisions = table.fetch(survey)
-        if is_exact:
-            decisions, plain = read_upsampling_in_place(layers.matches, resolver, decisions, ours.min_speedup)
-            compiled.choices += plain
-        fused = FusedLayers(resolver, ours.min_speedup)
-        for kind, find in _FUSIONS.items():
-            if kind in ours.fusions and is_exact:
-                fused.choose(find(part.graph, layers.matches, fused))
-        trained = TrainedLayers(part.graph, resolver, ours.min_speedup)
-        if "training" in ours.fusions and is_exact:
-            trained.choose(layers.matches)
-        _report(trained.amend(fused.amend(decisions)), ours.quiet)
-        if ours.fusions and layers.matches and not ours.quiet and not has_fixed_sizes:
-            print(_NOT_FUSED, file=sys.stderr)
-        _replace_layers(part.graph, resolver, layers, fused, trained, compiled)
+        _use_kernels(part.graph, resolver, ours, has_fixed_sizes, compiled)
         part.recompile()
     # AOTAutograd caches no graph with a function that it does not know, unless it is given a version.
     versions = {f"{each.__module__}.{each.__name__}": code_version() for each in _IN_GRAPHS}
     cacheable = "unsafe_marked_cacheable_functions"
     patches[cacheable] = {**getattr(inductor.config, cacheable), **patches.get(cacheable, {}), **versions}
-    weights = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_parameter(node)]
     launches = dependent_launches if ours.dependent_launch else contextlib.nullcontext
 
     def compile_part(*args: Any, **kwargs: Any) -> Any:
@@ -178,6 +176,51 @@ def _own_source(options: BackendOptions, has_others: bool) -> Iterator[KernelSou
         raise PackError(f'the runtime cannot tune, so it needs options={{"pack": FILE}} or {PACK_VARIABLE}')
 
 
+def _all_missed(graph: fx.Graph, resolver: Resolver, reason: str) -> list[tuple[str, Miss]]:
+    layers = find_layers(graph, resolver, is_eager=True)
+    plain = (match for match in layers.matches if not match.call.is_required)
+    return layers.refusals + [(name, Miss(reason)) for match in plain for name in match.layers]
+
+
+def _use_kernels(
+    graph: fx.Graph,
+    resolver: Resolver,
+    options: BackendOptions,
+    has_fixed_sizes: bool,
+    compiled: CompiledGraph,
+) -> None:
+    """Get the layers' kernels, choose among the fusions, and rewrite the graph."""
+    is_exact = has_fixed_sizes and not resolver.table.batch_invariant
+    simplify_attention(graph)
+    layers, survey = survey_layers(graph, resolver, is_exact)
+    decisions = resolver.table.fetch(survey)
+    variants = Variants(resolver.table, options.min_speedup)
+    if is_exact:
+        read_upsampling_in_place(layers.matches, resolver, variants)
+    kinds = options.fusions if is_exact else frozenset()
+    fused = choose_fusions(graph, layers.matches, resolver, variants, kinds)
+    trained = TrainedLayers(graph, resolver, variants)
+    if "training" in kinds:
+        trained.choose(layers.matches)
+    _report(variants.amend(decisions), options.quiet)
+    if options.fusions and layers.matches and not options.quiet and not has_fixed_sizes:
+        print(_NOT_FUSED, file=sys.stderr)
+    compiled.choices += variants.choices
+    _replace_layers(graph, resolver, layers, fused, trained, compiled)
+
+
+def choose_fusions(
+    graph: fx.Graph, matches: Sequence[Match], resolver: Resolver, variants: Variants,
+    kinds: Collection[str] = _FUSIONS,
+) -> FusedLayers:  # fmt: skip
+    """Those of these kinds that pay, in a graph of fixed sizes whose plain layers have their kernels."""
+    fused = FusedLayers(resolver, variants)
+    for kind, find in _FUSIONS.items():
+        if kind in kinds:
+            fused.choose(find(graph, matches, fused))
+    return fused
+
+
 def survey_layers(graph: fx.Graph, resolver: Resolver, is_exact: bool) -> tuple[Layers, Survey]:
     """The graph's layers, and what they ask of the table's sources."""
     with resolver.table.surveying() as survey:
@@ -207,7 +250,6 @@ def _replace_layers(
 ) -> None:  # fmt: skip
     """What no kernel serves stays as it was written, for Inductor."""
     compiled.misses += layers.refusals
-    compiled.choices += fused.choices + trained.choices
     kernels = {
         id(match): tuple(
             trained.fused_name(match, at) or _kernel_for(name, found, resolver.table, compiled)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.fused import reading_codes, writing_codes
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import nothing_writes
-from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands, times_of
+from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands
 from warptune_runtime.torch.passes.match import Match
 from warptune_runtime.torch.passes.norms import source_of
+from warptune_runtime.torch.passes.variants import Pair, times_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Fp8Fusion(Fusion):
     def hand_over(self, further: Sequence[fx.Node]) -> None:
         """Nothing else reads the codes."""
 
-    def compared(self, pairs: Sequence[tuple[Choice | None, Choice | None]]) -> tuple[float, float] | None:
+    def compared(self, pairs: Sequence[Pair]) -> tuple[float, float] | None:
         """The quantiser is a launch of the second layer's own kernel, so no vendor time is needed."""
         apart, fused = ([times_of(pair[side]) for pair in pairs] for side in (0, 1))
         if not all(apart) or not all(fused):

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Choice
-from warptune_runtime.torch.dispatch.table import KernelTable, decision_for
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
-from warptune_runtime.torch.passes.fusions import takes_every_fusion
 from warptune_runtime.torch.passes.gradients import Planned
 from warptune_runtime.torch.passes.graph import is_plain_inference, only_user, value_of
 from warptune_runtime.torch.passes.match import Match, Resolver
+from warptune_runtime.torch.passes.variants import Variant, Variants
 
+_NAME = "upsampling"
 _COPIES = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _LARGEST_FACTOR = 8
 """PyTorch multiplies an index by the rounded inverse, which for some larger factors picks another pixel."""
@@ -31,46 +30,33 @@ class _Candidate(NamedTuple):
     apart: Planned
     in_place: Planned
 
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.match.name, self.in_place.plan.key, self.in_place.plan.size, self.apart.route)
 
-def read_upsampling_in_place(
-    matches: Sequence[Match], resolver: Resolver, decisions: Sequence[Decision], min_speedup: float
-) -> tuple[list[Decision], list[Choice]]:
-    """Change the matches of a graph of fixed sizes. The compiler then drops the upsampling as dead code.
 
-    Returns the decisions as they now stand, and the plain kernels, by which a pack finds the same layers.
-    """
+def read_upsampling_in_place(matches: Sequence[Match], resolver: Resolver, variants: Variants) -> None:
+    """Change the matches of a graph of fixed sizes. The compiler then drops the upsampling as dead code."""
     table = resolver.table
-    takes_all = takes_every_fusion(table, min_speedup)
     with table.surveying() as survey:
         found = [each for match in matches if (each := _candidate(match, resolver))]
-        found = [each for each in found if takes_all or _time_us(_choice(table, each.apart))]
+        found = [each for each in found if variants.takes_all or _time_us(variants.pair(each.variant)[0])]
         for each in found:
             survey.request(each.in_place.call, each.in_place.plan, True, each.match.name)
     table.fetch(survey)
-    amended, plain = list(decisions), []
     for each in found:
-        apart, in_place = _choice(table, each.apart), _choice(table, each.in_place)
-        if not in_place or not in_place.wins(each.in_place.plan.size):
+        apart, in_place = variants.pair(each.variant)
+        if not in_place or not in_place.wins(each.variant.size):
             continue
-        pays, remark = True, "reads its input upsampled"
-        if not takes_all:
+        times = None
+        if not variants.takes_all and (own_us := _time_us(in_place)):
             x = each.apart.call.x
             # Whatever kernel upsamples has at least to write its result.
-            apart_us = _time_us(apart) + table.sources[-1].write_us(x.numel() * x.element_size(), x.device)
-            pays = 0 < min_speedup * (own_us := _time_us(in_place)) < apart_us
-            remark = f"{own_us:.1f} us with its upsampling read in place, and {apart_us:.1f} us without"
-        if pays:
+            write_us = table.sources[-1].write_us(x.numel() * x.element_size(), x.device)
+            times = _time_us(apart) + write_us, own_us
+        if variants.pays(each.match.name, _NAME, times):
             each.match.call = each.call
-            plain += [apart] if apart else []
-        for at, decision in enumerate(amended):
-            if decision.name == each.match.name and decision.workload == (apart and apart.kernel.workload):
-                own = decision_for(decision.name, in_place) if pays else decision
-                amended[at] = replace(own, reason=f"{own.reason}; {remark}")
-    return amended, plain
-
-
-def _choice(table: KernelTable, layer: Planned) -> Choice | None:
-    return table.route(layer.plan.key, layer.route.device).choice_at(layer.plan.size)
+            variants.keep(each.variant, _NAME)
 
 
 def _time_us(choice: Choice | None) -> float:

@@ -28,8 +28,8 @@ from warptune_runtime.torch.ops.fused import (
     reading_codes,
     writing_codes,
 )
-from warptune_runtime.torch.passes.fusions import OVERLAP_US, compared
 from warptune_runtime.torch.passes.graph import only_user, value_of, values_of
+from warptune_runtime.torch.passes.variants import OVERLAP_US, compared
 
 logger = init_logger("vllm.warptune")
 
