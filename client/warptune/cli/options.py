@@ -107,7 +107,8 @@ class Packing:
         typer.Option(help="With --pack: also serve other image sizes, of up to this many times the pixels."),
     ] = None
     fuse: Annotated[
-        bool, typer.Option("--fuse", help="With --engine vllm: also fuse RMSNorm and FP8 quantising.")
+        bool,
+        typer.Option("--fuse", help="With --pack: also move norms and other small kernels into products."),
     ] = False
     min_speedup: Annotated[
         float | None, typer.Option(help="With --pack: sizes that gain no more stay with PyTorch. Default: 1.")
@@ -182,7 +183,10 @@ class Selection:
     head_norm: Annotated[
         bool | None, typer.Option("--head-norm", help="rotary: normalise each head first.")
     ] = None
-    cache_length: Annotated[str | None, _field("rotary: positions in the KV cache that it writes.")] = None
+    cache_length: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="rotary, or --fuse: positions in the static KV cache."),
+    ] = None
     norm_groups: Annotated[str | None, _field("group_stats: groups of output channels.")] = None
     causal: Annotated[bool | None, typer.Option("--causal", help="attention: a query sees no later key.")] = (
         None

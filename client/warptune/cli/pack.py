@@ -61,13 +61,12 @@ def tune_pack(
     wait: bool,
 ) -> None:
     for name, value in dataclasses.asdict(selection).items():
-        if value is None or name in ("source", "dtype", "batch_invariant", "engine"):
+        if value is None or name in ("source", "dtype", "batch_invariant", "engine", "cache_length"):
             continue
         if not (selection.engine and name in _SHARDING):
             unless = ", unless with --engine vllm" * (name in _SHARDING)
             raise InputFileError(f"--{name.replace('_', '-')} does not go with --pack{unless}")
-    if packing.fuse and (not selection.engine or (selection.tensor_parallel or 1) > 1):
-        raise InputFileError("--fuse goes with --engine vllm, and one rank")
+    _check_fusions(selection, packing)
     if path.is_dir():
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
     try:
@@ -114,6 +113,17 @@ def tune_pack(
         raise typer.Exit(1)
 
 
+def _check_fusions(selection: Selection, packing: Packing) -> None:
+    if selection.cache_length and (selection.engine or not packing.fuse):
+        raise InputFileError("with --pack, --cache-length goes with --fuse, and not with --engine")
+    if packing.fuse and (selection.tensor_parallel or 1) > 1:
+        raise InputFileError("--fuse goes with one rank")
+    if packing.fuse and selection.batch_invariant:
+        raise InputFileError(
+            "--fuse does not go with --batch-invariant, as no fused kernel has that property"
+        )
+
+
 def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "TunerSource") -> list["Decision"]:
     """A transformers model by a run on the meta device, or else the workloads that are listed."""
     from warptune.inputs.files import is_model
@@ -122,10 +132,13 @@ def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "Tuner
         from warptune.torch.meta_model import tune_config
 
         return tune_config(
-            selection.source, selection.dtype, packing.architecture, job.sizes, tuner, show.note
-        )
+            selection.source, selection.dtype, packing.architecture, job.sizes, tuner, show.note,
+            packing.fuse, selection.cache_length,
+        )  # fmt: skip
     if packing.architecture:
         raise InputFileError("--architecture goes with a transformers model, and not with --engine")
+    if packing.fuse and not selection.engine:
+        raise InputFileError("--fuse goes with a transformers model, and not with a list of workloads")
     from warptune.torch.workload_files import tune_listing
 
     listing = dataclasses.replace(selection, batch_invariant=None).read()

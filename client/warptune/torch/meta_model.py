@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -23,6 +23,7 @@ from warptune.inputs.transformers import (
     stated_dtype,
     with_settings_beside,
 )
+from warptune.torch.backend_fusions import BackendFusions
 from warptune.torch.examples import Example
 from warptune.torch.optimizer import equip, token_ids
 from warptune.torch.tuner import TunerSource
@@ -42,12 +43,17 @@ from warptune_runtime.torch.weights.experts import QuantisedExperts
 from warptune_runtime.torch.weights.linear import QuantisedLayer, QuantisedLinear
 from warptune_schemas.arguments import DYNAMIC
 from warptune_schemas.dtypes import canonical_dtype
+from warptune_schemas.errors import WarptuneError
 from warptune_schemas.workload import Workload
 
 _SIZES = (1, 16)
 _USUAL_SIDE = 224
 _SAMPLES = 16_000
 _SHAPE_ALONE = "warptune_shape_alone"
+_NOTHING_FUSED = (
+    "nothing was fused: the model has no form that fuses, or its kernels have no times to compare, "
+    "in which case --min-speedup 0 takes every fusion"
+)
 _READS = {getattr(torch.Tensor, name) for name in ("item", "tolist", "__bool__", "__int__", "__index__")}
 
 
@@ -80,19 +86,23 @@ class _ZeroValues(TorchFunctionMode):
 
 def tune_config(
     source: str, dtype: str | None, architecture: str | None, sizes: Sequence[int] | None, tuner: TunerSource,
-    say: Callable[[str], None],
+    say: Callable[[str], None], fuse: bool = False, cache_length: int | None = None,
 ) -> list[Decision]:  # fmt: skip
-    """Have the tuner fetch the model's kernels: those for eager, and the backend's joined and fused ones."""
+    """Have the tuner fetch the model's kernels: those for eager, and the backend's joined ones.
+
+    `fuse` adds the backend's fusions at these sizes, and `cache_length` those for a static cache.
+    """
     notices: list[str] = []
-    table = KernelTable([tuner], batch_invariant=tuner.options.batch_invariant)
+    table, sizes = KernelTable([tuner], batch_invariant=tuner.options.batch_invariant), sizes or _SIZES
     try:
         fields = _read(Path(source), architecture)
         chosen = _dtype(fields, dtype, notices)
         model = _build(fields, chosen, tuner.target.job.arch if tuner.target else None, notices)
-        examples = [Example((), _example(model, size, chosen)) for size in sizes or _SIZES]
+        examples = [Example((), _example(model, size, chosen)) for size in sizes]
         eager.install(model, table, lambda _: False)
         with table.surveying():
-            _try(model, examples[0])
+            _try(model, examples[0].kwargs)
+            steps = [_decode_step(model, size, cache_length) for size in sizes] if cache_length else []
     except ValueError as error:
         raise InputFileError(f"{source}: {error}") from None
     # Dynamo cannot trace a cache's first, empty tensor on the meta device, and no layer depends on the cache.
@@ -101,38 +111,57 @@ def tune_config(
     compiled = _survey_backend(model, examples, table, notices)
     for notice in notices:
         say(f"note: {notice}")
+    fusions = BackendFusions(tuner)
+    if fuse and (cause := _trace(model, [*examples, *steps], table, fusions.tune)):
+        raise InputFileError(f"{source}: --fuse has to trace the model, and cannot: {cause}")
+    if fuse and not fusions.decisions:
+        say(f"note: {_NOTHING_FUSED}")
     with _ZeroValues():
-        return equip(model, examples, table, compiled)
+        return equip(model, examples, table, compiled) + list(fusions.decisions)
+
+
+def _trace(
+    model: nn.Module, examples: Sequence[Example], table: KernelTable, visit: Callable[[fx.Graph], None]
+) -> str | None:
+    """Call `visit` with each graph that the backend would get. Returns why that failed, if it did."""
+    eager.remove_patches(model)
+
+    def backend(module: fx.GraphModule, _: object) -> Callable[..., Any]:
+        unmark(module.graph)
+        visit(module.graph)
+        return module.forward
+
+    compiled = torch.compile(model, backend=backend, dynamic=False)
+    try:
+        with table.surveying(), private.tracing_with_all_guards(2 * len(examples) + 8):
+            for example in examples:
+                example(compiled)
+    except Exception as error:  # A model may raise anything for a value that it cannot read.
+        # Dynamo wraps what the tuner raises, such as a server's refusal.
+        if isinstance(own := getattr(error, "inner_exception", None), WarptuneError):
+            raise own from None
+        return one_line(error)
+    return None
 
 
 def _survey_backend(
     model: nn.Module, examples: Sequence[Example], table: KernelTable, notices: list[str]
 ) -> Survey:
-    """What the backend would ask for at the examples' sizes, as ranges. Nothing is compiled."""
+    """What the backend would ask for at the examples' sizes, as ranges."""
     total = Survey()
-    eager.remove_patches(model)
 
-    def backend(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
-        unmark(graph.graph)
-        _, survey = survey_layers(graph.graph, Resolver(table), is_exact=False)
-        total.include(survey)
-        return graph.forward
+    def visit(graph: fx.Graph) -> None:
+        total.include(survey_layers(graph, Resolver(table), is_exact=False)[1])
 
-    compiled = torch.compile(model, backend=backend, dynamic=False)
-    try:
-        with table.surveying(), private.tracing_with_all_guards(len(examples) + 8):
-            for example in examples:
-                example(compiled)
-    except Exception as error:  # A model may raise anything for a value that it cannot read.
+    if cause := _trace(model, examples, table, visit):
         notices.append(
-            f"the pack may lack the backend's joined layers, as the model cannot be traced: {one_line(error)}"
+            f"the pack may lack the backend's joined layers, as the model cannot be traced: {cause}"
         )
     has_tokens = any(name.endswith("input_ids") for name in examples[0].kwargs)
-    for key, device in list(total.requests):
-        if isinstance(key, AttentionKey):
-            sizes = total.requests.pop((key, device)).sizes
-            for wanted in _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
-                total.requests[wanted, device] = Request(wanted, device, set() if has_tokens else sizes)
+    for request in total.drop(AttentionKey):
+        key, device = cast(AttentionKey, request.key), request.device
+        for wanted in _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
+            total.requests[wanted, device] = Request(wanted, device, set() if has_tokens else request.sizes)
     return total
 
 
@@ -203,14 +232,31 @@ def _lacks_fp8(arch: str | None) -> bool:
     return number is not None and divmod(int(number[1]), 10) < FIRST_WITH_FP8
 
 
-def _try(model: Any, example: Example) -> None:
+def _try(model: Any, inputs: dict[str, Any]) -> None:
     try:
-        with _ZeroValues():
-            example(model)
+        with torch.no_grad(), _ZeroValues():
+            model(**inputs)
     except Exception as error:  # A model may raise anything for a value that it cannot read.
         raise InputFileError(
             f"it cannot run without weights ({one_line(error)}); load it, and use optimize and save_pack"
         ) from None
+
+
+def _decode_step(model: Any, sequences: int, cache_length: int) -> Example:
+    """One token for each sequence, and a static cache, which running the model once allocates."""
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise InputFileError(
+            f"--cache-length needs a decoder that generates, and not a {type(model).__name__}"
+        )
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    tokens = torch.ones(sequences, 1, dtype=torch.long, device="meta")
+    inputs = {
+        "input_ids": tokens,
+        name: transformers.StaticCache(model.config, cache_length),
+        "use_cache": True,
+    }
+    _try(model, inputs)
+    return Example((), inputs)
 
 
 def _quantise(model: Any, fields: dict[str, Any], dtype: torch.dtype, widens: bool) -> None:

@@ -79,7 +79,7 @@ class TunerSource(KernelSource):
         """`name` is the model's, for its page. The backend does not know it, so the program's stands in."""
         super().__init__()
         self.options, self.target = options, target
-        self._name = name or f"{model_name(sys.argv[0] or 'python')}, compiled"
+        self.name = name or f"{model_name(sys.argv[0] or 'python')}, compiled"
         self.failures: dict[Workload, str] = {}
         """Why each job that was tried brought no kernel."""
         self._tuned: set[tuple[Workload, str | None]] = set()
@@ -189,7 +189,7 @@ class TunerSource(KernelSource):
 
             used = [task for task in tasks if task.request.callers] or tasks
             if not is_spare:
-                add_page(backend, self._name, map(_entry, used), job, self._say)
+                add_page(backend, self.name, map(_entry, used), job, self._say)
             first = job if self.options.wait else without_waiting(backend, job)
             results = tune_all(backend, workloads, first, False if self.options.quiet else None, sizes=sizes)
             # A predicted kernel is built as it is fetched, which is after the progress bar has ended.

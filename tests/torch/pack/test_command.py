@@ -130,6 +130,10 @@ def test_a_host_with_no_gpu_adds_a_gpus_kernels(command, tmp_path):
         (". --pack a.pack --max-rows 8 --sizes 1,9", "must not exceed --max-rows 8, and 9 does"),
         (". --pack a.pack --device banana --trials 0", "no known device matches 'banana'"),
         (". --pack a.pack --architecture Nothing", "transformers has no Nothing"),
+        (". --pack a.pack --cache-length 8", "--cache-length goes with --fuse"),
+        (". --pack a.pack --fuse --batch-invariant", "does not go with --batch-invariant"),
+        (". --pack a.pack --fuse --cache-length 8 --architecture LlamaModel", "and not a LlamaModel"),
+        ("list.json --pack a.pack --fuse", "not with a list of workloads"),
         (". --max-rows 8", "go with --pack"),
     ],
 )
