@@ -4,6 +4,7 @@ from torch import fx
 
 from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch.dispatch.report import Decision
+from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.backend import choose_fusions, survey_layers
 from warptune_runtime.torch.ops.attention import AttentionKey
@@ -14,13 +15,14 @@ from warptune_runtime.torch.passes.variants import Variants
 class BackendFusions:
     """Chooses as the backend does, from kernels for each graph's own sizes.
 
-    A pack's user takes every fusion that it holds, so the tuner gets only those that paid.
+    A pack's user takes every fusion that it holds, so `choices` has only those that paid.
     """
 
     def __init__(self, tuner: TunerSource) -> None:
         candidates = TunerSource(tuner.options, tuner.target, tuner.name)
         candidates.failures = tuner.failures
-        self._tuner, self._resolver = tuner, Resolver(KernelTable([candidates]))
+        self._min_speedup, self._resolver = tuner.options.min_speedup, Resolver(KernelTable([candidates]))
+        self.choices: list[Choice] = []
         self.decisions: dict[Decision, None] = {}
         """On the layers for which a fusion was weighed."""
 
@@ -29,9 +31,7 @@ class BackendFusions:
         # Real calls have other lengths than the examples, and attention takes part in no fusion.
         survey.drop(AttentionKey)
         table = self._resolver.table
-        plain, variants = table.fetch(survey), Variants(table, self._tuner.options.min_speedup)
+        plain, variants = table.fetch(survey), Variants(table, self._min_speedup)
         choose_fusions(graph, layers.matches, self._resolver, variants)
         self.decisions |= dict.fromkeys(each for each in variants.amend(plain) if each not in plain)
-        for choice in variants.choices:
-            if choice not in self._tuner.choices:
-                self._tuner.add(choice)
+        self.choices += variants.choices

@@ -117,7 +117,10 @@ def tune_config(
     if fuse and not fusions.decisions:
         say(f"note: {_NOTHING_FUSED}")
     with _ZeroValues():
-        return equip(model, examples, table, compiled) + list(fusions.decisions)
+        decisions = equip(model, examples, table, compiled)
+    for choice in fusions.choices:
+        tuner.add(choice)
+    return [*decisions, *fusions.decisions]
 
 
 def _trace(
