@@ -140,9 +140,12 @@ class Linear(NamedTuple):
 
     def on_pytorch(self) -> Tensor:
         x, weights = self.x, self.originals or self.weights
+        if self.is_kn and self.biases[0] is None:
+            return self.epilogue.on_pytorch(x @ weights[0])
         if self.is_kn:
-            out = x @ weights[0] if self.biases[0] is None else torch.addmm(self.biases[0], x, weights[0])
-            return self.epilogue.on_pytorch(out)
+            # For a strided batch, `linear` would round before it adds the bias, which `addmm` does not.
+            dense = x if x.dim() == 2 else x.contiguous()
+            return self.epilogue.on_pytorch(functional.linear(dense, weights[0].t(), self.biases[0]))
         parts = [functional.linear(x, *pair) for pair in zip(weights, self.biases, strict=True)]
         if self.gate:
             return GATES[self.gate](*(parts if len(parts) > 1 else parts[0].chunk(2, dim=-1)))

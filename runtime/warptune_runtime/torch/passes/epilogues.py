@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn import functional
 
 from warptune_runtime.torch.ops.conv import Conv
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
 from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
-from warptune_runtime.torch.passes.graph import is_call, only_user
+from warptune_runtime.torch.passes.graph import is_call, only_user, value_of
 from warptune_runtime.torch.passes.match import Match
 
 Step = dict[str, Any]
@@ -35,16 +36,39 @@ _ACTIVATIONS: dict[object, str] = {
 PRODUCTS = (*spellings("mul"), operator.mul)
 _SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
 _SUMS_IN_PLACE = ["add_", operator.iadd]
+_RESHAPES = [*spellings("reshape"), *spellings("flatten"), "view", "unflatten"]
 _DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d]
 
 
 def with_epilogues(match: Match, claimed: Collection[fx.Node]) -> list[Match]:
     """The match with each epilogue that it could have, from the longest to none."""
-    found = [match]
+    found = [_unflattened(match, claimed) or match]
     for read in (_norm, _sum, activation) if isinstance(match.call, Linear | Conv | ConvTranspose) else ():
         if longer := _extended(found[-1], read, claimed):
             found.append(longer)
-    return found[::-1]
+    return [*found[:0:-1], match]
+
+
+def _unflattened(match: Match, claimed: Collection[fx.Node]) -> Match | None:
+    """`layer(x.view(-1, k)).view(*x.shape[:-1], n)` as `layer(x)`. transformers' `Conv1D` is written so."""
+    rows, product = match.call.x, match.nodes[-1]
+    view = only_user(product)
+    if not isinstance(match.call, Linear) or view is None or only_user(rows) is not product:
+        return None
+    if not all(_is_reshape(each) and each not in claimed for each in (rows, view)):
+        return None
+    x, flat, out, viewed = map(value_of, (rows.args[0], rows, product, view))
+    fits = sym_eq((x.shape[-1:], viewed.shape), (flat.shape[-1:], x.shape[:-1] + out.shape[-1:]))
+    if not statically_known_true(fits) or (x.dtype, out.dtype) != (flat.dtype, viewed.dtype):
+        return None
+    # `reshape` may have copied x, and the kernel reads x itself.
+    if not nothing_writes(rows, product, ()):
+        return None
+    return replace(match, call=match.call._replace(x=rows.args[0]), nodes=[product, view])
+
+
+def _is_reshape(node: fx.Node) -> bool:
+    return is_call(node) and node.target in _RESHAPES and not node.kwargs
 
 
 def _extended(
