@@ -12,6 +12,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from warptune.torch import as_op, save_pack
 from warptune_runtime.torch.dispatch.source import Choice
@@ -85,12 +86,14 @@ def assert_as_accurate(fast, model, x, residual):
     ("norm", "dtype", "returns_norm", "steps"),
     [
         (nn.LayerNorm(WIDTH), torch.float16, True, {"layer_norm"}),
+        (nn.LayerNorm(WIDTH, bias=False), torch.bfloat16, True, {"layer_norm"}),
+        (T5LayerNorm(WIDTH), torch.float16, False, {"rms_norm"}),
         (LlamaRMSNorm(WIDTH), torch.bfloat16, False, {"rms_weight", "rms_scale"}),
         (LlamaRMSNorm(WIDTH), torch.float16, False, {"rms_norm"}),
         (nn.RMSNorm(WIDTH, 1e-5), torch.bfloat16, True, {"rms_norm"}),
         (nn.RMSNorm(WIDTH), torch.float16, False, {"rms_norm"}),
     ],
-    ids=["layer", "split", "float16", "also-returned", "default-epsilon"],
+    ids=["layer", "no-bias", "t5", "split", "float16", "also-returned", "default-epsilon"],
 )
 def test_a_fused_norm_is_as_accurate_as_pytorchs_and_reads_live_weights(
     norm, dtype, returns_norm, steps, device
@@ -146,6 +149,17 @@ def test_a_pack_keeps_the_fusion(tmp_path):
     served(*inputs)
     outs, left = profiled(served, *inputs)
     assert left == 0 and all(map(torch.equal, outs, wanted))
+
+
+def test_layer_norms_with_and_without_a_bias_share_a_kernel(without_inductor):
+    class Both(Block):
+        def forward(self, x, residual):
+            other = functional.layer_norm(residual + self.out(-x), [WIDTH], self.norm.weight)
+            return self.norm(residual + self.out(x)), other
+
+    model = Both(nn.LayerNorm(WIDTH), torch.float16)
+    assert_as_accurate(compiled(model), model, torch.randn(24, 32).half(), torch.randn(24, WIDTH).half())
+    assert [each.steps[-1] for each in fused_workloads(model)] == ["layer_norm"]
 
 
 def test_a_norm_whose_input_is_changed_first_stays_apart():
@@ -214,6 +228,10 @@ def weighted_in_float32(x, weight):
     )
 
 
+def scaling(scaled, x, weight):
+    return weight * (scaled * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
 def with_its_variance(x, weight):
     wide = x.float()
     variance = wide.pow(2).mean(-1, keepdim=True)
@@ -225,6 +243,11 @@ def with_its_variance(x, weight):
     [
         (rms, 1),
         (weighted_in_float32, 1),
+        (lambda x, weight: scaling(x, x, weight), 1),
+        (lambda x, weight: scaling(x.t(), x, weight), 0),
+        (lambda x, weight: functional.layer_norm(x, [8], weight), 1),
+        (lambda x, weight: functional.layer_norm(x, [8], None, weight), 0),
+        (lambda x, weight: functional.group_norm(x, 2, weight), 0),
         (with_its_variance, 0),
         (lambda x, weight: torch.rsqrt(input=x + weight), 0),
         (lambda x, weight: rms(x, weight).t_(), 0),

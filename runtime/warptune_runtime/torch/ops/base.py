@@ -74,11 +74,11 @@ class LayerKey:
     def copies_weights(self) -> bool:
         return False
 
-    def constants(self, device: torch.device) -> Tensor | None:
-        """A tensor that `kernel_inputs` needs. Filling one at each call would take a launch."""
+    def constants(self, device: torch.device) -> Any:
+        """Any tensors that `kernel_inputs` needs. Filling one at each call would take a launch."""
         return None
 
-    def kernel_inputs(self, inputs: Sequence[Tensor], constants: Tensor | None) -> Sequence[Tensor]:
+    def kernel_inputs(self, inputs: Sequence[Tensor], constants: Any) -> Sequence[Tensor]:
         """The kernel's arguments, from those that a plan passes."""
         return inputs
 

@@ -5,7 +5,6 @@ The backend and the vLLM plug-in make these, and take the plain layer wherever t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,35 +17,38 @@ ENGINE_SIZES = (1, 16, 64)
 
 @dataclass(frozen=True)
 class FusedKey(LayerKey):
-    """Its inputs are the kernel's, without any epsilon."""
+    """Its inputs are the kernel's, without any epsilon and without `zeros`."""
 
     epsilons: tuple[float, ...] = ()
+    zeros: tuple[str, ...] = ()
+    """The names of the operands that the model does not have, such as a LayerNorm's bias."""
 
-    def constants(self, device: torch.device) -> Tensor | None:
-        if not self.epsilons:
-            return None
-        # Four values apart, as each must be aligned to 16 bytes.
-        return torch.tensor([[each] * 4 for each in self.epsilons], dtype=torch.float32, device=device)[:, :1]
+    def constants(self, device: torch.device) -> dict[int, Tensor] | None:
+        """By their places among the kernel's inputs."""
+        epsilons = iter(self.epsilons)
+        return {
+            at: torch.full(
+                each.shape, 0 if each.name in self.zeros else next(epsilons),
+                dtype=getattr(torch, each.dtype), device=device,
+            )
+            for at, each in enumerate(self.workload.inputs)
+            if each.name in self.zeros or each.name.startswith("epsilon")
+        } or None  # fmt: skip
 
-    @cached_property
-    def _epsilon_places(self) -> list[int]:
-        return [at for at, each in enumerate(self.workload.inputs) if each.name.startswith("epsilon")]
-
-    def kernel_inputs(self, inputs: Sequence[Tensor], constants: Tensor | None) -> Sequence[Tensor]:
-        assert constants is not None
+    def kernel_inputs(self, inputs: Sequence[Tensor], constants: dict[int, Tensor]) -> Sequence[Tensor]:
         arguments = list(inputs)
-        for at, epsilon in zip(self._epsilon_places, constants.unbind(), strict=True):
-            arguments.insert(at, epsilon)
+        for at, constant in constants.items():
+            arguments.insert(at, constant)
         return arguments
 
 
 def fused_key(
     key: LayerKey, first: str | None = None, last: str | None = None, epsilon: float | None = None,
-    **fields: object,
+    zeros: tuple[str, ...] = (), **fields: object,
 ) -> FusedKey:  # fmt: skip
     """The key with a step before or after its own. Raises `NoPlanError` if no kernel can have them."""
     if isinstance(key, FusedKey):
-        own = key.epsilons
+        own, zeros = key.epsilons, key.zeros + zeros
     elif key.copies_weights or key.constants(torch.device("meta")) is not None:
         raise NoPlanError("its kernel takes operands that the graph does not have")
     else:
@@ -54,7 +56,7 @@ def fused_key(
     steps = [*filter(None, [first]), *key.workload.steps, *filter(None, [last])]
     workload = workload_of(**key.workload.model_dump() | fields | {"epilogue": steps})
     added = () if epsilon is None else (epsilon,)
-    return FusedKey(workload, is_required=True, epsilons=added + own if first else own + added)
+    return FusedKey(workload, is_required=True, epsilons=added + own if first else own + added, zeros=zeros)
 
 
 def before_rms_norm(key: LayerKey) -> FusedKey:

@@ -84,7 +84,8 @@ def _can_write_rows(norm: Norm, before: Match) -> bool:
 def _whole_rows(norm: Norm, before: Match, _: Sequence[Match], layers: FusedLayers) -> list[Member]:
     if not _can_write_rows(norm, before):
         return []
-    member = layers.member(before, last=norm.kind, epsilon=norm.epsilon)
+    zeros = ("norm_bias",) if norm.kind == "layer_norm" and not norm.bias else ()
+    member = layers.member(before, last=norm.kind, epsilon=norm.epsilon, zeros=zeros)
     fits_a_cluster = row_tile_widths(member.key.workload.extents[2]) and not member.key.workload.weights
     return [member] if fits_a_cluster and member.is_on_hopper_or_cpu else []
 

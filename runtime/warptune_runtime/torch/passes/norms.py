@@ -79,7 +79,7 @@ def _called(node: fx.Node) -> Norm | None:
         # RMSNorm's default is that of the type that it computes in.
         given["eps"] = torch.finfo(torch.float32).eps if kind == "rms_norm" else 1e-5
     weight, bias, shape = given.get("weight"), given.get("bias"), given.get("normalized_shape", [0])
-    if weight is None or (bias is None and kind != "rms_norm") or not isinstance(shape, Sequence):
+    if weight is None or (bias is None and kind == "group_norm") or not isinstance(shape, Sequence):
         return None
     groups = given.get("num_groups", 0)
     if len(shape) != 1 or type(groups) is not int:
@@ -111,10 +111,11 @@ def _spelt_out(root: fx.Node) -> Norm | None:
     mean = next(iter(shifted.all_input_nodes))
     if not _is_row_mean(mean) or (wide := _squared(squares := mean.all_input_nodes[0])) is None:
         return None
-    scaled = only_user(root)
-    if scaled is None or other_operand(scaled, PRODUCTS, root) is not wide:
-        return None
     if value_of(wide).dtype != torch.float32 or not _is_cast(wide):
+        return None
+    x, scaled = wide.all_input_nodes[0], only_user(root)
+    # T5 multiplies x itself, which the product widens just as the cast does.
+    if scaled is None or other_operand(scaled, PRODUCTS, root) not in (wide, x):
         return None
     nodes = [wide, squares, mean, shifted, root, *_with_casts(scaled)]
     weighted = only_user(nodes[-1])
@@ -124,8 +125,7 @@ def _spelt_out(root: fx.Node) -> Norm | None:
     if _is_cast(weight) and value_of(weight).dtype == torch.float32 and only_user(weight):
         nodes.append(weight)
         weight = weight.args[0]
-    x, epsilon = wide.all_input_nodes[0], other_operand(shifted, SUMS, mean)
-    norm = Norm("rms_norm", x, weight, None, epsilon, sorted([*nodes, weighted]))
+    norm = Norm("rms_norm", x, weight, None, other_operand(shifted, SUMS, mean), sorted([*nodes, weighted]))
     if value_of(weighted).dtype == torch.float32 and _is_cast(cast := only_user(weighted)):
         norm = replace(norm, nodes=[*norm.nodes, cast])  # type: ignore[list-item]
     dtypes = {value_of(node).dtype for node in norm.nodes}
