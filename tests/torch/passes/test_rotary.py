@@ -103,9 +103,12 @@ def turned_back(q, k, v, cos, sin, *_):
     ],
 )
 def test_only_what_a_kernel_can_do_earlier_is_fused(finish, tokens, cache_lengths):
+    assert_fused(Attention(finish), attention_inputs(tokens), cache_lengths)
+
+
+def attention_inputs(tokens):
     shapes = [(BATCH, tokens, 32), *[(1, tokens, HEAD)] * 2, *[(BATCH, 1, LENGTH, HEAD)] * 2]
-    inputs = [*(torch.randn(each).half() for each in shapes), torch.tensor(2)]
-    assert_fused(Attention(finish), inputs, cache_lengths)
+    return [*(torch.randn(each).half() for each in shapes), torch.tensor(2)]
 
 
 def assert_fused(model, inputs, cache_lengths):
@@ -115,6 +118,91 @@ def assert_fused(model, inputs, cache_lengths):
         torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0.01)
         assert ours.squeeze().stride() == theirs.squeeze().stride()
     assert [each.cache_length for each in rotary_workloads(model)] == cache_lengths
+
+
+class Single(Attention):
+    """One layer makes q, k and v, and `cut` parts them."""
+
+    def __init__(self, finish, cut):
+        super().__init__(finish)
+        self.qkv, self.cut = nn.Linear(32, 4 * HEAD).half(), cut
+
+    def heads(self, x):
+        return [each.view(*x.shape[:2], -1, HEAD).transpose(1, 2) for each in self.cut(self.qkv(x))]
+
+
+def sliced(qkv):
+    return qkv[..., :64], qkv[..., 64:96], qkv[..., 96:]
+
+
+def split(qkv):
+    return qkv.split([64, 32, 32], -1)
+
+
+def values_first(qkv):
+    return qkv[..., 64:], qkv[..., 32:64], qkv[..., :32]
+
+
+def values_before_keys(qkv):
+    return qkv[..., :64], qkv[..., 96:], qkv[..., 64:96]
+
+
+def overlapping(qkv):
+    return qkv[..., :64], qkv[..., 32:64], qkv[..., 96:]
+
+
+def interleaved(qkv):
+    return qkv[..., ::2], qkv[..., 64:96], qkv[..., 96:]
+
+
+def changed_whole(qkv):
+    parts = sliced(qkv)
+    qkv.neg_()
+    return parts
+
+
+def changed_values(qkv):
+    q, k, v = sliced(qkv)
+    return q, k, v.neg_()
+
+
+def with_a_rest(q, k, v, cos, sin, *_, reads_rotated=False):
+    """As Phi-3 writes it."""
+    rotated = apply_rotary_pos_emb(q[..., :HEAD], k[..., :HEAD], cos, sin)
+    whole = [torch.cat([first, each[..., HEAD:]], -1) for first, each in zip(rotated, (q, k), strict=True)]
+    return *whole, v, *rotated[:reads_rotated]
+
+
+def reads_before_the_rest(*tensors):
+    return with_a_rest(*tensors, reads_rotated=True)
+
+
+@pytest.mark.parametrize(
+    ("finish", "cut", "tokens", "cache_lengths"),
+    [
+        (without_a_cache, sliced, 3, [None]),
+        (with_a_rest, split, 3, [None]),
+        (cached, split, 1, [LENGTH]),
+        (reads_the_cache_first, sliced, 1, [None]),
+        (reads_before_the_rest, sliced, 3, []),
+        (transposed_in_place, sliced, 3, []),
+        (without_a_cache, values_first, 3, []),
+        (without_a_cache, values_before_keys, 3, []),
+        (without_a_cache, overlapping, 3, []),
+        (without_a_cache, interleaved, 3, []),
+        (without_a_cache, changed_whole, 3, []),
+        (cached, changed_values, 1, []),
+    ],
+)
+def test_a_single_layer_is_fused_only_if_it_holds_q_k_and_v_in_order(
+    finish, cut, tokens, cache_lengths, without_inductor
+):
+    assert_fused(Single(finish, cut), attention_inputs(tokens), cache_lengths)
+
+
+def test_a_single_layer_that_needs_gradients_leaves_rotary_apart(without_inductor):
+    with torch.enable_grad():
+        assert_fused(Single(with_a_rest, sliced), attention_inputs(3), [])
 
 
 def written(q, k, v, cos, sin, keys, values, position):

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.ops.base import NoPlanError
+from warptune_runtime.torch.ops.linear import Linear
 from warptune_runtime.torch.passes.effects import is_only_read, nothing_writes, only_reads, reshaped_in_place
 from warptune_runtime.torch.passes.epilogues import spellings
 from warptune_runtime.torch.passes.fusions import FusedLayers, Fusion, Member, Operands
@@ -20,6 +21,7 @@ from warptune_runtime.torch.passes.rotations import (
     CacheWrite,
     Rotation,
     cache_write,
+    column_slices,
     position_source,
     rotation_of,
     split_into_heads,
@@ -101,34 +103,42 @@ class RotaryFusion(Fusion):
 
 
 def rotary_fusions(graph: fx.Graph, matches: Sequence[Match], layers: FusedLayers) -> list[Fusion]:
-    joined = [each for each in matches if len(each.columns) == 3]
+    joined = [(each, parts) for each in matches if len(parts := _parts(each)) == 3]
     norms = {each.x: each for each in (find_norms(graph) if joined else ()) if each.kind == "rms_norm"}
     taken = {node for each in matches for node in each.nodes}
     taken |= {node for each in layers.chosen for node in each.nodes}
     found: list[Fusion] = []
     context = _Context(matches, norms, taken, reshaped_in_place(graph), {})
-    for match in joined:
+    for match, parts in joined:
         with contextlib.suppress(NoPlanError):
-            found += filter(None, [_fusion(match, context, layers)])
+            found += filter(None, [_fusion(match, parts, context, layers)])
     return found
 
 
-def _fusion(match: Match, context: _Context, layers: FusedLayers) -> RotaryFusion | None:
-    splits = [split_into_heads(each, context.norms) for each in match.members[:2]]
+def _parts(match: Match) -> Sequence[fx.Node]:
+    """The nodes that stand side by side in its result: joined layers, or the slices of a single one."""
+    is_bare = isinstance(match.call, Linear) and len(match.nodes) == 1
+    return column_slices(match.nodes[0]) if is_bare else list(match.columns)
+
+
+def _fusion(
+    match: Match, parts: Sequence[fx.Node], context: _Context, layers: FusedLayers
+) -> RotaryFusion | None:
+    splits = [split_into_heads(each, context.norms) for each in parts[:2]]
     q, k = (split and rotation_of(split) for split in splits)
     if not q or not k or not _are_alike(q, k):
         return None
-    widths = [value_of(each).shape[-1] for each in match.members]
+    widths = [value_of(each).shape[-1] for each in parts]
     tables = [_unsqueezed(each) for each in (q.cos, q.sin)]
     operands = [*tables, *(each.split.norm.weight for each in (q, k) if each.split.norm)]
-    own = [*match.nodes, *q.nodes, *k.nodes]
+    own = [*match.nodes, *parts[:2], *q.nodes, *k.nodes]
     if widths[1] != widths[2] or not context.is_ready(operands, match.place):
         return None
     if not context.reshaped.isdisjoint([*own, q.cos, q.sin]) or not nothing_writes(
         match.place, max(own), own
     ):
         return None
-    cached, norm = _cached(match, k, own, context), q.split.norm
+    cached, norm = _cached(match, parts[2], k, own, context), q.split.norm
     member = layers.member(
         match, last="rotary", epsilon=norm and norm.epsilon, head_norm=bool(norm), kv_heads=k.split.shape[2],
         head_dim=(dim := k.split.shape[3]), cache_length=cached and value_of(cached.writes[0].cache).shape[2],
@@ -157,9 +167,11 @@ def _are_alike(q: Rotation, k: Rotation) -> bool:
     return forms[0] == forms[1]
 
 
-def _cached(match: Match, k: Rotation, own: Sequence[fx.Node], context: _Context) -> _Cached | None:
+def _cached(
+    match: Match, third: fx.Node, k: Rotation, own: Sequence[fx.Node], context: _Context
+) -> _Cached | None:
     """The kernel writes the caches earlier than the model did, so nothing may look at them meanwhile."""
-    v = split_into_heads(match.members[2], {})
+    v = split_into_heads(third, {})
     keys, values = cache_write(k.nodes[-1], k.split), v and cache_write(v.nodes[-1], v)
     if not v or not keys or not values or keys.position is not values.position:
         return None
@@ -168,7 +180,7 @@ def _cached(match: Match, k: Rotation, own: Sequence[fx.Node], context: _Context
     start = keys.position if keys.position < match.place else counter
     if not context.is_ready([start, keys.cache, values.cache], match.place):
         return None
-    if not context.reshaped.isdisjoint(v.nodes):
+    if not context.reshaped.isdisjoint([third, *v.nodes]):
         return None
     if value_of(start).dtype != torch.int64 or value_of(start).device != caches[0].device:
         return None

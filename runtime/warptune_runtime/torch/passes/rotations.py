@@ -1,12 +1,13 @@
 """Finds what transformers' models do to q, k and v: a norm of each head, the rotation, and the KV cache."""
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from warptune_runtime.torch import private
 from warptune_runtime.torch.passes.epilogues import PRODUCTS, spellings
@@ -14,6 +15,7 @@ from warptune_runtime.torch.passes.graph import is_plain_inference, only_user, v
 from warptune_runtime.torch.passes.norms import SUMS, Norm, is_one_of, other_operand
 
 _NEGATIONS = (*spellings("neg"), operator.neg)
+_SPLITS = (*spellings("split"), *spellings("chunk"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,23 @@ class CacheWrite:
     position: fx.Node
 
 
+def column_slices(layer: fx.Node) -> list[fx.Node]:
+    """The slices of its last axis from left to right, if they cover it and nothing else reads it."""
+    whole, split = value_of(layer), only_user(layer)
+    parts = split.users if split and is_one_of(split, _SPLITS) else layer.users
+    if not all(each.target is operator.getitem and _has_rows_of(value_of(each), whole) for each in parts):
+        return []
+    slices = sorted(parts, key=lambda each: value_of(each).storage_offset())
+    starts = [value_of(each).storage_offset() - whole.storage_offset() for each in slices]
+    ends = itertools.accumulate(value_of(each).shape[-1] for each in slices)
+    return slices if [0, *ends] == [*starts, whole.shape[-1]] else []
+
+
+def _has_rows_of(part: Any, whole: Tensor) -> bool:
+    is_view = isinstance(part, Tensor) and private.is_alias(part, whole)
+    return is_view and (part.shape[:-1], part.stride()) == (whole.shape[:-1], whole.stride())
+
+
 def split_into_heads(layer: fx.Node, norms: Mapping[fx.Node, Norm]) -> Split | None:
     """`norms` are the graph's RMSNorms, by their inputs."""
     view, rows = only_user(layer), value_of(layer)
@@ -78,34 +97,47 @@ def _swaps_tokens_and_heads(node: fx.Node) -> bool:
 
 def rotation_of(split: Split) -> Rotation | None:
     x, dim = split.nodes[-1], split.shape[3]
+    # Phi-3 can rotate part of a head. For all of it, it still cuts off an empty rest and appends it again.
+    cut = _cut(x, dim) if len(x.users) == 2 else []
+    x = cut[0] if cut else x
     straight = next((user for user in x.users if is_one_of(user, PRODUCTS)), None)
-    halves = {_half(user, dim): user for user in x.users}
-    if straight is None or len(x.users) != 3 or not {0, 1} <= halves.keys():
+    if straight is None or len(x.users) != 3 or not (halves := _cut(x, dim // 2)):
         return None
-    negated, turned = only_user(halves[1]), only_user(halves[0])
-    if not negated or not turned or not is_one_of(negated, _NEGATIONS) or only_user(negated) is not turned:
-        return None
-    given: dict[str, Any] = dict(zip(("tensors", "dim"), turned.args, strict=False)) | turned.kwargs
-    if turned.target is not torch.cat or given.keys() != {"tensors", "dim"} or given["dim"] not in (-1, 3):
+    negated = only_user(halves[1])
+    if not negated or not is_one_of(negated, _NEGATIONS) or not (turned := _cat_of(negated, halves[0])):
         return None
     crossed, result = only_user(turned), only_user(straight)
-    if not crossed or not result or list(given["tensors"]) != [negated, halves[0]]:
+    if not crossed or not result:
         return None
     tables = other_operand(straight, PRODUCTS, x), other_operand(crossed, PRODUCTS, turned)
     if only_user(crossed) is not result or other_operand(result, SUMS, straight) is not crossed:
         return None
     if not all(isinstance(each, fx.Node) and _is_table(value_of(each), split) for each in tables):
         return None
-    if value_of(result).requires_grad:
+    last = _cat_of(result, cut[1]) if cut else result
+    if last is None or value_of(last).requires_grad:
         return None
-    nodes = [*split.nodes, straight, halves[0], halves[1], negated, turned, crossed, result]
+    nodes = {*split.nodes, *cut, straight, *halves, negated, turned, crossed, result, last}
     return Rotation(split, *tables, sorted(nodes))
 
 
-def _half(node: fx.Node, dim: int) -> int | None:
-    """Which half of the last axis it takes, if any."""
-    halves: list[object] = [(..., slice(None, dim // 2)), (..., slice(dim // 2, None))]
-    return halves.index(node.args[1]) if node.target is operator.getitem and node.args[1] in halves else None
+def _cut(x: fx.Node, at: int) -> list[fx.Node]:
+    """`x[..., :at]` and `x[..., at:]`, if the graph has both."""
+    sides = [(x, (..., slice(None, at))), (x, (..., slice(at, None)))]
+    found = [
+        user for side in sides for user in x.users if user.target is operator.getitem and user.args == side
+    ]
+    return found if [each.args for each in found] == sides else []
+
+
+def _cat_of(first: fx.Node, second: fx.Node) -> fx.Node | None:
+    """`cat((first, second), -1)`, if nothing else reads them."""
+    cat = only_user(first)
+    if cat is None or cat.target is not torch.cat or only_user(second) is not cat:
+        return None
+    given: dict[str, Any] = dict(zip(("tensors", "dim"), cat.args, strict=False)) | cat.kwargs
+    is_along_rows = given.keys() == {"tensors", "dim"} and given["dim"] in (-1, 3)
+    return cat if is_along_rows and list(given["tensors"]) == [first, second] else None
 
 
 def _is_table(table: Any, split: Split) -> bool:
