@@ -81,6 +81,8 @@ class _ZeroValues(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS and args[0].is_meta:
             return func(torch.zeros_like(args[0], device="cpu"))
+        if func is torch.Tensor.__contains__ and args[0].is_meta:
+            return False
         return func(*args, **(kwargs or {}))
 
 
@@ -106,8 +108,9 @@ def tune_config(
     except ValueError as error:
         raise InputFileError(f"{source}: {error}") from None
     # Dynamo cannot trace a cache's first, empty tensor on the meta device, and no layer depends on the cache.
-    for config in (model.config, model.config.get_text_config(decoder=True)):
-        config.use_cache = False
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.config.use_cache = False
     compiled = _survey_backend(model, examples, table, notices)
     for notice in notices:
         say(f"note: {notice}")
@@ -170,14 +173,19 @@ def _survey_backend(
 
 def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> list[AttentionKey]:
     """The kernels that real calls will need, from that of an example's call."""
-    # transformers always traces a mask, which the backend drops if no input gives one.
-    unmasked = AttentionKey(key.workload.model_copy(update={"mask": None}))
-    usual = unmasked if key.workload.mask == "bool" else key
+
+    def changed(**fields: object) -> AttentionKey:
+        return AttentionKey(key.workload.model_copy(update=fields))
+
+    # Tracing may show a mask that no input gives, which the backend drops.
+    usual = changed(mask=None) if key.workload.mask == "bool" else key
     if not has_tokens:
         return [usual]
     if generates:
         return [key.for_any_length()]
-    return [each.for_any_length() for each in (key, usual) if each.workload.queries != 1]
+    # An encoder's batches may be padded or not, and have several tokens whatever the example has.
+    padded = changed(mask=key.workload.mask or "bool", causal=False)
+    return [each.with_ranges(["batch", "queries", "keys"]) for each in (usual, padded)]
 
 
 def _read(source: Path, architecture: str | None) -> dict[str, Any]:
@@ -210,7 +218,7 @@ def _dtype(fields: dict[str, Any], given: str | None, notices: list[str]) -> Any
 def _build(fields: dict[str, Any], dtype: torch.dtype, arch: str | None, notices: list[str]) -> Any:
     """Each tensor has the dtype that transformers' loader would give it."""
     with local_torch_dtype(dtype):
-        model = build_model(fields, notices).train(False)
+        model = build_model(fields, notices, attention=None).train(False)
     kept = model._get_dtype_plan(dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if any(re.search(pattern.replace("*", ".*"), name) for pattern in kept):

@@ -11,7 +11,14 @@ from tests.torch.helpers import OPTIONS, assert_served, coverage, optimize, prof
 from tests.torch.pack.test_packs import workloads
 from tests.torch.weights.test_checkpoints import CASES, WITH_ACTIVATIONS, error_of, load, written  # noqa: F401
 
-from warptune_runtime.torch import MissWarning, PackError, load_checkpoint, load_pack, save_pack
+from warptune_runtime.torch import (
+    MissWarning,
+    PackError,
+    compiled_report,
+    load_checkpoint,
+    load_pack,
+    save_pack,
+)
 from warptune_runtime.torch.dispatch.report import difference
 from warptune_runtime.torch.dispatch.table import TF32
 from warptune_runtime.torch.frontends import backend
@@ -142,3 +149,30 @@ def test_what_cannot_be_packed_is_named(command, tmp_path, words, message):
     (tmp_path / "list.json").write_text("[]")
     ran = command(f"tune {words}")
     assert ran.status == 2 and message in ran.err and not (tmp_path / "a.pack").exists()
+
+
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertModel", "ViTModel"])
+def test_the_pack_of_a_config_serves_attention(kind, command, tmp_path):
+    sizes = SIZES | {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "pad_token_id": 0}
+    model_class = getattr(transformers, kind)
+    model = model_class(model_class.config_class(**sizes, image_size=8, patch_size=4)).half().eval()
+    model.save_pretrained(tmp_path)
+    assert command("tune . --pack model.pack --max-rows 16 --arch cpu --trials 0 --sizes 1,2").status == 0
+    options, before = {"pack": tmp_path / "model.pack"}, compiled_report().coverage()["missed"]
+    served = torch.compile(twin_of(model), backend="warptune", options=options, dynamic=False)
+    padded = {"input_ids": ids(2, 3), "attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
+    calls = {
+        "LlamaForCausalLM": [padded | {"use_cache": False}],
+        "BertModel": [padded, {"input_ids": ids(1, 5)}],
+        "ViTModel": [{"pixel_values": torch.randn(2, 3, 8, 8).half()}],
+    }
+    for call in calls[kind]:
+        assert difference(served(**call)[0], model(**call)[0]) < 1e-2
+    ops = [each.kernel.workload.op for each in backend.compiled_choices(model)]
+    assert ops.count("attention") == len(calls[kind]) and compiled_report().coverage()["missed"] == before
+
+
+def test_a_model_that_looks_for_its_padding_token_is_packed(command, tmp_path):
+    (config := gpt2().config).pad_token_id = 0
+    config.save_pretrained(tmp_path)
+    assert command(f"tune . --pack model.pack --max-rows 1 {QUICKLY}").status == 0

@@ -107,8 +107,13 @@ def _remarks_on(scheme: Scheme) -> list[str]:
     return [*widened, *(f"from_pretrained would refuse it: {cause}" for cause in scheme.refusals[:1])]
 
 
-def build_model(fields: dict[str, Any], notices: list[str]) -> transformers.PreTrainedModel:
-    """Builds the model on the meta device. Code that a config points to is never run."""
+def build_model(
+    fields: dict[str, Any], notices: list[str], attention: str | None = "eager"
+) -> transformers.PreTrainedModel:
+    """Builds the model on the meta device. Code that a config points to is never run.
+
+    With `attention=None`, transformers chooses the implementation, as it does when it loads the model.
+    """
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise InputFileError(
@@ -127,7 +132,7 @@ def build_model(fields: dict[str, Any], notices: list[str]) -> transformers.PreT
         model_class = _model_class(config, notices)
         if model_class.config_class is type(text := config.get_text_config()):
             config = text
-        config._attn_implementation = "eager"
+        config._attn_implementation = attention
         with torch.device("meta"):
             return model_class(config)
     except Exception as error:  # A model's constructor may raise anything for a field that it dislikes.
