@@ -34,6 +34,7 @@ class Attention(SeveralSizes):
 
     dynamic_field: ClassVar[str] = "batch"
     range_fields: ClassVar[tuple[str, ...]] = ("batch", "queries", "keys")
+    fixed_extents: ClassVar[tuple[str, ...]] = ("k",)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -188,6 +188,7 @@ class Conv2dWgrad(ConvGradient):
     width: Size
 
     range_fields: ClassVar[tuple[str, ...]] = ("batch",)
+    fixed_extents: ClassVar[tuple[str, ...]] = ("n",)
     norm_steps: ClassVar[frozenset[str]] = frozenset({"bias_grad"})
 
     @model_validator(mode="after")

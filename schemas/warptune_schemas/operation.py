@@ -77,6 +77,8 @@ class Operation(BaseModel):
 
     dynamic_field: ClassVar[str]
     """The field that a range would make dynamic. Its value is a call's size."""
+    fixed_extents: ClassVar[tuple[str, ...]] = ("n", "k")
+    """Which of the equivalent matmul's n and k are the same at every size in a range."""
     routed: ClassVar[bool] = False
     """Whether an input chooses each row's weights."""
     norm_steps: ClassVar[frozenset[str]] = frozenset()

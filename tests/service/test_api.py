@@ -5,9 +5,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.service.scripted import CPU, matmul, serving, tune, until
+from tests.service.scripted import CPU, keep, matmul, serving, tune, until
 
 from warptune_schemas.bundle import read_bundle
+from warptune_schemas.job import BestRequest
+from warptune_schemas.workload import parse_workload
 from warptune_service import service as service_module
 from warptune_service.fleet.joining import versions
 
@@ -65,6 +67,27 @@ def test_a_size_with_no_kernel_of_its_own_gets_one_whose_range_holds_it(any_data
         server.service.pin(kernel)
         assert best(3) == kernel
         server.service.unpin(kernel)
+
+
+SPAN = {"min": 4, "max": 8}
+IMAGE = {"batch": SPAN, "height": 6, "width": 6, "in_channels": 4, "out_channels": 8, "kernel": 3}
+RANGED = {
+    "attention": {"batch": SPAN, "heads": 2, "queries": SPAN, "keys": SPAN, "head_dim": 8},
+    "conv2d": IMAGE | {"height": SPAN},
+    "conv2d_dgrad": IMAGE | {"height": SPAN},
+    "conv2d_wgrad": IMAGE,
+    "conv3d": IMAGE | {"depth": SPAN},
+    "grouped_matmul": {"m": SPAN, "n": 16, "k": 16, "groups": 2},
+    "moe": {"m": SPAN, "experts": 4, "top_k": 2, "hidden": 16, "intermediate": 16},
+}
+
+
+def test_every_op_finds_the_range_that_holds_it(service):
+    for op, fields in RANGED.items():
+        ranged = {"op": op, "dtype": "float16", **fields}
+        record = keep(service, ranged, {parse_workload(ranged).max_size: (1.0, None)})
+        call = {name: 5 if value is SPAN else value for name, value in ranged.items()}
+        assert service.best(BestRequest(workload=call, arch="sm_90")) == record
 
 
 def test_events_carry_each_trial_once_and_can_resume(server):

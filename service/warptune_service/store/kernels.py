@@ -151,8 +151,9 @@ class Kernels:
     def covering(self, workload: Workload) -> dict[Device, Entry]:
         """By device, of the best kernels whose range holds the workload: a pinned one, else the fastest."""
         _, _, n, k = workload.extents
+        alike = (kernels.c[name] == {"n": n, "k": k}[name] for name in workload.fixed_extents)
         query = _ENTRIES.add_columns(devices.c.spec).join(devices, devices.c.id == kernels.c.device_id)
-        query = query.where(kernels.c.n == n, kernels.c.k == k, bests.c.pinned.is_not(None))
+        query = query.where(kernels.c.op == workload.op, *alike, bests.c.pinned.is_not(None))
         # Only a range's label has "..", which saves reading the records of all other sizes.
         query = query.where(kernels.c.label.contains("..")).order_by(kernels.c.seq)
         with self._database.read() as connection:
