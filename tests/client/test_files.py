@@ -100,6 +100,19 @@ def test_a_table_takes_gates_invariance_and_a_range_of_images(read):
     assert read(json.dumps(listing.to_json())) == listing
 
 
+def test_heads_belong_to_attention_or_to_a_matmuls_rotary_step(read):
+    listing = read(
+        "m,n,k,epilogue,heads,kv_heads,queries,keys,head_dim,dtype\n"
+        "2,128,16,rotary,,1,,,32,bf16\n,,,,4,2,1,1..64,32,bf16\n"
+    )
+    assert [entry.workload.op for entry in listing] == ["matmul", "attention"]
+
+
+def test_a_table_limits_the_size_of_attention(read):
+    listing = read("op,heads,queries,keys,size,head_dim,dtype\nattention,4,1..64,1..64,1..512,32,bf16\n")
+    assert (str(listing[0].workload.span), listing.notices) == ("[1..512]", ())
+
+
 def test_dtype_fills_in_only_where_none_is_given(read):
     listing = read("m,n,k,dtype\n1,2,3,\n1,2,3,int8\n", dtype="bf16")
     assert [entry.workload.dtype for entry in listing] == ["bfloat16", "int8"]

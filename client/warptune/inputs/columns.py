@@ -100,7 +100,7 @@ def _meanings(keys: set[str]) -> dict[str, str]:
         known |= _OF_CUTLASS if _OF_CUTLASS.keys() <= keys and "dtype" not in keys else {"b": ""}
     if not {"height", "h"} & keys:
         known |= {"kernel": "", "depth": ""}  # The one that won, and its pipeline's.
-    if "op" not in keys or "height" not in keys:
+    if "op" not in keys or not {"height", "keys"} & keys:
         known["size"] = ""  # Only a table in this project's own terms means a range's.
     if {"c", "h", "w", "k"} <= keys and "m" not in keys:
         return known | _OF_CUDNN | ({"d": "depth", "t": "kernel_d"} if "t" in keys else {})

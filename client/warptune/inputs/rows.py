@@ -11,7 +11,7 @@ from warptune_schemas.weights import FORMATS
 
 _OP_BY_FIELD = {
     "widths": "matmul_chain", "depth": "conv3d", "kernel": "conv2d", "height": "conv2d",
-    "experts": "moe", "groups": "grouped_matmul", "head_dim": "attention",
+    "experts": "moe", "groups": "grouped_matmul", "m": "matmul", "head_dim": "attention",
 }  # fmt: skip
 """In a row with no op, the first of these fields that it has decides."""
 _SWAPPED = "the products are column-major, as BLAS states them, so m and n swap"
