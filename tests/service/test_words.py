@@ -44,6 +44,23 @@ def test_each_search_finds_what_it_means(any_database, service):
     assert [search(kernel_id[:8]) for kernel_id in names] == list(WORKLOADS)
 
 
+def test_a_search_finds_defaults_and_sizes_of_volumes_and_attention(any_database, service):
+    sides = {"min": 3, "max": 9}
+    heads = {"op": "attention", "heads": 2, "queries": 4, "keys": 4, "head_dim": 8, "dtype": "float16"}
+    volume = IMAGE | {"op": "conv3d", "batch": 1, "depth": 4, "kernel": 3}
+    limited = volume | {"layout": "ncdhw", "height": sides, "width": sides, "size": {"min": 9, "max": 50}}
+    records = {
+        "a": keep(service, heads, (1.0, None)),
+        "b": keep(service, heads | {"kv_heads": 1}, (1.0, None)),
+        "c": keep(service, volume, (1.0, None)),
+        "d": keep(service, limited, {50: (1.0, None)}),
+    }
+    expected = {"kv_heads=2": "a", "kv_heads=1": "b", "ndhwc": "c", "ncdhw": "d", "size=20": "d"}
+    for text, name in expected.items():
+        assert service.kernels(KernelFilter(q=text)).items == [records[name]], text
+    assert not service.kernels(KernelFilter(q="size=51")).items
+
+
 def test_a_size_finds_exactly_the_ranges_that_hold_it(any_database, service):
     spans = [(1, 9), (2, 10), (10, 100), (19, 20), (99, 1010), (101, 1009)]
     ids = {

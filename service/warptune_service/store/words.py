@@ -20,8 +20,8 @@ from warptune_service.store.tables import devices, kernels
 Condition = sa.ColumnElement[bool]
 
 _WHOLE_WORDS = {*dtypes.BITS, *get_args(Step), *OPERATIONS}
-_LAYOUTS = {"nhwc": "layout", "nchw": "layout", "mk": "a_layout", "km": "a_layout"}
-_LAYOUTS |= {"nk": "b_layout", "kn": "b_layout"}
+_LAYOUTS = dict.fromkeys(("nhwc", "nchw", "ndhwc", "ncdhw"), "layout")
+_LAYOUTS |= {"mk": "a_layout", "km": "a_layout", "nk": "b_layout", "kn": "b_layout"}
 _IN_WORKLOAD = r'"workload":\{([^{}]|\{[^{}]*\})*'
 """From the start of a record's workload to any of its fields."""
 
@@ -77,6 +77,8 @@ def _field(name: str, text: str) -> Condition:
         return devices.c.arch == canonical_arch(text)
     if name == "device":
         return _in_label(text)
+    if name == "size" and text.isdecimal():
+        return sa.false()  # It is always a range, so only `_in_range` can find a number.
     if name in ("m", "n", "k") and re.fullmatch("[0-9]{1,18}", text):
         # A moe's row holds the sizes of its first product, which are not its fields.
         tokens = kernels.c.label.regexp_match(rf"^moe (\[\d+\.\.)?{int(text)}\]?x")
@@ -130,4 +132,6 @@ def _equals(op: str, name: str, value: Any) -> Condition:
     if name == "out_dtype":
         inputs = [each for each in get_args(dtypes.DType) if dtypes.default_result(each) == value]
         return named | (kernels.c.dtype.in_(inputs) & unset)
+    if (op, name) == ("attention", "kv_heads"):
+        return named | (_equals(op, "heads", value) & unset)
     return named
