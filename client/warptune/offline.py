@@ -60,9 +60,11 @@ class RememberingClient(Client):
             try:
                 return super().submit(request)
             except ServerError as error:
-                if error.status not in PASSING_STATUSES or request.force:
+                if error.status not in PASSING_STATUSES:
                     raise
                 self._outage = error
+        if request.force:
+            raise ServerError(str(self._outage), self._outage.status)
         record = self._recall(for_own_gpu(request), self._outage)
         return Job(
             id=record.id, state="succeeded", workload=record.workload, arch=record.arch, device=record.device,

@@ -32,6 +32,8 @@ def test_tune_answers_with_what_was_fetched_and_with_nothing_else(once_served, t
             warptune.tune(workload, **options)
     with pytest.raises(warptune.ServerError, match="cannot reach"):
         warptune.tune(MATMUL, arch="cpu", force=True)
+    with pytest.raises(warptune.ServerError, match="cannot reach"), pytest.warns(warptune.OfflineWarning):
+        warptune.tune(MATMUL, arch="cpu", force=True, wait=False)
     [path] = (tmp_path / "home/fetched").rglob("*.zip")
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(warptune.ServerError, match="has fetched no kernel"):
