@@ -74,6 +74,18 @@ def test_the_form_takes_an_expert_layer(page):
     expect(page.locator("#roofline circle")).to_be_visible()
 
 
+@pytest.mark.parametrize(
+    ("op", "sides"), [("attention", ("queries", "keys")), ("conv2d_dgrad", ("height", "width"))]
+)
+def test_the_form_limits_the_product_of_ranges(page, op, sides):
+    page.goto("/")
+    page.get_by_label("Operation").select_option(op)
+    submit(page, **dict.fromkeys(sides, "3..99999"), arch="cpu", trials="0")
+    expect(page.get_by_role("alert")).to_contain_text("limit it with size")
+    submit(page, size="9..20")
+    expect(page.locator("h1")).to_contain_text("size=[9..20]")
+
+
 def test_a_running_job_can_be_cancelled(page, service):
     workload = {"op": "matmul", "m": 300, "n": 300, "k": 300, "dtype": "int8"}
     job = service.submit(JobRequest(workload=workload, arch="cpu", trials=500))
