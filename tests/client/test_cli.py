@@ -69,6 +69,7 @@ def test_every_op_can_be_given_by_flags(command, line, expected):
         ("tune model.onnx --dim batch", "--dim takes a name and a size"),
         (f"bench {FLAGS} --trials 0", "a predicted kernel has no time"),
         ("kernels --dtype int7", "dtype: must be"),
+        ("import missing.jsonl", "missing.jsonl: No such file"),
         ("standalone missing.zip", "missing.zip: No such file"),
         ("worker --server localhost:1", "joining needs a token"),
     ],

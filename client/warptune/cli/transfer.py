@@ -11,6 +11,7 @@ import typer
 from warptune.backend import open_backend
 from warptune.cli import show
 from warptune.cli.options import Json, Server
+from warptune.errors import InputFileError
 from warptune.standalone import build_library, find_nvcc, write_sources
 from warptune_runtime.saving import replacing
 from warptune_schemas.bundle import read_bundle
@@ -34,7 +35,10 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Add exported records and trials. A bad line imports nothing."""
-    source = contextlib.nullcontext(sys.stdin.buffer) if file == Path("-") else file.open("rb")
+    try:
+        source = contextlib.nullcontext(sys.stdin.buffer) if file == Path("-") else file.open("rb")
+    except OSError as error:
+        raise InputFileError(f"{file}: {error.strerror}") from None
     with source as stream, open_backend(server) as backend:
         report = backend.import_lines(stream)
     if as_json:
