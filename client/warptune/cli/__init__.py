@@ -42,7 +42,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find, keep and serve the fastest tensor-core kernel for a matmul or a convolution."""
+    """Find, keep and serve the fastest tensor-core kernel for a matmul, a convolution or attention."""
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
