@@ -74,6 +74,13 @@ def test_a_cpu_kernel_writes_a_bias_gradient(tmp_path):
         compare_further_arrays(conv, 3, [dy, x, bias * 140, out])
 
 
+def test_a_bias_gradient_is_checked_over_more_images_than_channels(tmp_path):
+    depthwise = {"in_channels": 6, "groups": 6, "batch": {"min": 1, "max": 9}, "epilogue": ["bias_grad"]}
+    conv = parse_workload(FIELDS | {"op": "conv2d_wgrad", "dtype": "float16"} | depthwise)
+    built = build(conv, [_legal_plan(conv, random.Random(0))], cpu_device(), tmp_path)
+    assert CpuBench().verify(conv, built, [1, 9]).error_to_bound <= 1
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_cpu_kernel_serves_every_size_of_dy(seed, tmp_path):
     sides = {"height": {"min": 14, "max": 23}, "width": {"min": 13, "max": 21}}

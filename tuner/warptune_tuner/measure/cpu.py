@@ -36,6 +36,7 @@ _MAX_COPIES = 128
 
 @dataclass(frozen=True)
 class _Case:
+    size: int
     inputs: list[Array]
     values: Array
     bounds: Array
@@ -44,7 +45,7 @@ class _Case:
 @functools.lru_cache(maxsize=1)
 def _case(workload: Workload, m: int, small_integers: bool, routing: Routing = "uniform") -> _Case:
     inputs, plain = make_case(workload, m, np.random.default_rng(m), small_integers, routing)
-    return _Case(inputs, *expected(workload, plain))
+    return _Case(m, inputs, *expected(workload, plain))
 
 
 def _tensor(array: Array) -> Any:
@@ -98,7 +99,7 @@ class _Call:
                 raise WrongResultError(f"the kernel changed its input {name}")
         worst = compare(self.out.array, self._case.values, self._case.bounds)
         arrays = [each.array for each in self._buffers[:-1]]
-        return max(worst, compare_further_arrays(self._workload, len(self.out.array), arrays))
+        return max(worst, compare_further_arrays(self._workload, self._case.size, arrays))
 
 
 @functools.cache
