@@ -80,6 +80,8 @@ def describe_error(error: Mapping[str, Any]) -> tuple[str, str]:
     if kind in ("too_short", "too_long") and isinstance(value, Sized):
         bound = f"least {limits['min_length']}" if kind == "too_short" else f"most {limits['max_length']}"
         cause = f"must have at {bound} item{'s' * (not bound.endswith(' 1'))}, not {len(value)}"
+    elif limits.get("class_name") == "Range":
+        cause = f"must be a range with a min and a max, not {value!r:.40}"
     elif wanted := next((text for start, text in _KINDS.items() if kind.startswith(start)), None):
         cause = f"must be {wanted}, not {value!r:.40}"
     elif kind in ("literal_error", "greater_than", "greater_than_equal", "less_than_equal"):

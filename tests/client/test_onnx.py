@@ -84,6 +84,12 @@ def test_a_transposed_convolution_is_a_dgrad(save, settings, wanted):
     assert len(listing.skipped) == (not wanted)
 
 
+def test_output_padding_that_no_dgrad_has_is_named(save):
+    layer = node("ConvTranspose", ["x", "w"], ["y"], "up", dilations=[2, 2], output_padding=[1, 1])
+    listing = warptune.workloads(save([layer], {"x": [2, 4, 5, 6]}, {"w": (4, 3, 3, 3)}))
+    assert listing.skipped_lines() == ["skipped up: its output padding is not less than its stride"]
+
+
 @pytest.mark.parametrize(
     ("after", "outputs", "steps"),
     [

@@ -109,6 +109,7 @@ def test_different_workloads_have_different_keys():
         (CONV | {"upsample": 2, "stride": 2}, "upsample needs a stride of 1"),
         (CONV | {"height": {"min": 1, "max": 9}, "padding": 0}, "kernel spans 3 pixels, .* height of 1"),
         (CONV | {"size": {"min": 1, "max": 9}}, "size limits the product of several ranges"),
+        (CONV | {"size": 9}, "^size: must be a range with a min and a max, not 9"),
         (CONV | {"op": "conv3d", "depth": 4, "upsample": 2}, "^upsample: unknown field"),
         (CONV | {"padding": -1}, "^padding"),
         (CONV | {"batch": 2**20}, "output pixels"),

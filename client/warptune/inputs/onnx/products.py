@@ -227,6 +227,8 @@ def _conv_transpose(
         if wanted:
             total = reached + extra[axis] - wanted[axis]
             before = max(0, total + (mode != b"SAME_UPPER")) // 2
+        if extra[axis] >= stride[axis] and 2 * before == total:
+            raise SkipError("its output padding is not less than its stride")
         # Less padding at the end is the same as more output padding.
         if not 0 <= extra[axis] + 2 * before - total < stride[axis]:
             raise SkipError("its padding differs between opposite sides")
