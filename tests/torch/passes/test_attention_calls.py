@@ -45,6 +45,24 @@ def test_keys_are_not_repeated_unless_only_that_is_fast(tokens, mask_heads, back
     assert key_heads(call) == (4 if backend == SDPBackend.MATH and tokens * mask_heads > 1 else 2)
 
 
+def test_the_keys_of_a_growing_cache_are_not_repeated():
+    """Dynamo works out the length of the values between the two repetitions."""
+
+    def attend(q, k, v, new):
+        k, v = torch.cat([k, new], 2), torch.cat([v, new], 2)
+        return functional.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(v, 2))
+
+    q, k, v, new = (
+        torch.randn(2, 4, 1, 8),
+        torch.randn(2, 2, 5, 8),
+        torch.randn(2, 2, 5, 8),
+        torch.randn(2, 2, 1, 8),
+    )
+    for cache in (k, v):
+        torch._dynamo.maybe_mark_dynamic(cache, 2)
+    assert key_heads(simplified(attend, lambda function: function(q, k, v, new))) == 2
+
+
 def everything(n):
     return (torch.arange(n) >= 0)[:, None].expand(n, n)
 

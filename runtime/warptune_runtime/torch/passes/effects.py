@@ -15,7 +15,7 @@ from warptune_runtime.torch.passes.graph import is_call, is_plain_inference, nam
 
 _READ_ONLY_OPERATORS = [
     getattr, operator.getitem, operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv,
-    operator.neg, operator.matmul, torch.Size, product,
+    operator.neg, operator.matmul, torch.Size, torch.sym_sum, torch.sym_max, torch.sym_min, product,
 ]  # fmt: skip
 _PURE = {
     "arange", "ones", "zeros", "full", "new_ones", "new_zeros", "getitem", "expand", "view", "reshape",
