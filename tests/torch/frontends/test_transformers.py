@@ -71,6 +71,14 @@ def test_an_encoder_serves_other_batches_and_still_gives_its_hidden_states():
         assert_served(fast, model, ids(*shape), output_hidden_states=True)
 
 
+def test_the_report_names_the_layers_inside_a_fused_blocks_child():
+    config = transformers.T5Config(vocab_size=24, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model = transformers.T5EncoderModel(config).half().eval()
+    decisions = optimize(model, ids(1, 2)).warptune_report.decisions
+    layers = {name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
+    assert {(each.name, each.swapped) for each in decisions} == {(name, True) for name in layers}
+
+
 @pytest.mark.parametrize("door", ["backend", "optimize"])
 def test_a_language_model_compiles_whole(door):
     torch.compiler.reset()

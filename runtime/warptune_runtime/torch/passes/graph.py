@@ -114,7 +114,7 @@ def name_of_layer(node: fx.Node) -> str:
     words = re.findall(r"\w+", paths[-1])[2:] if paths else []
     if paths and paths[-1].startswith("L['args']"):
         words = words[1:]  # The module came as a wrapper's first argument.
-    return ".".join(word for word in words if word not in ("_modules", "forward", "args"))
+    return ".".join(word for word in words if word not in ("_modules", "forward", "args", "__self__"))
 
 
 @contextlib.contextmanager
