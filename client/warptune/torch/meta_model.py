@@ -30,7 +30,7 @@ from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Request
-from warptune_runtime.torch.dispatch.survey import Survey
+from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import survey_layers
@@ -153,39 +153,51 @@ def _trace(
 def _survey_backend(
     model: nn.Module, examples: Sequence[Example], table: KernelTable, notices: list[str]
 ) -> Survey:
-    """What the backend would ask for at the examples' sizes, as ranges."""
+    """What the backend would ask for at the examples' sizes, as ranges. Its layers are the attention's."""
     total = Survey()
+    attention: list[Need] = []
 
     def visit(graph: fx.Graph) -> None:
-        total.include(survey_layers(graph, Resolver(table), is_exact=False)[1])
+        survey = survey_layers(graph, Resolver(table), is_exact=False)[1]
+        attention.extend(survey.drop(AttentionKey))
+        total.include(survey)
 
     if cause := _trace(model, examples, table, visit):
         notices.append(
-            f"the pack may lack the backend's joined layers, as the model cannot be traced: {cause}"
+            f"the pack may lack attention and joined layers, as the model cannot be traced: {cause}"
         )
     has_tokens = any(name.endswith("input_ids") for name in examples[0].kwargs)
-    for request in total.drop(AttentionKey):
-        key, device = cast(AttentionKey, request.key), request.device
-        for wanted in _attention_in_use(key, has_tokens, getattr(model, "can_generate", bool)()):
-            total.requests[wanted, device] = Request(wanted, device, set() if has_tokens else request.sizes)
+    for layer, key, device, size in attention:
+        for wanted in _attention_in_use(cast(AttentionKey, key), model, has_tokens):
+            request = total.requests.setdefault((wanted, device), Request(wanted, device, set()))
+            request.sizes.update([] if has_tokens else [size])
+            total.layers[Need(layer, wanted, device, 1 if has_tokens else size)] = None
     return total
 
 
-def _attention_in_use(key: AttentionKey, has_tokens: bool, generates: bool) -> list[AttentionKey]:
-    """The kernels that real calls will need, from that of an example's call."""
+def _attention_in_use(key: AttentionKey, model: Any, has_tokens: bool) -> list[AttentionKey]:
+    """The kernels that real calls will need, from that of an example's call.
+
+    An example shows neither whether batches are padded, nor how many tokens they have.
+    """
 
     def changed(**fields: object) -> AttentionKey:
         return AttentionKey(key.workload.model_copy(update=fields))
 
-    # Tracing may show a mask that no input gives, which the backend drops.
-    usual = changed(mask=None) if key.workload.mask == "bool" else key
+    # Tracing may show a mask that no input gives, which the backend drops or turns into `is_causal`.
+    bare = None if key.workload.mask == "bool" else key.workload.mask
     if not has_tokens:
-        return [usual]
-    if generates:
-        return [key.for_any_length()]
-    # An encoder's batches may be padded or not, and have several tokens whatever the example has.
-    padded = changed(mask=key.workload.mask or "bool", causal=False)
-    return [each.with_ranges(["batch", "queries", "keys"]) for each in (usual, padded)]
+        return [changed(mask=bare)]
+    stated = {bool(part.is_causal) for part in model.modules() if hasattr(part, "is_causal")}
+    causal = {False} if bare else (stated or {False}) | ({True} if key.workload.causal else set())
+    forms = [changed(mask=bare, causal=each) for each in sorted(causal)]
+    forms.append(changed(mask=bare or "bool", causal=False))
+    wanted = [each.with_ranges(["batch", "queries", "keys"]) for each in forms]
+    if getattr(model, "can_generate", bool)():
+        wanted += [
+            changed(mask=each, causal=False, queries=1).for_any_length() for each in (bare, bare or "bool")
+        ]
+    return wanted
 
 
 def _read(source: Path, architecture: str | None) -> dict[str, Any]:

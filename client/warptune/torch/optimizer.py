@@ -90,7 +90,9 @@ def equip(
         key, device = layer.key(), layer.prepared.device
         survey.requests.setdefault((key, device), Request(key, device))
         survey.layers |= dict.fromkeys([] if name in reached else [Need(name, key, device, 1)])
-    survey.include(also or Survey())
+    if also:
+        survey.include(also)
+        survey.layers |= also.layers
     decisions = table.fetch(survey)
     for layer in quantised.values():
         if (absence := table.route(layer.key(), layer.prepared.device).absence) is not None:

@@ -60,7 +60,8 @@ def test_the_command_packs_a_quantised_model_from_its_config(written, command, c
     folder, rows = written(case), 16 if case == "gptq-mixed" else 8
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     ran = command(f"tune . --pack model.pack --max-rows {rows} {QUICKLY}")
-    assert ran.status == 0 and "swapped 8 of 8" in ran.out and "cannot be traced" not in ran.err
+    # Those are eight linear layers, and the attention, which has several kernels.
+    assert ran.status == 0 and "swapped 9 of 9" in ran.out and "cannot be traced" not in ran.err
     model = load_checkpoint(folder, device="cpu")
     error, left = profiled(error_of, load_pack(twin_of(model), tmp_path / "model.pack", strict=True), folder)
     assert left == 0 and error < (5e-2 if case in WITH_ACTIVATIONS else 1e-2)
@@ -151,18 +152,25 @@ def test_what_cannot_be_packed_is_named(command, tmp_path, words, message):
     assert ran.status == 2 and message in ran.err and not (tmp_path / "a.pack").exists()
 
 
-@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "BertModel", "ViTModel"])
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "LlamaModel", "BertModel", "ViTModel"])
 def test_the_pack_of_a_config_serves_attention(kind, command, tmp_path):
     sizes = SIZES | {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "pad_token_id": 0}
     model_class = getattr(transformers, kind)
     model = model_class(model_class.config_class(**sizes, image_size=8, patch_size=4)).half().eval()
     model.save_pretrained(tmp_path)
-    assert command("tune . --pack model.pack --max-rows 16 --arch cpu --trials 0 --sizes 1,2").status == 0
+    # Its only example has one token, which shows nothing of a prompt's attention.
+    ran = command(f"tune . --pack model.pack --max-rows 16 {QUICKLY}")
+    assert ran.status == 0 and "(attention " in ran.out
     options, before = {"pack": tmp_path / "model.pack"}, compiled_report().coverage()["missed"]
     served = torch.compile(twin_of(model), backend="warptune", options=options, dynamic=False)
     padded = {"input_ids": ids(2, 3), "attention_mask": torch.tensor([[1, 1, 1], [1, 1, 0]])}
     calls = {
-        "LlamaForCausalLM": [padded | {"use_cache": False}],
+        "LlamaForCausalLM": [
+            padded | {"use_cache": False},
+            {"input_ids": ids(1, 5)},
+            {"input_ids": ids(2, 1)},
+        ],
+        "LlamaModel": [{"input_ids": ids(1, 5)}],
         "BertModel": [padded, {"input_ids": ids(1, 5)}],
         "ViTModel": [{"pixel_values": torch.randn(2, 3, 8, 8).half()}],
     }

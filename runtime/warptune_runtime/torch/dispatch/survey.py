@@ -61,12 +61,15 @@ class Survey:
         for place, request in other.requests.items():
             self.requests.setdefault(place, replace(request, callers=Counter())).sizes.update(request.sizes)
 
-    def drop(self, kind: type[LayerKey]) -> list[Request]:
-        """Withdraw the requests with this kind of key, and return them."""
-        self.layers = {
-            each: None for each in self.layers if not (isinstance(each, Need) and isinstance(each.key, kind))
+    def drop(self, kind: type[LayerKey]) -> list[Need]:
+        """Withdraw the requests with this kind of key, and return the uses that they were for."""
+        needs = [each for each in self.layers if isinstance(each, Need) and isinstance(each.key, kind)]
+        for need in needs:
+            del self.layers[need]
+        self.requests = {
+            place: each for place, each in self.requests.items() if not isinstance(place[0], kind)
         }
-        return [self.requests.pop(place) for place in list(self.requests) if isinstance(place[0], kind)]
+        return needs
 
     def refuse(self, layer: Place, reason: str) -> None:
         self.layers |= dict.fromkeys(Decision(name, None, False, reason) for name in names_of(layer))
