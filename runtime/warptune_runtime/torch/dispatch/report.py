@@ -44,7 +44,9 @@ class Report:
             row = decision.swapped, f" ({decision.workload})" if decision.workload else "", decision.reason
             first.setdefault(row, decision.name)
             counts[row] += 1
-        lines = [f"warptune swapped {len(self.swapped)} of {len(self.decisions)} layers"]
+        # A layer has a decision for each of its kernels, such as one for each size that is fused.
+        swapped, layers = ({each.name for each in group} for group in (self.swapped, self.decisions))
+        lines = [f"warptune swapped {len(swapped)} of {len(layers)} layers"]
         if not self.decisions:
             lines[0] += ": nothing that ran multiplies by a weight"
         elif self.difference >= 0:
