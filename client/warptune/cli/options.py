@@ -215,6 +215,8 @@ class Selection:
             if stray := sorted(flags.keys() & _OF_MODELS):
                 raise InputFileError(f"--{stray[0].replace('_', '-')} goes with a model, not with an op")
             return Listing((Entry(parse_workload({"op": op, **_fields(flags)})),))
+        if "cache_length" in flags:
+            raise InputFileError("--cache-length goes with matmul, or with a model and --pack --fuse")
         if stray := sorted(flags.keys() - {"dtype", "groups", *_OF_MODELS}):
             raise InputFileError(
                 f"--{stray[0].replace('_', '-')} goes with an op ({', '.join(OPS)}), "

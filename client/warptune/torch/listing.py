@@ -21,6 +21,7 @@ from warptune.torch.examples import Example
 from warptune_runtime.torch import private
 from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.ops.attention import Attention
+from warptune_runtime.torch.ops.attention_layers import multi_head_attention
 from warptune_runtime.torch.ops.base import NoPlanError, dtype_name
 from warptune_runtime.torch.ops.conv import channels_last_format
 from warptune_runtime.torch.ops.conv_transpose import ConvTranspose
@@ -192,6 +193,10 @@ class _AttentionRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is functional.multi_head_attention_forward and args[0].is_meta:
+            # No mode sees the call inside PyTorch's function, and the meta device has no fused kernel for it.
+            with self, contextlib.suppress(NoPlanError):
+                return multi_head_attention(functional.linear, *args, **kwargs)
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs)
         with private.without_dispatch_modes():

@@ -181,6 +181,13 @@ def test_a_pack_of_recorded_misses_serves_other_lengths(tmp_path, monkeypatch, c
         assert_ours(compiled(model, pack=pack), model, normal(3, 4, 32))
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_an_encoder_layer_on_the_meta_device_is_listed_as_on_a_cpu(batch_first):
+    layer, x = nn.TransformerEncoderLayer(32, 2, 16, batch_first=batch_first).half(), normal(2, 7, 32)
+    on_cpu = [each.workload for each in warptune.workloads(layer, x)]
+    assert [each.workload for each in warptune.workloads(layer.to("meta"), x.to("meta"))] == on_cpu
+
+
 def test_a_listing_has_each_call_with_its_mask():
     config = transformers.LlamaConfig(
         vocab_size=8, hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=4,

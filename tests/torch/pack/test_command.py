@@ -142,6 +142,7 @@ def test_a_host_with_no_gpu_adds_a_gpus_kernels(command, tmp_path):
         (". --pack a.pack --fuse --batch-invariant", "does not go with --batch-invariant"),
         (". --pack a.pack --fuse --cache-length 8 --architecture LlamaModel", "and not a LlamaModel"),
         ("list.json --pack a.pack --fuse", "not with a list of workloads"),
+        (". --cache-length 8", "or with a model and --pack --fuse"),
         (". --max-rows 8", "go with --pack"),
     ],
 )
