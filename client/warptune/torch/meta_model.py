@@ -139,6 +139,7 @@ def _trace(
 
     compiled = torch.compile(model, backend=backend, dynamic=False)
     try:
+        # Dynamo's limit also counts the graphs of an earlier trace of the model.
         with table.surveying(), private.tracing_with_all_guards(2 * len(examples) + 8):
             for example in examples:
                 example(compiled)

@@ -60,7 +60,7 @@ def compared(
 
 
 class Variants:
-    """Those of one graph. Every fusion pass fetches, compares and reports its kernels through this."""
+    """Those of one graph. Every fusion pass decides on its kernels, and reports them, through this."""
 
     def __init__(self, table: KernelTable, min_speedup: float) -> None:
         self.table, self._min_speedup = table, min_speedup
@@ -91,9 +91,8 @@ class Variants:
     def pays(self, layer: str, what: str, times: tuple[float, float] | None) -> bool:
         """From the times without the fusion and with it, which the layer's report then shows."""
         if times:
-            self._remarks[layer][
-                f"{times[1]:.1f} us with its {what} fused, and {times[0]:.1f} us without"
-            ] = None
+            remark = f"{times[1]:.1f} us with its {what} fused, and {times[0]:.1f} us without"
+            self._remarks[layer][remark] = None
         return self.takes_all or (times is not None and times[0] > self._min_speedup * times[1])
 
     def keep(self, variant: Variant, what: str) -> None:

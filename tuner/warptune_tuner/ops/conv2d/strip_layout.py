@@ -8,9 +8,7 @@ from warptune_schemas.conv2d_gradients import Conv2dDgrad, Conv2dWgrad
 from warptune_schemas.device import Device
 from warptune_schemas.formula import Length
 from warptune_tuner.kernels.call_sizes import call_sizes
-from warptune_tuner.kernels.cuda.arch import (
-    resident_blocks,
-)
+from warptune_tuner.kernels.cuda.arch import resident_blocks
 from warptune_tuner.kernels.cuda.program import Geometry, Grid
 from warptune_tuner.kernels.views import ceil_div
 
