@@ -244,7 +244,7 @@ class TunerSource(KernelSource):
             ):
                 gain = vendor.speedup, vendor.library + " with 16-bit weights" * bool(task.workload.weights)
             elif not can_time:
-                gain = None, QUANTISED if request.key.is_required else _UNTIMED
+                gain = None, QUANTISED if request.key.is_required and not request.is_variant else _UNTIMED
             elif examples or (is_quick and self.options.min_speedup > 0) or gain is None:
                 rival = "torchao" if request.rival and isinstance(task.workload, Matmul) else "PyTorch"
                 gain = speedup_at(kernel, request, size if examples or is_quick else span[0]), rival
