@@ -48,10 +48,8 @@ def unfinished_jobs(store: Store, model_id: str) -> Iterator[Job]:
 def _look_up(store: Store, layers: list[Layer]) -> Iterator[TimedLayer]:
     for arch, name, device, own in _by_device(store, layers):
         keys = [layer.workload.key for layer in own]
-        jobs, served = (
-            store.jobs.newest(keys, arch, device),
-            store.kernels.served(keys, device) if device else {},
-        )
+        jobs = store.jobs.newest(keys, arch, device)
+        served = store.kernels.predicted(keys, device) | store.kernels.served(keys, device) if device else {}
         for key, layer in zip(keys, own, strict=True):
             job = jobs.get(key)
             fields = dict(layer) | {"device": device.key if device else name}

@@ -124,6 +124,18 @@ def test_pruning_removes_only_what_is_old_and_unused(any_database, server):
     assert service.rollback(just_replaced).best == just_replaced
 
 
+def test_a_model_keeps_its_predicted_kernels_when_their_jobs_are_pruned(any_database, server):
+    service = server.service
+    server.add_worker()
+    measured = tune(service, 1).kernel
+    order = {"workloads": [matmul(1), matmul(2)], "trials": 0}
+    batch = server.http.post("/v1/jobs/batch", json=order).json()
+    let_pass(service, 40)
+    assert service.prune(MONTH).jobs == 2
+    shown = [layer.kernel.id for layer in service.model(batch["model"]).layers]
+    assert shown == [measured.id, batch["items"][1]["kernel"]["id"]]
+
+
 def test_a_kernel_that_is_pinned_during_a_prune_stays(service, monkeypatch):
     old, _ = (tune(service, force=True).kernel.id for _ in range(2))
     let_pass(service, 31)

@@ -173,6 +173,13 @@ class Kernels:
         with self._database.read() as connection:
             return {row.workload_key: _entry(row).record for row in connection.execute(query)}
 
+    def predicted(self, keys: Collection[str], device: Device) -> dict[str, KernelRecord]:
+        """By workload key, the newest predictions for one device."""
+        query = _ENTRIES.where(kernels.c.workload_key.in_(keys), kernels.c.device_id == id_of(device))
+        query = query.where(kernels.c.origin == "predicted").order_by(kernels.c.seq)
+        with self._database.read() as connection:
+            return {row.workload_key: _entry(row).record for row in connection.execute(query)}
+
     def pins(self, kernel_ids: Collection[str]) -> dict[str, bool]:
         """For those of the kernels that are served, whether each is pinned."""
         query = sa.select(bests.c.kernel_id, bests.c.pinned).where(bests.c.kernel_id.in_(kernel_ids))
