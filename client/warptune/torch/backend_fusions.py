@@ -6,9 +6,9 @@ from warptune.torch.tuner import TunerSource
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.dispatch.table import KernelTable
-from warptune_runtime.torch.frontends.backend import choose_fusions, survey_layers
 from warptune_runtime.torch.ops.attention import AttentionKey
 from warptune_runtime.torch.passes.match import Resolver
+from warptune_runtime.torch.passes.pipeline import choose_fusions, survey_layers
 from warptune_runtime.torch.passes.variants import Variants
 
 

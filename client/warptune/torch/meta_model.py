@@ -33,10 +33,10 @@ from warptune_runtime.torch.dispatch.source import Request
 from warptune_runtime.torch.dispatch.survey import Need, Survey
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends import eager
-from warptune_runtime.torch.frontends.backend import survey_layers
 from warptune_runtime.torch.ops.attention import AttentionKey
 from warptune_runtime.torch.passes.layers import unmark
 from warptune_runtime.torch.passes.match import Resolver
+from warptune_runtime.torch.passes.pipeline import survey_layers
 from warptune_runtime.torch.weights.checkpoints.config import activations_dtype, scheme_of
 from warptune_runtime.torch.weights.checkpoints.loader import FIRST_WITH_FP8, check_loadable
 from warptune_runtime.torch.weights.experts import QuantisedExperts

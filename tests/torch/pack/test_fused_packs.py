@@ -50,6 +50,13 @@ def test_a_decoder_from_such_a_pack_fuses_its_norms_its_rotary_and_its_cache(com
     assert {each.cache_length for each in fused_workloads(model) if each.rotary_heads} == {5}
 
 
+def test_a_predicted_fusion_for_vllm_is_reported_as_untimed(command, tmp_path):
+    transformers.LlamaConfig(**SIZES, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path)
+    ran = command(f"{TUNE} --arch cpu --engine vllm")
+    fused = [line for line in ran.out.splitlines() if "rms_" in line]
+    assert ran.status == 0 and len(fused) == 4 and all("was not timed" in line for line in fused)
+
+
 def test_the_pack_gets_only_the_fusions_that_pay(command, tmp_path, monkeypatch):
     def times(choice, size=None):
         """The norm costs the vendor 5 us, and costs us more after one of the two layers."""
