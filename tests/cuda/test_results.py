@@ -1,5 +1,6 @@
 """Kernels against the NumPy reference, on the emulator and on a card."""
 
+import math
 from typing import get_args
 
 import numpy as np
@@ -129,6 +130,18 @@ def test_strips_give_an_infinity_where_the_banded_product_has_a_nan(gpu, built_f
     wanted = expected(chosen.workload, [dy, weights], TENSOR_CORES)[0].reshape(dy.shape)
     dy[1, 2, 7, 5], wanted[1, 1:4, 5:10, 5] = np.inf, np.inf
     np.testing.assert_array_equal(run(gpu, chosen.workload, built_for(chosen), 2, [dy, weights]), wanted)
+
+
+def test_gelu_is_right_to_float32_at_every_magnitude(gpu, built_for):
+    chosen = case(matmul(64, 128, 72, out="float32", steps="residual gelu"), "mma")
+    sizes = np.concatenate([np.linspace(0, 8, 3839), np.geomspace(1e-30, 3e38, 256), [np.inf]])
+    x = np.concatenate([sizes, -sizes[:-1], [np.nan]]).astype(np.float32)
+    zeros = [np.zeros(each.shape, np.float16) for each in chosen.workload.inputs[:2]]
+    out = run(gpu, chosen.workload, built_for(chosen), 64, [*zeros, x]).ravel()
+    finite = x[np.isfinite(x)].astype(np.float64)
+    wanted = finite * [math.erfc(-each / math.sqrt(2)) / 2 for each in finite]
+    assert (abs(out[np.isfinite(x)] - wanted) <= 6e-7 * np.minimum(abs(finite), 8) + 1e-7 * abs(wanted)).all()
+    assert out[np.isinf(x)] == np.inf and np.isnan(out[-1])
 
 
 def test_the_emulator_catches_a_block_that_exits_before_its_peers_release(emulated, monkeypatch, tmp_path):

@@ -19,10 +19,9 @@ class Functions(Protocol):
     def at_most(self, x: Expr, limit: float) -> Expr:
         """min(x, limit), with NaN kept."""
 
-    def erf(self, x: Expr) -> Expr: ...
+    def normal_cdf(self, x: Expr) -> Expr: ...
 
-    def normal(self, x: Expr) -> tuple[Expr, Expr]:
-        """The normal distribution's cumulative function, and its density."""
+    def normal_density(self, x: Expr) -> Expr: ...
 
     def sigmoid(self, x: Expr) -> Expr: ...
 
@@ -76,8 +75,8 @@ def _gelu_tanh(f: Functions, x: Expr) -> Expr:
 
 
 def _gelu_and_slope(f: Functions, x: Expr) -> tuple[Expr, Expr]:
-    gate, density = f.normal(x)
-    return x * gate, gate + x * density
+    gate = f.normal_cdf(x)
+    return x * gate, gate + x * f.normal_density(x)
 
 
 def _gelu_tanh_and_slope(f: Functions, x: Expr) -> tuple[Expr, Expr]:
@@ -130,16 +129,16 @@ STEPS: dict[str, Step] = {
     "batch_norm": Step(_batch_norm, 6),
     "relu": Step(lambda f, x: f.relu(x), 1),
     "relu2": Step(lambda f, x: f.relu(x) * f.relu(x), 2),
-    "gelu": Step(lambda f, x: x * 0.5 * (f.erf(x * math.sqrt(0.5)) + 1.0), 20),
+    "gelu": Step(lambda f, x: x * f.normal_cdf(x), 10),
     "gelu_tanh": Step(_gelu_tanh, 12),
     "silu": Step(lambda f, x: x * f.sigmoid(x), 10),
     "sigmoid": Step(lambda f, x: f.sigmoid(x), 9),
-    "gelu_grad": Step(lambda f, x, z: x * _gelu_and_slope(f, z)[1], 20),
+    "gelu_grad": Step(lambda f, x, z: x * _gelu_and_slope(f, z)[1], 16),
     "gelu_tanh_grad": Step(lambda f, x, z: x * _gelu_tanh_and_slope(f, z)[1], 18),
     "silu_grad": Step(lambda f, x, z: x * _silu_and_slope(f, z)[1], 15),
     "swiglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_silu_and_slope(f, z)), 22),
     "geglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_gelu_tanh_and_slope(f, z)), 25),
-    "also_gelu": OutputStep(lambda f, x: _gelu_and_slope(f, x)[0], 18),
+    "also_gelu": OutputStep(lambda f, x: x * f.normal_cdf(x), 12),
     "also_gelu_tanh": OutputStep(_gelu_tanh, 14),
     "also_silu": OutputStep(lambda f, x: x * f.sigmoid(x), 12),
     "column_stats": GroupStep(lambda f, column: column, 4),

@@ -74,12 +74,11 @@ class Functions:
     def at_most(self, x: Expr, limit: float) -> Expr:
         return tirx.Select(x > _float(limit), _float(limit), x)
 
-    def erf(self, x: Expr) -> Expr:
-        return tirx.call_pure_extern("float32", "erff", x)
+    def normal_cdf(self, x: Expr) -> Expr:
+        return (tirx.call_pure_extern("float32", "erff", x * math.sqrt(0.5)) + 1.0) * 0.5
 
-    def normal(self, x: Expr) -> tuple[Expr, Expr]:
-        density = tirx.call_pure_extern("float32", "expf", x * x * -0.5) * (2 * math.pi) ** -0.5
-        return (self.erf(x * math.sqrt(0.5)) + 1.0) * 0.5, density
+    def normal_density(self, x: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "expf", x * x * -0.5) * (2 * math.pi) ** -0.5
 
     def rsqrt(self, x: Expr) -> Expr:
         return _float(1) / tirx.sqrt(x)

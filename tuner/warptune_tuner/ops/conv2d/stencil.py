@@ -99,7 +99,8 @@ class StencilPlan(StencilLayout):
 
 class StencilTemplate:
     name = "stencil"
-    version = 1
+    version = 2
+    comparable_from = 1
     tiling_type, plan_type = StencilTiling, StencilPlan
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:

@@ -89,7 +89,8 @@ class StripPlan(StripLayout):
 
 class StripTemplate:
     name = "strips"
-    version = 1
+    version = 2
+    comparable_from = 1
     ops: ClassVar[tuple[str, ...]] = ("conv2d", "conv2d_dgrad")
     plan_type = StripPlan
 

@@ -21,7 +21,7 @@ class DgradStencilPlan(StencilPlan):
 
 class DgradStencilTemplate(StencilTemplate):
     name = "stencil_dgrad"
-    version = 1
+    version = 2
     tiling_type, plan_type = DgradTiling, DgradStencilPlan
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:

@@ -61,7 +61,7 @@ def _layers(chain: MatmulChain, lane_bytes: int, used: int, limit: int) -> tuple
 
 class ChainTemplate:
     name = "chain"
-    version = 2
+    version = 3
     comparable_from = 1
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:

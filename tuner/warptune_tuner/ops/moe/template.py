@@ -52,6 +52,8 @@ class MoePlan:
 class MoeTemplate:
     """The second product's knobs start with `down_`."""
 
+    comparable_from = 2
+
     def __init__(self, inner: Template) -> None:
         self._inner, self.name = inner, f"moe_{inner.name}"
         self.version = inner.version

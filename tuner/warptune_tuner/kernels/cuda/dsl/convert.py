@@ -9,9 +9,11 @@ from warptune_schemas import dtypes
 from warptune_tuner.kernels.cuda.dsl import ir, isa
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
 
-_TAIL_SCALE = 0.3275911 * math.sqrt(0.5)
-_TAIL_TERMS = [each / 2 for each in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)]
-"""Abramowitz and Stegun's 7.1.26, which has the normal distribution's tail within 1e-7."""
+_LOG2_TAIL = (-0.00052044855, 0.00739746355, -0.0525611639, -0.459254712, -1.15109134, -1.0)
+"""A polynomial in |x|, fitted so that its power of two is within 4e-7 of the normal distribution's tail.
+
+It falls for ever, so a large |x| needs no clamp.
+"""
 
 
 class GpuFunctions:
@@ -27,19 +29,17 @@ class GpuFunctions:
             return ir.select(x > limit, T.float32(limit), x)
         return isa.result("min.NaN.f32", x, T.float32(limit), dtype="float32")
 
-    def erf(self, x: Expr) -> Expr:
-        return T.erf(x)
-
-    def normal(self, x: Expr) -> tuple[Expr, Expr]:
-        """The normal tail and the normal density share their exponential, which `erf` would not."""
+    def normal_cdf(self, x: Expr) -> Expr:
+        """It takes a third of the instructions of `erf`."""
         x = ir.let(x)
-        bell = isa.result("ex2.approx.ftz.f32", x * x * (-0.5 * math.log2(math.e)), dtype="float32")
         size = T.call_pure_extern("float32", "fabsf", x)
-        t = isa.result("rcp.approx.ftz.f32", size * _TAIL_SCALE + 1.0, dtype="float32")
-        tail = ir.let(
-            reduce(lambda total, term: (total + term) * t, _TAIL_TERMS[1:], t * _TAIL_TERMS[0]) * bell
-        )
-        return ir.select(x > 0, 1.0 - tail, tail), bell * (2 * math.pi) ** -0.5
+        power = reduce(lambda total, term: total * size + term, _LOG2_TAIL[1:], T.float32(_LOG2_TAIL[0]))
+        tail = isa.result("ex2.approx.ftz.f32", power, dtype="float32")
+        return ir.select(x > 0, 1.0 - tail, tail)
+
+    def normal_density(self, x: Expr) -> Expr:
+        bell = isa.result("ex2.approx.ftz.f32", x * x * (-0.5 * math.log2(math.e)), dtype="float32")
+        return bell * (2 * math.pi) ** -0.5
 
     def rsqrt(self, x: Expr) -> Expr:
         # Not inline PTX, which the compiler would repeat for every row of a column.

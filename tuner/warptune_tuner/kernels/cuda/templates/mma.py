@@ -93,7 +93,7 @@ def _with_partials(tiling: Tiling, warps: Warps) -> tuple[Tiling, Address | None
 
 
 class MmaTemplate:
-    version = 2
+    version = 3
     comparable_from = 1
 
     def __init__(self, staged: bool) -> None:

@@ -235,7 +235,7 @@ def _shared_layout(
 
 class WgmmaTemplate:
     name = "wgmma"
-    version = 2
+    version = 3
     comparable_from = 1
     refits = staticmethod(wgmma_refits)
     defaults: ClassVar[Schedule] = {
