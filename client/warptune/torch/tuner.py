@@ -242,7 +242,7 @@ class TunerSource(KernelSource):
             if vendor and (
                 not can_time or (request.rival is None and request.key.trusts_vendor_time(is_faster))
             ):
-                gain = vendor.speedup, vendor.library + " with 16-bit weights" * bool(task.workload.weights)
+                gain = vendor.speedup, vendor.library
             elif not can_time:
                 gain = None, QUANTISED if request.key.is_required and not request.is_variant else _UNTIMED
             elif examples or (is_quick and self.options.min_speedup > 0) or gain is None:
