@@ -120,7 +120,7 @@ def work(heats: Sequence[Heat], banned: dict[str, str], deadline: float, parent:
     for heat, failed in zip(heats, failures, strict=True):
         for _ in _entrants(heat, failed, parent, deadline):
             torch.cuda.empty_cache()
-        if heat.workload.weight_dtype:
+        if heat.workload.weights:
             Rotation(track.gpu, heat.workload)  # Draws our weights now, while others compile.
     torch.cuda.empty_cache()
     parent.send(None)
