@@ -70,6 +70,10 @@ _LARGEST_FLOAT = 3.4e38
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
+def _gelu(f: Functions, x: Expr) -> Expr:
+    return x * f.normal_cdf(x)
+
+
 def _gelu_tanh(f: Functions, x: Expr) -> Expr:
     return x * f.sigmoid(x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE))
 
@@ -129,7 +133,7 @@ STEPS: dict[str, Step] = {
     "batch_norm": Step(_batch_norm, 6),
     "relu": Step(lambda f, x: f.relu(x), 1),
     "relu2": Step(lambda f, x: f.relu(x) * f.relu(x), 2),
-    "gelu": Step(lambda f, x: x * f.normal_cdf(x), 10),
+    "gelu": Step(_gelu, 10),
     "gelu_tanh": Step(_gelu_tanh, 12),
     "silu": Step(lambda f, x: x * f.sigmoid(x), 10),
     "sigmoid": Step(lambda f, x: f.sigmoid(x), 9),
@@ -138,7 +142,7 @@ STEPS: dict[str, Step] = {
     "silu_grad": Step(lambda f, x, z: x * _silu_and_slope(f, z)[1], 15),
     "swiglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_silu_and_slope(f, z)), 22),
     "geglu_grad": ForkStep(lambda f, x, gated, z: _gate_gradients(x, gated, *_gelu_tanh_and_slope(f, z)), 25),
-    "also_gelu": OutputStep(lambda f, x: x * f.normal_cdf(x), 12),
+    "also_gelu": OutputStep(_gelu, 12),
     "also_gelu_tanh": OutputStep(_gelu_tanh, 14),
     "also_silu": OutputStep(lambda f, x: x * f.sigmoid(x), 12),
     "column_stats": GroupStep(lambda f, column: column, 4),

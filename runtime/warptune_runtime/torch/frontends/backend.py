@@ -18,18 +18,13 @@ from warptune_runtime.errors import MissWarning, PackError
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch import record
 from warptune_runtime.torch.dispatch.coverage import Coverage, Miss
-from warptune_runtime.torch.dispatch.custom_op import (
-    code_version,
-)
+from warptune_runtime.torch.dispatch.custom_op import code_version
 from warptune_runtime.torch.dispatch.report import Decision, Report
 from warptune_runtime.torch.dispatch.source import Choice, KernelSource
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.options import Options
 from warptune_runtime.torch.pack.source import PackSource
-from warptune_runtime.torch.passes.gradients import (
-    BackendResolver,
-    differentiates_twice,
-)
+from warptune_runtime.torch.passes.gradients import BackendResolver, differentiates_twice
 from warptune_runtime.torch.passes.graph import is_parameter, is_static
 from warptune_runtime.torch.passes.layers import unmark
 from warptune_runtime.torch.passes.pipeline import IN_GRAPHS, CompiledGraph, all_missed, use_kernels

@@ -7,10 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from warptune_runtime.torch.dispatch.coverage import Miss
-from warptune_runtime.torch.dispatch.custom_op import (
-    published_name,
-    run_named,
-)
+from warptune_runtime.torch.dispatch.custom_op import published_name, run_named
 from warptune_runtime.torch.dispatch.report import Decision
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.dispatch.survey import Need, Survey
@@ -25,10 +22,7 @@ from warptune_runtime.torch.ops.moe import Experts
 from warptune_runtime.torch.passes.attention_calls import simplify_attention
 from warptune_runtime.torch.passes.fp8_fusions import fp8_fusions
 from warptune_runtime.torch.passes.fusions import FusedLayers, Rewriter, run_fused_layer
-from warptune_runtime.torch.passes.gradients import (
-    Planned,
-    products_of,
-)
+from warptune_runtime.torch.passes.gradients import Planned, products_of
 from warptune_runtime.torch.passes.layers import Layers, find_layers
 from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
