@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
 import types
@@ -16,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from warptune_runtime.torch import private
 from warptune_runtime.torch.dispatch.table import KernelTable
 from warptune_runtime.torch.frontends.blocks import Block, block_key
-from warptune_runtime.torch.frontends.interception import is_marking, is_traced_otherwise
+from warptune_runtime.torch.frontends.interception import is_traced_otherwise
 from warptune_runtime.torch.frontends.layer_patch import LayerPatch
 from warptune_runtime.torch.frontends.patches import (
     AddedPatch,
@@ -29,6 +28,7 @@ from warptune_runtime.torch.frontends.patches import (
     TransformerPatch,
     expert_layers,
 )
+from warptune_runtime.torch.frontends.stand_in import forward_for, has_our_forward
 from warptune_runtime.torch.weights.linear import QuantisedLayer
 
 _PATCH = "_warptune_patch"
@@ -38,37 +38,6 @@ _REPORT = "warptune_report"
 _MAX_JOINED = 4
 _BOUND = ("forward", _PATCH, private.REPLICATE, "__reduce_ex__", "__deepcopy__")
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, QuantisedLayer)
-
-
-def _forward_for(kind: type[nn.Module], table_name: str | None) -> Callable[..., Any]:
-    """A new `forward` for a module of this class. With `table_name`, a tracer may pass its patch by."""
-    own = kind.forward
-    own_id = id(own)
-
-    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (is_dynamo_compiling() or is_traced_otherwise()):
-            return module._warptune_patch.run(module, args, kwargs)
-        # Guards on each patch and class would triple the time that Dynamo takes at every call.
-        if is_marking(table_name) and _has_forward(type(module), own_id):
-            return own(module, *args, **kwargs)
-        return module._warptune_patch.trace(module, args, kwargs)
-
-    forward.__code__ = _code_for(forward.__code__, kind.__name__)
-    return forward
-
-
-@private.run_while_tracing
-def _has_forward(kind: type[nn.Module], function_id: int) -> bool:
-    return id(kind.forward) == function_id
-
-
-@functools.cache
-def _code_for(code: types.CodeType, name: str) -> types.CodeType:
-    """A copy of the code for each class of module.
-
-    After a graph break, Dynamo compiles each module's `forward` on its own, and allows one function 8 graphs.
-    """
-    return private.renamed(code, f"forward_of_{name}")
 
 
 def plain_module(model: object) -> nn.Module:
@@ -169,7 +138,7 @@ def _move(module: nn.Module, table: KernelTable, name: str) -> None:
         module.attach(table, name)
     elif patch := patch_of(module):
         patch.table, patch.table_name, patch.name = table, table.name, name
-        if _has_our_forward(module):
+        if has_our_forward(module):
             _bind(module)
 
 
@@ -211,7 +180,7 @@ def _bind(module: nn.Module) -> None:
     patch = vars(module)[_PATCH]
     custom = patch.custom
     is_plain = custom is None and type(patch).trace is Patch.trace
-    forward = _forward_for(type(module), patch.table_name if is_plain else None)
+    forward = forward_for(type(module), patch.table_name if is_plain else None)
     # Callers such as transformers' `generate` read the signature.
     vars(forward)["__signature__"] = _with_self(custom) if custom else inspect.signature(type(module).forward)
     # A copy of the module would else run the original's `forward`.
@@ -235,10 +204,6 @@ def _with_self(function: Callable[..., Any]) -> inspect.Signature | None:
     return inspect.Signature([inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY), *parameters])
 
 
-def _has_our_forward(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "__globals__", None) is globals()
-
-
 def remove_patches(model: nn.Module) -> None:
     """Quantised layers keep their table, as they cannot run without one."""
     for part in model.modules():
@@ -247,7 +212,7 @@ def remove_patches(model: nn.Module) -> None:
         state.pop(_PLACE, None)
         if (patch := patch_of(part)) is None:
             continue
-        if "forward" in state and not _has_our_forward(part):
+        if "forward" in state and not has_our_forward(part):
             state[_PATCH] = IdlePatch(patch.table, patch.name, patch.custom)
             continue
         for name in _BOUND:
@@ -281,14 +246,14 @@ def tables_of(model: nn.Module) -> list[KernelTable]:
 def _replicate(module: nn.Module) -> nn.Module:
     """Makes a replica for `DataParallel`."""
     replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
-    if _has_our_forward(replica):
+    if has_our_forward(replica):
         _bind(replica)
     return replica
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """What `copy` and `pickle` make a copy from. The copy gets methods of its own."""
-    own = {private.REPLICATE, "__reduce_ex__", "__deepcopy__", *["forward"] * _has_our_forward(module)}
+    own = {private.REPLICATE, "__reduce_ex__", "__deepcopy__", *["forward"] * has_our_forward(module)}
     if isinstance(module, fx.GraphModule):
         # It is rebuilt from its attributes by tracing, which must not meet ours.
         bare, carried = object.__new__(type(module)), _carried(module)
@@ -302,7 +267,7 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 
 def _carried(module: nn.Module) -> dict[str, Any]:
     """What a copy needs in order to run on the same kernels."""
-    names = _PATCH, _PLACE, _REPORT, *["forward"] * (not _has_our_forward(module))
+    names = _PATCH, _PLACE, _REPORT, *["forward"] * (not has_our_forward(module))
     return {name: vars(module)[name] for name in names if name in vars(module)}
 
 
@@ -310,7 +275,7 @@ def _copy_graph_module(module: fx.GraphModule, memo: dict[int, Any]) -> fx.Graph
     """Its own `__deepcopy__` keeps only the attributes that its graph reads."""
     twin = type(module).__deepcopy__(module, memo)
     vars(twin).update(copy.deepcopy(_carried(module), memo))
-    if _has_our_forward(module):
+    if has_our_forward(module):
         _bind(twin)
     return twin
 
