@@ -46,8 +46,8 @@ Model = TypeVar("Model", bound=BaseModel)
 WorkloadLike = Workload | Mapping[str, Any] | Entry
 
 SWITCH_SECONDS = 0.0005
-JOBS_IN_FLIGHT = 3
-"""While one job's finalists are timed, the builders have the next job's candidates to work on."""
+JOBS_IN_FLIGHT = 6
+"""A job plans, builds and times in turn, so it takes several to keep the builders busy."""
 
 
 class Backend(Protocol):

@@ -89,7 +89,7 @@ def _check_certificate(settings: Settings) -> None:
 
 def _start_local_worker(service: Service, url: str, token: str, arch: str | None) -> _WorkerProcess:
     # The driver and NVRTC would stay in this process's memory.
-    if not (workers := Helper(lasting=False).call(describe_workers, arch)):
+    if not (workers := Helper(idle_seconds=0).call(describe_workers, arch)):
         raise HostFaultError(f"this host has no {arch} device")
     for worker in workers:
         # A request may come before the worker has joined, and must mean its device all the same.

@@ -1,8 +1,11 @@
 """A GPU's search runs in several processes, and gives the answers of one."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 from tests.service.scripted import H100, latency_us
 
@@ -10,6 +13,7 @@ from warptune_schemas.errors import UnsupportedWorkloadError
 from warptune_schemas.operation import Range
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Matmul
+from warptune_service.jobs.helper import Helper
 from warptune_service.jobs.planners import Planners
 from warptune_tuner import search
 from warptune_tuner.devices import device_for
@@ -61,3 +65,22 @@ def test_an_error_keeps_its_kind_and_the_planners_go_on(planners):
     with pytest.raises(UnsupportedWorkloadError, match="sm_1"):
         planners.map(device_for, ["cpu", "sm_1"])
     assert planners.map(abs, [-1, -2]) == [1, 2]
+
+
+def test_the_first_planner_is_preferred_and_another_takes_a_call_while_it_is_busy(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with closing(Planners(2, first := Helper())) as planners, ThreadPoolExecutor(1) as thread:
+        assert planners.call(os.getpid) == (own := first.call(os.getpid))
+        waiting = thread.submit(planners.call, type(pipe).read_text, pipe)
+        with pipe.open("w"):  # This returns once the first planner is reading.
+            assert planners.call(os.getpid) not in (own, os.getpid())
+        assert waiting.result() == "" and planners.call(os.getpid) == own
+
+
+def test_an_idle_helper_ends_and_starts_again_for_the_next_call():
+    with closing(Helper(idle_seconds=0.2)) as helper:
+        process = psutil.Process(helper.call(os.getpid))
+        helper.call(time.sleep, 0.5)
+        while process.is_running():
+            time.sleep(0.05)
+        assert helper.call(os.getpid) != process.pid

@@ -105,7 +105,7 @@ def test_a_host_out_of_memory_is_not_the_jobs_fault(server, script):
 
 
 def test_a_helper_passes_errors_on_and_says_how_it_ended():
-    with closing(Helper(lasting=True, stall_seconds=1)) as helper:
+    with closing(Helper(stall_seconds=1)) as helper:
         with pytest.raises(NotFoundError, match="gone"):
             helper.call(exec, "from warptune_schemas.problem import NotFoundError as E; raise E('gone')")
         with pytest.raises(HostFaultError, match="exited with status 7"):
@@ -136,7 +136,7 @@ def test_a_fit_gives_way_to_a_search_and_outlives_its_process(service, settings,
 
 
 def test_a_frozen_helper_does_not_block_a_large_request():
-    with closing(Helper(lasting=True, stall_seconds=1)) as helper:
+    with closing(Helper(stall_seconds=1)) as helper:
         frozen = psutil.Process(helper.call(os.getpid))
         frozen.send_signal(signal.SIGSTOP)
         assert helper.call(len, bytes(2**24)) == 2**24

@@ -1,6 +1,7 @@
 """A child process that runs functions, so that their Python does not hold up a server's requests."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -39,11 +40,14 @@ class StallWatch:
 class Helper:
     """Starts at the first call, and again if it dies or stalls. Functions must be safe to repeat.
 
-    Unless it is `lasting`, it ends after each call, and so gives back all that the call has loaded.
+    It ends `idle_seconds` after its last call, and so gives back all that the calls have loaded.
     """
 
-    def __init__(self, *, lasting: bool, stall_seconds: float = 60, niceness: int = 0) -> None:
-        self._lasting, self._stall_seconds, self._niceness = lasting, stall_seconds, niceness
+    def __init__(
+        self, *, idle_seconds: float = math.inf, stall_seconds: float = 60, niceness: int = 0
+    ) -> None:
+        self._idle_seconds, self._stall_seconds, self._niceness = idle_seconds, stall_seconds, niceness
+        self._idle_timer: threading.Timer | None = None
         self._lock = threading.Lock()
         self._child: process.Child | None = None
         self._closed = threading.Event()
@@ -55,8 +59,7 @@ class Helper:
             try:
                 answer = self._call_twice(function, args, kwargs)
             finally:
-                if not self._lasting:
-                    self._end()
+                self._start_idling()
         if isinstance(answer, WarptuneError):
             raise answer
         return answer  # type: ignore[no-any-return]
@@ -64,7 +67,25 @@ class Helper:
     def close(self) -> None:
         self._closed.set()
         with self._lock:
+            if self._idle_timer:
+                self._idle_timer.cancel()
             self._end()
+
+    def _start_idling(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if not self._idle_seconds:
+            self._end()
+        elif self._idle_seconds < math.inf:
+            self._idle_timer = threading.Timer(self._idle_seconds, self._end_if_still_idle)
+            self._idle_timer.daemon = True
+            self._idle_timer.start()
+
+    def _end_if_still_idle(self) -> None:
+        with self._lock:
+            # A call that held the lock meanwhile has started another timer.
+            if threading.current_thread() is self._idle_timer:
+                self._end()
 
     def _call_twice(self, function: Callable[..., object], *arguments: object) -> Any:
         cause = ""

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from warptune_runtime.processor import usable_cores
-from warptune_service.jobs.helper import Helper
+from warptune_service.jobs.helper import Arguments, Helper
 from warptune_tuner.search.parallel_map import Item, Result
 
 _MOST_PLANNERS = 8
+_IDLE_SECONDS = 60
 
 
 def planner_count() -> int:
@@ -22,33 +23,39 @@ def _apply(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
 
 
 class Planners:
-    """Threads may share it. A process starts when it is first needed, and lasts until `close`."""
+    """Threads may share it. A process starts when it is first needed, and ends after a while without work."""
 
-    def __init__(self, count: int) -> None:
-        self._helpers = [Helper(lasting=True) for _ in range(count)]
-        # The one that was used last is taken first, so that a small search starts no others.
-        self._idle: queue.LifoQueue[Helper] = queue.LifoQueue()
-        for helper in self._helpers:
-            self._idle.put(helper)
+    def __init__(self, count: int, first: Helper | None = None) -> None:
+        """`first` is one of the `count`, and is preferred. A lone planner would be no help, so none starts."""
+        given = [first] if first else []
+        spares = range(len(given), count) if count > 1 else ()
+        self._helpers = given + [Helper(idle_seconds=_IDLE_SECONDS) for _ in spares]
+        # They are taken in order, so that a small search starts no others.
+        self._idle: queue.PriorityQueue[int] = queue.PriorityQueue()
+        for place in range(len(self._helpers)):
+            self._idle.put(place)
+
+    def call(
+        self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        if not self._helpers:
+            return function(*args, **kwargs)
+        place = self._idle.get()
+        try:
+            return self._helpers[place].call(function, *args, **kwargs)
+        finally:
+            self._idle.put(place)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The results in order. Each process gets one message, as `function` may hold a large model."""
-        count = min(len(self._helpers), len(items))
-        if len(self._helpers) < 2 or not items:
+        if not (count := min(len(self._helpers), len(items))):
             return _apply(function, items)
         with ThreadPoolExecutor(count, "planner") as threads:
             shares = list(
-                threads.map(partial(self._run, function), (items[at::count] for at in range(count)))
+                threads.map(partial(self.call, _apply, function), (items[at::count] for at in range(count)))
             )
         return [shares[at % count][at // count] for at in range(len(items))]
 
     def close(self) -> None:
         for helper in self._helpers:
             helper.close()
-
-    def _run(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        helper = self._idle.get()
-        try:
-            return helper.call(_apply, function, items)
-        finally:
-            self._idle.put(helper)

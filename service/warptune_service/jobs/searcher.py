@@ -34,7 +34,7 @@ class Searcher:
 
     def __init__(self, store: Store, settings: Settings, is_busy: Callable[[], bool]) -> None:
         self._store, self._planners = store, Planners(planner_count())
-        child = Helper(lasting=False, niceness=10)
+        child = Helper(idle_seconds=0, niceness=10)
 
         def fit(arch: str, stored: searching.Stored) -> searching.Fitted:
             return child.call(searching.fit, arch, stored)
@@ -61,7 +61,10 @@ class Searcher:
         return searching.propose(prior, workload, device, history, parallel=parallel, **options)
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
-        return searching.predict(self.prior(device.arch), workload, device)
+        prior = self.prior(device.arch)
+        if device.is_gpu and workload.span:
+            return self._planners.call(searching.predict, prior, workload, device)
+        return searching.predict(prior, workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
         parallel = self._map_for(history[-1].device.arch) if history else map
@@ -89,10 +92,11 @@ class Searcher:
 
 
 class ServerSearcher(Searcher):
-    """Searches in a child process, and refits between jobs. Only an arch's first fit is waited for."""
+    """Searches in child processes, and refits between jobs. Only an arch's first fit is waited for."""
 
     def __init__(self, store: Store, settings: Settings, is_busy: Callable[[], bool]) -> None:
-        self._child = Helper(lasting=True, stall_seconds=settings.lease_seconds)
+        self._child = Helper(stall_seconds=settings.lease_seconds)
+        self._planners = Planners(planner_count(), first=self._child)
         self._gpu_toolchain: dict[str, str] = {}
         self._is_busy, self._fitting, self._asking = is_busy, threading.Lock(), threading.Lock()
         self._priors = Priors(store, self._child, self._fit, is_busy, self._preload)
@@ -103,29 +107,30 @@ class ServerSearcher(Searcher):
     def propose(
         self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
     ) -> list[Candidate]:
-        return self._child.call(
-            searching.propose, self._priors.held(device.arch), workload, device, history, **options
-        )
+        prior = self._priors.held(device.arch)
+        return self._process_for(device).call(searching.propose, prior, workload, device, history, **options)
 
     def predict(self, workload: Workload, device: Device) -> list[Candidate]:
-        return self._child.call(searching.predict, self.prior(device.arch), workload, device)
+        return self._process_for(device).call(searching.predict, self.prior(device.arch), workload, device)
 
     def finalists(self, workload: Workload, history: Sequence[Trial]) -> list[Candidate]:
-        return self._child.call(searching.finalists, self._held_for(history), workload, history)
+        process = self._process_for(history[-1].device) if history else self._child
+        return process.call(searching.finalists, self._held_for(history), workload, history)
 
     def toolchain(self, device: Device) -> dict[str, str]:
         if not device.is_gpu:
             return toolchain(device)
         # Asking NVRTC for its version loads it, which takes 50 MB for good.
         with self._asking:
-            self._gpu_toolchain = self._gpu_toolchain or Helper(lasting=False).call(toolchain, device)
+            self._gpu_toolchain = self._gpu_toolchain or Helper(idle_seconds=0).call(toolchain, device)
         return self._gpu_toolchain
 
     def prepare(self, arch: str) -> None:
         self._priors.refit_later(arch)
 
-    def close(self) -> None:
-        self._priors.close()
+    def _process_for(self, device: Device) -> Helper | Planners:
+        """On `cpu`, other busy processes would disturb the timing."""
+        return self._planners if device.is_gpu else self._child
 
     def _fit(self, arch: str, stored: searching.Stored) -> searching.Fitted:
         with self._fitting:

@@ -69,7 +69,7 @@ def describe_exception(error: BaseException) -> str:
 
 def concurrency(device: Device) -> int:
     """How many tasks a worker takes at once. A GPU times one job's kernels while others build."""
-    return 3 if device.is_gpu else 1
+    return 4 if device.is_gpu else 1
 
 
 class WorkerHandle(Protocol):

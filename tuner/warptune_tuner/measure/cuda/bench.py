@@ -20,7 +20,7 @@ from warptune_tuner.measure.cuda.timer import BRIEF, BRISK, Replay, Sweep, Timer
 from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
 
-_KEPT_WORKLOADS = 6
+_KEPT_WORKLOADS = 8
 _FURTHER_ELEMENTS = 2**18
 """Of a trial's further outputs, the host checks about this many. It checks all of the winner's."""
 _LONG_FLOOR_US = 25
