@@ -234,10 +234,14 @@ class TunerSource(KernelSource):
         buckets = [(range(each.min, each.max + 1), each.vendor) for each in record.buckets or ()]
         can_time = request.device.type != "meta" and not request.key.is_required
         gain: Gain | None = None
+        timed_size = 0
         for span, vendor in buckets or [(range(reach, reach + 1), record.vendor)]:
             examples = [size for size in task.sizes if size in span]
             size = max(examples, default=span[-1])
             is_quick = record.arch != "cpu" or task.workload.flops * size / reach < _TIMED_FLOPS
+            is_due = (
+                is_quick and self.options.min_speedup > 0 and size >= timed_size * request.key.timing_step
+            )
             is_faster = vendor is not None and vendor.speedup > self.options.min_speedup
             if vendor and (
                 not can_time or (request.rival is None and request.key.trusts_vendor_time(is_faster))
@@ -245,7 +249,8 @@ class TunerSource(KernelSource):
                 gain = vendor.speedup, vendor.library
             elif not can_time:
                 gain = None, QUANTISED if request.key.is_required and not request.is_variant else _UNTIMED
-            elif examples or (is_quick and self.options.min_speedup > 0) or gain is None:
+            elif examples or is_due or gain is None:
+                timed_size = size
                 rival = "torchao" if request.rival and isinstance(task.workload, Matmul) else "PyTorch"
                 gain = speedup_at(kernel, request, size if examples or is_quick else span[0]), rival
             yield range(span.start, task.limit + 1) if reach in span else span, gain

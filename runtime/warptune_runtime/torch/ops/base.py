@@ -43,6 +43,8 @@ class LayerKey:
     """Whether a miss is only counted, and neither warns nor raises."""
     takes_strides: ClassVar[bool] = False
     """Whether its kernels read inputs of any strides, if their last axis is contiguous."""
+    timing_step: ClassVar[int] = 1
+    """Where a record has no vendor time, the least factor between two sizes that are timed beside PyTorch."""
 
     def max_size(self, options: Options, sizes: Iterable[int], default: int | None = None) -> int:
         """The largest size to tune for, given those of the examples."""

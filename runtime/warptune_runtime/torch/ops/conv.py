@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -214,6 +214,9 @@ class ConvKey(EpilogueKey):
     """Its inputs are x, the filter, any bias and the epilogue's operands, with the workload's axes."""
 
     workload: Conv2d | Conv3d
+
+    timing_step: ClassVar[int] = 4
+    """cuDNN plans anew for each size, which can take a tenth of a second."""
 
     @property
     def too_large(self) -> str:  # type: ignore[override]
