@@ -74,7 +74,8 @@ class Collector:
 
     def refit(self) -> None:
         own = [trial for group in self.history.values() for trial in group] if self.learn else []
-        self.prior = search.Prior.fit(self.known + own, self.runner.device.arch)
+        text = archive.encode(self.known + own)
+        self.prior = search.Prior.fit_archive(text, self.runner.device.arch, self.planners.map)
 
     def measure(self, candidates: list[Candidate]) -> list[Trial]:
         batch = self.runner.start(candidates)
@@ -192,7 +193,7 @@ def collect(options: argparse.Namespace, runner: Runner) -> None:
     known = search.shipped_trials(device.arch) + [
         each for path in options.prior for each in archive.read(path)
     ]
-    jobs = options.jobs or (6 if device.is_gpu else 1)
+    jobs = options.jobs or (8 if device.is_gpu else 1)
     collector = Collector(runner, options.file, known, jobs, learn=not options.holdout)
     deadline = threading.Timer(options.seconds, collector.stop.set)
     deadline.start()
@@ -229,7 +230,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--predicted", action="store_true", help="in rounds, on what the model would predict")
     parser.add_argument("--count", type=int, help="workloads (224; predicted, 240; held out, 20)")
     parser.add_argument("--trials", type=int, help="for each workload (64; predicted, 12; held out, 300)")
-    parser.add_argument("--jobs", type=int, help="workloads in progress at once (6 on a GPU)")
+    parser.add_argument("--jobs", type=int, help="workloads in progress at once (8 on a GPU)")
     parser.add_argument("--arch", help="cpu, to use it although there is a GPU")
     parser.add_argument("--prior", type=Path, action="append", default=[], help="more trials to start from")
     parser.add_argument(

@@ -23,7 +23,7 @@ from statistics import mean
 from benchmarks.kernels.dynamic import unpacked
 from benchmarks.search.carry_over import FEW_TRIALS, side_by_side
 from benchmarks.search.collect import Collector
-from benchmarks.search.varied import KINDS, LANGUAGE_KINDS, eight_bit_rows, varied
+from benchmarks.search.varied import EVERY_KIND, varied
 
 from warptune.backend import open_backend
 from warptune.jobs import Backend, fetch_kernel, tune_all
@@ -37,7 +37,6 @@ from warptune_tuner.measure.builder import Failure
 from warptune_tuner.measure.runner import Runner
 
 SEED, SEARCH_SEEDS = 4, (0, 1, 2)
-EVERY_KIND = (*dict.fromkeys((*LANGUAGE_KINDS, *KINDS)), eight_bit_rows)
 LLAMA_3_8B = {
     "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
     "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16",
@@ -76,7 +75,7 @@ def quality(slot: Slot, options: argparse.Namespace) -> Figures:
     path.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as cache, Runner(slot, cache) as runner:
         runner.warm()
-        known, jobs = search.shipped_trials(slot.device.arch), 6 if slot.device.is_gpu else 1
+        known, jobs = search.shipped_trials(slot.device.arch), 8 if slot.device.is_gpu else 1
         with closing(Collector(runner, path, known, jobs, learn=False)) as collector:
             collector.refit()
 
@@ -166,7 +165,9 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default=",".join(PARTS), help="which to measure (%(default)s)")
-    parser.add_argument("--count", type=int, default=20, help="workloads for `quality` and for `file`")
+    parser.add_argument(
+        "--count", type=int, default=len(EVERY_KIND), help="workloads for `quality` and for `file`"
+    )
     parser.add_argument("--trials", type=int, help="in place of the default budget, to rehearse")
     parser.add_argument("--arch", help="cpu, to rehearse on small shapes")
     options = parser.parse_args(arguments)

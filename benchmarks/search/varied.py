@@ -356,17 +356,19 @@ def decode_attention(rng: random.Random) -> Fields:
 
 
 LANGUAGE_KINDS = (weights, expert_layer, projection, weights, block_scaled, weights, grouped, projection)
-PREDICTED_KINDS = (
-    decoder_layer, encoder_layer, expert_layer, decoder_layer, eight_bit_rows, grouped, decoder_layer,
-    block_scaled, conv, weights, decoder_layer, chain, video_conv, volume_conv,
-    encoder_attention, decode_attention, prefill_attention, encoder_attention, decode_attention,
-    conv_wgrad, conv_dgrad, large_depthwise, conv_wgrad,
-)  # fmt: skip
-"""The layers of real models, and the kinds that have few shipped trials."""
 KINDS = (
     small, conv, decode, medium, subbyte, large, quantised, chain, ragged, fused,
     unusual_conv, small, deep, conv, unusual, decode, medium, subbyte, conv, quantised,
 )  # fmt: skip
+EVERY_KIND = (
+    *dict.fromkeys((*LANGUAGE_KINDS, *KINDS)), eight_bit_rows, encoder_attention, video_conv, conv_dgrad,
+    conv_wgrad,
+)  # fmt: skip
+PREDICTED_KINDS = (
+    *EVERY_KIND, decoder_layer, encoder_layer, expert_layer, decoder_layer, decode_attention, volume_conv,
+    decoder_layer, prefill_attention, large_depthwise, conv_dgrad, conv_wgrad, encoder_layer, grouped,
+)  # fmt: skip
+"""With more of the layers of real models, and of the kinds that have few shipped trials."""
 
 
 def shrink(fields: Fields) -> Fields:
