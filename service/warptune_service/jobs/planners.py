@@ -26,7 +26,7 @@ class Planners:
     """Threads may share it. A process starts when it is first needed, and ends after a while without work."""
 
     def __init__(self, count: int, first: Helper | None = None) -> None:
-        """`first` is one of the `count`, and is preferred. A lone planner would be no help, so none starts."""
+        """`first` is one of the `count`, and is preferred. A lone planner would be no help."""
         given = [first] if first else []
         spares = range(len(given), count) if count > 1 else ()
         self._helpers = given + [Helper(idle_seconds=_IDLE_SECONDS) for _ in spares]
