@@ -58,4 +58,5 @@ class Conv2d(Convolution):
         return self.upsample
 
     def without_norms(self) -> Self:
-        return super().without_norms().model_copy(update={"norm_groups": None}) if self.norm_groups else self
+        plain = super().without_norms()
+        return plain.model_copy(update={"norm_groups": None}) if self.norm_groups else plain

@@ -1,5 +1,6 @@
 """The end of a job: a contest in each bucket, one library from the winners, and its full check."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,6 +15,8 @@ from warptune_tuner.kernels.template import Built, Rejected, favour
 from warptune_tuner.measure.bench import Timing
 from warptune_tuner.measure.builder import Builder, Failure, choice, covers, outcome, result, shared_kernels
 from warptune_tuner.measure.outcome import Choice, NoKernelError, Outcome
+
+log = logging.getLogger(__name__)
 
 _INCUMBENT_EDGE = 0.995
 """A challenger must win by more than noise."""
@@ -155,6 +158,9 @@ class Final:
             extra_seconds=VENDOR_SECONDS * vendor + 2 * len(entries),
         )
         if isinstance(contest, Failure):
+            log.warning(
+                "the contest for %s failed%s: %.500s", bucket, " with the vendor" * vendor, contest.reason
+            )
             return False
         for entry, timing in zip(entries, contest.timings, strict=True):
             entry.timing, entry.vendor = timing, None
