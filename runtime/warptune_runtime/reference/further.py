@@ -6,7 +6,7 @@ are the reference's input, and no error of the product widens these bounds.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -73,8 +73,20 @@ def _column_stats(x: Array) -> Bounded:
     )
 
 
-def _activated(name: str, x: Array) -> list[Bounded]:
-    return [activate(name, x, np.zeros_like(x), TENSOR_CORES)]
+@cache
+def _every_activation(name: str, dtype: str) -> Bounded:
+    """By the bits of a 16-bit value."""
+    with np.errstate(all="ignore"):
+        x = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype)).astype(np.float64)
+        return activate(name, x, np.zeros_like(x), TENSOR_CORES)
+
+
+def _activated(name: str, dtype: str, x: Array) -> list[Bounded]:
+    """NumPy has no erf, and a table takes a small part of the time that Python's does."""
+    if numpy_dtype(dtype).itemsize != 2:
+        return [activate(name, x.astype(np.float64), np.zeros(x.shape), TENSOR_CORES)]
+    values, errors = _every_activation(name, dtype)
+    return [(values[x.view(np.uint16)], errors[x.view(np.uint16)])]
 
 
 def _gate_gradient(name: str, dtype: str, out: Array, gated: Array, gate: Array) -> list[Bounded]:
@@ -102,7 +114,6 @@ _STEPS: dict[str, Callable[..., list[Bounded]]] = {
     "rms_norm": lambda x, weight, epsilon: _norm(x, weight, None, epsilon),
     "layer_norm": _norm,
     "rms_weight": _rms_weight,
-    **{step: partial(_activated, name) for step, name in ALSO_ACTIVATED.items()},
     "to_fp8": lambda x, scale: [(x / scale, np.abs(x / scale) * FLOAT32_ROUNDING)],
 }
 
@@ -149,12 +160,14 @@ class _Tensors:
 
 def _row_errors(workload: Workload, m: int, tensors: _Tensors, most_elements: int | None) -> Iterator[float]:
     for rows in _bands(most_elements, *workload.output.shape_at(m)):
-        out = tensors.rows(tensors.places.stop, rows).astype(np.float64)
+        out = (as_stored := tensors.rows(tensors.places.stop, rows)).astype(np.float64)
         # A row that has overflowed has no right norm.
         if len(known := np.flatnonzero(np.isfinite(out).all(-1))):
             if activation := GATE_GRADIENTS.get(workload.steps[-1]):
                 operands = (each[known] for each in tensors.operands(rows))
                 results = _gate_gradient(activation, workload.result_dtype, out[known], *operands)
+            elif activation := ALSO_ACTIVATED.get(workload.steps[-1]):
+                results = _activated(activation, workload.result_dtype, as_stored[known])
             else:
                 results = _STEPS[workload.steps[-1]](out[known], *tensors.operands())
             for at, result in zip(tensors.places, results, strict=True):

@@ -163,7 +163,9 @@ class Runner:
         """Generous for the reference, the inputs and a very poor schedule."""
         batch, m, n, _ = workload.extents
         if self.device.is_gpu:
-            return workload.flops / 2e11 + workload.tensor_bytes / 2e8
+            # The host checks further outputs, against the output that they follow from.
+            on_host = math.prod(workload.output.shape_at(workload.max_size)) * len(workload.further_outputs)
+            return workload.flops / 2e11 + workload.tensor_bytes / 2e8 + on_host / 2e6
         return (
             workload.flops / 5e8
             + workload.tensor_bytes / 5e6
