@@ -116,6 +116,43 @@ def test_transformers_models_attend_with_no_mask_where_they_would_in_eager(name)
     assert call.get("attn_mask") is None and key_heads(call) == (2 if name == "llama-prefill" else 4)
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+@torch.enable_grad()
+def test_a_trained_call_is_simplified_and_keeps_its_gradients(autocasts):
+    """Under autocast, a rotary embedding leaves the queries and keys in float32."""
+
+    def attend(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+            v, mask = v.bfloat16() if autocasts else v, causal(5)
+            return functional.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(v, 2), mask)
+
+    tensors = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2)]
+
+    def gradients(function):
+        out = function(*tensors)
+        return torch.cat(torch.autograd.grad(out.square().sum() / 4, tensors), 1).to(out.dtype)
+
+    call = simplified(attend, gradients)
+    assert call["is_causal"] and call["attn_mask"] is None and key_heads(call) == 2
+
+
+@torch.enable_grad()
+def test_a_call_that_is_differentiated_twice_keeps_its_form():
+    def backend(graph, _):
+        simplify_attention(graph.graph, differentiates_twice=True)
+        calls.extend(
+            graph.graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention)
+        )
+        return graph
+
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x, attn_mask=causal(5))
+
+    calls = []
+    torch.compile(attend, backend=backend)(torch.randn(2, 3, 5, 8, requires_grad=True))
+    assert calls[0].kwargs["attn_mask"] is not None
+
+
 def test_a_model_that_picks_the_backend_keeps_its_call():
     def attend(x):
         with sdpa_kernel(SDPBackend.MATH):

@@ -12,6 +12,7 @@ from warptune_runtime.torch.ops.attention import Attention, attend_in_groups
 from warptune_runtime.torch.ops.base import NoPlanError, static_of
 from warptune_runtime.torch.passes.attention_calls import (
     arguments_of_call,
+    has_odd_mask,
     is_inference,
     may_change_calls,
     unrepeated,
@@ -54,10 +55,7 @@ def attention_matches(graph: fx.Graph, claimed: Collection[fx.Node]) -> Iterator
 
 
 def check_mask(match: Match) -> None:
-    """Where only the mask has another dtype, the graph does not show whether autocast converts it."""
-    (*operands, mask), dtype = values_of(match.call.tensors()), value_of(match.place).dtype
-    has_other_dtype = mask is not None and mask.dtype not in (torch.bool, dtype)
-    if has_other_dtype and all(each.dtype == dtype for each in operands):
+    if has_odd_mask(values_of(match.call.tensors()), value_of(match.place).dtype):
         raise NoPlanError("its attention's mask has another dtype than its queries")
 
 

@@ -6,6 +6,7 @@ repeats each head of keys and values for the queries that share it. Either can c
 
 import operator
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,17 +49,36 @@ def is_inference(given: Arguments) -> bool:
     return not given.get("dropout_p") and all(map(is_plain_inference, _tensors(given)))
 
 
-def simplify_attention(graph: fx.Graph) -> None:
+def has_odd_mask(tensors: Sequence[Any], dtype: torch.dtype) -> bool:
+    """Where only the mask has another dtype, the graph does not show whether autocast converts it."""
+    *operands, mask = tensors
+    has_other_dtype = mask is not None and mask.dtype not in (torch.bool, dtype)
+    return has_other_dtype and all(each.dtype == dtype for each in operands)
+
+
+def _as_run(node: fx.Node, given: Arguments) -> Arguments:
+    """The arguments' values, in the dtype that any autocast has chosen. Call this in the fake mode."""
+    dtype = value_of(node).dtype
+    return {
+        name: value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in values_of(given).items()
+    }
+
+
+def simplify_attention(graph: fx.Graph, differentiates_twice: bool = False) -> None:
+    """A simpler call may get a fused kernel, whose gradient PyTorch cannot differentiate again."""
     if not may_change_calls(graph):
         return
     constants: dict[fx.Node, Tensor | None] = {}
     for node in graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
         given = arguments_of_call(node)
         original = dict(given)
-        if not is_inference(given):
+        if not all(isinstance(each, private.FakeTensor) for each in _tensors(given)):
             continue
-        if len({each.dtype for each in _tensors(given)} - {torch.bool}) > 1:
-            continue  # Autocast decides what the call is.
+        if differentiates_twice and value_of(node).requires_grad:
+            continue
+        if has_odd_mask(values_of([given.get(name) for name in _PARAMETERS[:4]]), value_of(node).dtype):
+            continue
         if given.get("attn_mask") is not None and not given.get("is_causal"):
             given |= _simpler_mask(node, given, constants)
         node.args, node.kwargs = (), given
@@ -71,8 +91,8 @@ def simplify_attention(graph: fx.Graph) -> None:
 def _keep_strides(node: fx.Node) -> None:
     """Another form of the call may take another kernel, whose result lies differently in memory."""
     before = value_of(node)
-    with before.fake_mode, torch.no_grad():
-        after = node.target(**values_of(node.kwargs))  # type: ignore[operator]
+    with before.fake_mode, torch.set_grad_enabled(before.requires_grad):
+        after = node.target(**_as_run(node, node.kwargs))  # type: ignore[operator]
     if (order := order_of(before)) == order_of(after) or is_made_contiguous(node):
         return
     with node.graph.inserting_after(node):
@@ -115,7 +135,7 @@ def _share_heads(node: fx.Node, given: Arguments) -> None:
     (key, value, *own), query = found, value_of(given["query"])
     shared, mask = given | {"key": key, "value": value}, values_of(given.get("attn_mask"))
     is_for_all_heads = mask is None or mask.dim() < 3 or _known_equal(mask.shape[-3], 1)
-    if _has_fused_kernel(shared | {"enable_gqa": True}):
+    if _has_fused_kernel(node, shared | {"enable_gqa": True}):
         node.kwargs = shared | {"enable_gqa": True}
     elif _known_equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
         node.target, node.kwargs = attend_in_groups, shared
@@ -132,12 +152,12 @@ class _Watcher(private.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _has_fused_kernel(given: Arguments) -> bool:
+def _has_fused_kernel(node: fx.Node, given: Arguments) -> bool:
     watcher = _Watcher()  # type: ignore[no-untyped-call]
-    with value_of(given["query"]).fake_mode, torch.no_grad(), watcher:
+    with value_of(node).fake_mode, torch.set_grad_enabled(value_of(node).requires_grad), watcher:
         try:
             with warnings.catch_warnings(action="ignore"):
-                functional.scaled_dot_product_attention(**values_of(given))
+                functional.scaled_dot_product_attention(**_as_run(node, given))
         except RuntimeError:
             return False  # An outer `sdpa_kernel` allows only backends that do not take the call.
     return bool(watcher.is_fused)

@@ -54,7 +54,7 @@ def use_kernels(
 
     With `is_exact`, each kernel is for one size. Only then can anything be fused.
     """
-    simplify_attention(graph)
+    simplify_attention(graph, not resolver.trains)
     layers, survey = survey_layers(graph, resolver, is_exact)
     decisions = resolver.table.fetch(survey)
     variants = Variants(resolver.table, min_speedup)
