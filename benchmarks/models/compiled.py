@@ -40,6 +40,8 @@ from warptune_runtime.torch.passes.attention_calls import simplify_attention
 
 OURS = "warptune"
 _PATIENCE_S = 1800
+_LONG_MS = 20
+"""A step that takes eager PyTorch longer than this needs no repeats within a round."""
 
 
 class Contender(NamedTuple):
@@ -123,19 +125,20 @@ def measure(calls: dict[str, Callable[[], torch.Tensor]]) -> dict[str, Any]:
     replays = {name: replayer(call) for name, call in calls.items()}
     expected = replays["eager"]().clone()
     outs = {name: replay().clone() for name, replay in replays.items()}
+    repeats = 1 if DEVICE == "cpu" or medians(replays, 1, 1)["eager"] > _LONG_MS else 10
     result = {
         "difference": {name: difference(out, expected) for name, out in outs.items()},
         "median_difference": {
             name: statistics.median(map(difference, out, expected)) for name, out in outs.items()
         },
-        "ms": medians(replays, rounds=20, repeats=1 if DEVICE == "cpu" else 10),
+        "ms": medians(replays, rounds=20, repeats=repeats),
         "coverage": compiled_report().coverage(),
     }
     if DEVICE == "cuda":
         result["kernels"] = {
             name: kernel_times(replay) for name, replay in replays.items() if name != "eager"
         }
-        result["ms_with_no_graph"] = medians(calls, rounds=5)
+        result["ms_with_no_graph"] = medians(calls, rounds=5, repeats=min(3, repeats))
     return result
 
 
