@@ -10,12 +10,13 @@ from tests.cuda import emulator
 from tests.cuda.cases import case, matmul
 from tests.cuda.harness import run_and_compare
 
+from warptune_runtime import driver
 from warptune_runtime.driver import call as driver_call
 from warptune_runtime.reference.inputs import make_inputs
 from warptune_runtime.reference.results import TENSOR_CORES, compare, expected
 from warptune_tuner.kernels.cuda.build import build, link
 from warptune_tuner.kernels.template import Built
-from warptune_tuner.measure.cuda.gpu import Gpu, Memory
+from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
 from warptune_tuner.measure.cuda.library import Library
 
 CASE = case(matmul({"min": 4, "max": 32}, 16, 128, steps="residual"), "mma_direct", split_k=2)
@@ -112,6 +113,21 @@ def test_a_missing_argument_is_refused(call):
 )
 def test_a_good_call_runs(call, change):
     assert call(**change) <= 1
+
+
+@pytest.mark.parametrize(
+    ("entry", "overlaps"), [("run", [1, 1]), ("run_folded", [0, 1]), ("run_serial", [0, 0])]
+)
+def test_which_calls_overlap_outside_a_graph_and_inside_one(built, entry, overlaps):
+    gpu, memory = Gpu(0), Memory(5 * ROOM)
+    count, found = ctypes.c_int.in_dll(ctypes.CDLL(driver.LIBRARY), "overlapping_launches"), []
+    with Library(gpu, built, CASE.workload, 8) as library:
+        library._entries = [library._library[f"__tvm_ffi_{entry}"]]
+        for make in (lambda run: run(), lambda run: Graph(gpu.stream, run)):
+            count.value = 0
+            make(lambda: library.run([memory.address + index * ROOM for index in range(5)]))
+            found.append(count.value > 0)
+    assert found == overlaps
 
 
 def test_a_library_holds_any_number_of_kernels(emulated, tmp_path):

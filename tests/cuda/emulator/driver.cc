@@ -135,9 +135,11 @@ struct Config {
   unsigned (*attributes)[18];
   unsigned count;
 };
+int overlapping_launches;
 int cuLaunchKernelEx(const Config* config, const KernelEntry* kernel, void** values) {
   std::map<unsigned, unsigned> given{{4, 1}, {6, 0}};
   for (unsigned i = 0; i < config->count; ++i) given[config->attributes[i][0]] = config->attributes[i][2];
+  overlapping_launches += given[6];
   return Launch(kernel, config->grid[0], config->block[0], config->shared_bytes, given[4], given[6], values);
 }
 
@@ -157,6 +159,7 @@ int cuTensorMapEncodeIm2col(Map* map, int type, unsigned rank, void* data, const
 }
 
 int cuStreamBeginCapture_v2() { return capture = std::make_unique<Work>(), 0; }
+int cuStreamIsCapturing(void*, int* status) { return *status = bool(capture), 0; }
 int cuStreamEndCapture(void*, Work** graph) { return *graph = capture.release(), 0; }
 int cuGraphInstantiateWithFlags(Work** executable, Work* graph) { return *executable = graph, 0; }
 int cuGraphExecDestroy(Work* graph) { return delete graph, 0; }

@@ -46,8 +46,12 @@ class Callee(ABC):
 class Launcher(Callee):
     """Takes a kernel's inputs in calling order. It loads the library at the first launch."""
 
-    def __init__(self, kernel: Kernel, overlaps: bool = True) -> None:
-        """Without `overlaps`, a GPU kernel starts only after all earlier work in its stream has ended."""
+    def __init__(self, kernel: Kernel, overlaps: bool = True, is_host_bound: bool = False) -> None:
+        """Without `overlaps`, a GPU kernel starts only after all earlier work in its stream has ended.
+
+        With `is_host_bound`, that goes for a matmul outside a CUDA graph, as overlapping costs the host time.
+        """
+        self._is_host_bound = is_host_bound
         self.kernel, self.workload, self._overlaps = kernel, kernel.workload, overlaps
         self.first, self.output = kernel.arguments[0], kernel.arguments[-1]
         self.reach = kernel.workload.max_size
@@ -60,13 +64,16 @@ class Launcher(Callee):
     def run(self) -> Run:
         """The library's own function, which raises ValueError for a wrong argument before it launches."""
         serial = None if self._overlaps else library_function(self.kernel.bundle, "run_serial")
-        return serial or open_library(self.kernel.bundle)
+        return serial or (self._folded if self._is_host_bound else None) or open_library(self.kernel.bundle)
 
     @functools.cached_property
     def run_folded(self) -> Run:
         """The same, for a matmul's tensors with any leading axes, if the bundle has that."""
-        folded = library_function(self.kernel.bundle, "run_folded")
-        return folded if folded and self.kernel.workload.op == "matmul" else self.run
+        return self._folded or self.run
+
+    @property
+    def _folded(self) -> Run | None:
+        return library_function(self.kernel.bundle, "run_folded") if self.workload.op == "matmul" else None
 
     def kept_workspace(self, out: Tensor) -> object:
         if self._is_on_cpu:

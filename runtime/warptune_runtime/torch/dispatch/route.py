@@ -35,12 +35,12 @@ class Absence:
 class Route(Callee):
     def __init__(
         self, key: LayerKey, device: torch.device, choices: Sequence[Choice], coverage: Coverage,
-        absence: Absence | None = None, batch_invariant: bool = False, takes_ties: bool = False,
+        absence: Absence | None = None, batch_invariant: bool = False, is_host_bound: bool = False,
         overlaps: bool = True,
     ) -> None:  # fmt: skip
         """`choices` come best first, and `absence` explains a size that none of them covers."""
         self.key, self.device, self.choices, self.coverage = key, device, choices, coverage
-        self.absence, self._batch_invariant, self._takes_ties = absence, batch_invariant, takes_ties
+        self.absence, self._batch_invariant, self._is_host_bound = absence, batch_invariant, is_host_bound
         self.layers = len(getattr(key.workload, "parts", ())) or 1
         """How many of the model's layers one call stands for."""
         self.workload = ranged = key.workload.up_to(1)
@@ -51,7 +51,7 @@ class Route(Callee):
         """With several sizes, the inputs and axes whose product is a call's size."""
         self.takes_strides = key.takes_strides
         self._sums_over_size = min(self.output.shape) > 0
-        self._launchers = [Launcher(choice.kernel, overlaps) for choice in choices]
+        self._launchers = [Launcher(choice.kernel, overlaps, is_host_bound) for choice in choices]
         self.workspace_bytes = max((each.workspace_bytes for each in self._launchers), default=0)
         self.needs_workspace = any(each.needs_workspace for each in self._launchers)
         self._by_size: dict[int, Launcher | Miss] = {}
@@ -71,7 +71,7 @@ class Route(Callee):
         if (found := self._by_size.get(size)) is None:
             choice = self.choice_at(size)
             if choice and (
-                self.key.is_required or choice.wins(size) or (self._takes_ties and choice.ties(size))
+                self.key.is_required or choice.wins(size) or (self._is_host_bound and choice.ties(size))
             ):
                 found = self._launchers[self.choices.index(choice)]
             else:

@@ -59,8 +59,8 @@ class KernelTable:
         self.survey: Survey | None = None
         self.weight_shapes: frozenset[tuple[int, ...]] = frozenset()
         """Those of the model's matrices, each sorted. They identify a cast, masked or joined weight."""
-        self.takes_ties = False
-        """Whether a kernel runs where it is barely slower than PyTorch's, to save the host's time."""
+        self.is_host_bound = False
+        """Whether to save the host's time first. A kernel then also runs where it is barely the slower."""
         self._start()
 
     def _start(self) -> None:
@@ -210,7 +210,7 @@ class KernelTable:
             choices = [choice for choice in found if self._may_round(key, choice.allow_tf32, rounds)]
             absence = self._refusal(key) if choices else self._absence(key, rounds)
             self._routes[key, device, rounds] = Route(
-                key, device, choices, self.coverage, absence, self.batch_invariant, self.takes_ties
+                key, device, choices, self.coverage, absence, self.batch_invariant, self.is_host_bound
             )
         return self._routes[key, device, rounds]
 

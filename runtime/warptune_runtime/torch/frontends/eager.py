@@ -77,7 +77,7 @@ def install(
     remove_patches(model)
     parts = _scriptless(model)
     owners = {part for part in parts.values() if any(True for _ in matrices_of(part))}
-    table.takes_ties = True
+    table.is_host_bound = True
     table.weight_shapes = frozenset(shape for part in parts.values() for shape in _weight_shapes(part))
     fusable, blocks = set(filter(may_fuse, owners)), dict[object, Block]()
     stacks = (part for part in parts.values() if isinstance(part, nn.ModuleList | nn.Sequential))

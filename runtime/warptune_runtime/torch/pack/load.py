@@ -179,7 +179,7 @@ class _Programs:
         self.source.check_devices(self.devices)
         # Whether to round to tfloat32 was decided when the program was exported.
         self.table = KernelTable([self.source], allow_tf32=True)
-        self.table.takes_ties = True
+        self.table.is_host_bound = True
         self.table.coverage.start(strict=strict)
         usable = [
             each

@@ -48,6 +48,7 @@ struct Driver {
   int (*CtxGetCurrent)(Handle*);
   int (*CtxSetCurrent)(Handle);
   int (*ThreadExchangeStreamCaptureMode)(int*);
+  int (*StreamIsCapturing)(Handle, int*);
   int (*ModuleLoadData)(Handle*, const void*);
   int (*ModuleUnload)(Handle);
   int (*ModuleGetFunction)(Handle*, Handle, const char*);
@@ -100,6 +101,7 @@ int OpenDriver() {
   WARPTUNE_BIND(CtxGetCurrent)
   WARPTUNE_BIND(CtxSetCurrent)
   WARPTUNE_BIND(ThreadExchangeStreamCaptureMode)
+  WARPTUNE_BIND(StreamIsCapturing)
   WARPTUNE_BIND(ModuleLoadData)
   WARPTUNE_BIND(ModuleUnload)
   WARPTUNE_BIND(ModuleGetFunction)
@@ -348,7 +350,9 @@ int Start(const Launch& launch, Handle function, const Call& call, Handle stream
   return Checked(driver.LaunchKernelEx(&config, function, values, nullptr), "launch the kernel");
 }
 
-int Run(const TVMFFIAny* arguments, int count, bool overlap, bool fold = false) {
+enum Overlapping { kNever, kInGraphs, kAlways };
+
+int Run(const TVMFFIAny* arguments, int count, Overlapping when, bool fold = false) {
   Call call;
   call.tensors = WARPTUNE_ARRAY(Footprint, kProgram.tensor_count + 1);
   call.tensors[kProgram.tensor_count].data = nullptr;
@@ -357,6 +361,8 @@ int Run(const TVMFFIAny* arguments, int count, bool overlap, bool fold = false) 
   while (bucket->max_m < call.m) ++bucket;
   InContext scope(loaded[call.device].context);
   Handle stream = TVMFFIEnvGetStream(kDLCUDA, call.device);
+  int overlap = when == kAlways;
+  if (when == kInGraphs && Checked(driver.StreamIsCapturing(stream, &overlap), "ask about the stream")) return -1;
   const Module& module = kProgram.modules[bucket->module];
   for (int i = 0; i < module.launch_count; ++i) {
     if (Start(module.launches[i], loaded[call.device].functions[module.first_launch + i], call, stream, overlap)) return -1;
@@ -371,17 +377,18 @@ int Run(const TVMFFIAny* arguments, int count, bool overlap, bool fold = false) 
 
 // run(inputs..., out, workspace)
 WARPTUNE_EXPORT int __tvm_ffi_run(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny*) {
-  return warptune::Run(arguments, count, true);
+  return warptune::Run(arguments, count, warptune::kAlways);
 }
 
 // The same, but starting only after the stream's previous kernel has ended.
 WARPTUNE_EXPORT int __tvm_ffi_run_serial(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny*) {
-  return warptune::Run(arguments, count, false);
+  return warptune::Run(arguments, count, warptune::kNever);
 }
 
 // The same as run, but a matmul's a, residuals and out may have any leading axes, whose product is m.
+// It is for models that wait for the host, so it overlaps only in a graph, where that costs the host nothing.
 WARPTUNE_EXPORT int __tvm_ffi_run_folded(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny*) {
-  return warptune::Run(arguments, count, true, true);
+  return warptune::Run(arguments, count, warptune::kInGraphs, true);
 }
 
 // Whether the output, and with it a and the residuals, may be column slices.
