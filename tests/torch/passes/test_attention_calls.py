@@ -137,6 +137,18 @@ def test_a_trained_call_is_simplified_and_keeps_its_gradients(autocasts):
 
 
 @torch.enable_grad()
+def test_trained_keys_may_be_overwritten_once_they_have_been_repeated():
+    def attend(q, k):
+        k = k * 1
+        out = functional.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(k, 2))
+        return out + k.mul_(2).sum()
+
+    tensors = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2)]
+    call = simplified(attend, lambda f: torch.cat(torch.autograd.grad(f(*tensors).sum(), tensors), 1))
+    assert key_heads(call) == 2
+
+
+@torch.enable_grad()
 def test_a_call_that_is_differentiated_twice_keeps_its_form():
     def backend(graph, _):
         simplify_attention(graph.graph, differentiates_twice=True)

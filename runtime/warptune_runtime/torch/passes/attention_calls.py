@@ -112,10 +112,14 @@ def _simpler_mask(node: fx.Node, given: Arguments, constants: dict[fx.Node, Tens
     # No fused kernel takes a mask that is broadcast along the keys.
     if not value_of(mask).dim() or not _known_equal(value_of(mask).stride(-1), 0):
         return {}
-    with node.graph.inserting_before(node), value_of(mask).fake_mode:
-        dense = node.graph.call_method("contiguous", (mask,))
-        dense.meta["example_value"] = value_of(mask).contiguous()
-    return {"attn_mask": dense}
+    return {"attn_mask": _copy_before(node, "contiguous", mask)}
+
+
+def _copy_before(node: fx.Node, method: str, source: fx.Node) -> fx.Node:
+    with node.graph.inserting_before(node), value_of(source).fake_mode, torch.enable_grad():
+        copy = node.graph.call_method(method, (source,))
+        copy.meta["example_value"] = getattr(value_of(source), method)()
+    return copy
 
 
 def unrepeated(node: fx.Node, given: Arguments) -> list[fx.Node]:
@@ -139,6 +143,10 @@ def _share_heads(node: fx.Node, given: Arguments) -> None:
         node.kwargs = shared | {"enable_gqa": True}
     elif _known_equal(query.shape[2], 1) and is_for_all_heads and not given.get("is_causal"):
         node.target, node.kwargs = attend_in_groups, shared
+    if node.kwargs["key"] is key and value_of(node).requires_grad:
+        # The backward pass would have saved the repeated copies, so the model may yet write to the originals.
+        for name, heads in (("key", key), ("value", value)):
+            node.update_kwarg(name, _copy_before(node, "clone", heads))
     for each in reversed(own):
         if not each.users:
             node.graph.erase_node(each)
