@@ -3,7 +3,6 @@
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from warptune_runtime.processor import usable_cores
 from warptune_service.jobs.helper import Arguments, Helper
@@ -51,9 +50,7 @@ class Planners:
         if not (count := min(len(self._helpers), len(items))):
             return _apply(function, items)
         with ThreadPoolExecutor(count, "planner") as threads:
-            shares = list(
-                threads.map(partial(self.call, _apply, function), (items[at::count] for at in range(count)))
-            )
+            shares = list(threads.map(lambda at: self.call(_apply, function, items[at::count]), range(count)))
         return [shares[at % count][at // count] for at in range(len(items))]
 
     def close(self) -> None:

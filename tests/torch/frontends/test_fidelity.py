@@ -44,6 +44,14 @@ def test_a_function_that_is_replaced_later_runs(monkeypatch, owner, name):
     assert difference(fast(x), plain(x)) < 5e-3 < difference(before, plain(x))
 
 
+def test_a_forward_that_is_replaced_after_compiling_runs(monkeypatch):
+    fast, plain = pair(model_of(fusable), x := tokens())
+    compiled = torch.compile(fast, backend="aot_eager")
+    before = compiled(x)
+    monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: 3 * functional.linear(x, layer.weight))
+    assert difference(compiled(x), plain(x)) < 5e-3 < difference(before, plain(x))
+
+
 def test_a_tensor_method_that_was_replaced_earlier_runs(monkeypatch):
     monkeypatch.setattr(Tensor, "relu", lambda x: x * 3)
     fast, plain = pair(Mlp(lambda self, x: self.up(x).relu()), x := tokens())

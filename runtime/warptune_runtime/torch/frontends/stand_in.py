@@ -16,8 +16,7 @@ from warptune_runtime.torch import private
 from warptune_runtime.torch.frontends.interception import is_marking, is_traced_otherwise
 
 # Only the copies' globals have values for these.
-_own: Callable[..., Any]
-_own_id: int
+_kind: type[nn.Module]
 _table_name: str | None
 
 
@@ -25,28 +24,23 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (is_dynamo_compiling() or is_traced_otherwise()):
         return module._warptune_patch.run(module, args, kwargs)
     # Guards on each patch and class would triple the time that Dynamo takes at every call.
-    if is_marking(_table_name) and _has_forward(type(module), _own_id):  # noqa: F821
-        return _own(module, *args, **kwargs)  # noqa: F821
+    if is_marking(_table_name) and type(module) is _kind:  # noqa: F821
+        return _kind.forward(module, *args, **kwargs)  # noqa: F821
     return module._warptune_patch.trace(module, args, kwargs)
 
 
-@private.run_while_tracing
-def _has_forward(kind: type[nn.Module], function_id: int) -> bool:
-    return id(kind.forward) == function_id
-
-
 @functools.lru_cache(1024)
-def _copy_for(name: str, own: Callable[..., Any], table_name: str | None) -> tuple[types.CodeType, dict]:
+def _copy_for(kind: type, table_name: str | None) -> tuple[types.CodeType, dict[str, Any]]:
     """The code is copied too, as Dynamo tells functions apart by it, and allows each only 8 graphs."""
-    names = globals() | {"_own": own, "_own_id": id(own), "_table_name": table_name}
+    names = globals() | {"_kind": kind, "_table_name": table_name}
     # With a module's name, Dynamo would guard on that module's globals.
     del names["__name__"]
-    return private.renamed(_forward.__code__, f"forward_of_{name}"), names
+    return private.renamed(_forward.__code__, f"forward_of_{kind.__name__}"), names
 
 
-def forward_for(kind: type[nn.Module], table_name: str | None) -> Callable[..., Any]:
+def forward_for(kind: type, table_name: str | None) -> Callable[..., Any]:
     """A new `forward` for a module of this class. With `table_name`, a tracer may pass its patch by."""
-    return types.FunctionType(*_copy_for(kind.__name__, kind.forward, table_name))
+    return types.FunctionType(*_copy_for(kind, table_name))
 
 
 def has_our_forward(module: nn.Module) -> bool:
