@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from tests.tuner.plugging import installed
 from warptune_schemas.errors import CompileError, HostFaultError
 from warptune_schemas.operation import Range
 from warptune_schemas.trial import Candidate
-from warptune_schemas.workload import Matmul
+from warptune_schemas.workload import Conv2d, Matmul
 from warptune_tuner import devices, search
 from warptune_tuner.measure.builder import Builder
 from warptune_tuner.measure.outcome import NoKernelError, Outcome
@@ -184,6 +185,16 @@ def test_a_closed_pool_is_never_handed_out(monkeypatch):
     pool = BuildPool.acquire()
     assert pool.submit(abs, -1).result() == 1
     pool.release()
+
+
+def test_a_gpus_deadline_allows_for_the_hosts_check_and_for_any_image_size():
+    def seconds(workload):
+        return Runner._size_seconds(SimpleNamespace(device=devices.device_for("sm_90")), workload)
+
+    layer = {"m": 200_000, "n": 384, "k": 96, "dtype": "bfloat16"}
+    assert seconds(Matmul(**layer, epilogue=["also_gelu"])) > 30 + seconds(Matmul(**layer))
+    sides, channels = Range(min=32, max=128), {"in_channels": 8, "out_channels": 8}
+    assert 0 < seconds(Conv2d(batch=1, height=sides, width=sides, kernel=3, dtype="float16", **channels)) < 1
 
 
 def test_buckets_must_cover_the_range(runner):

@@ -164,7 +164,7 @@ class Runner:
         batch, m, n, _ = workload.extents
         if self.device.is_gpu:
             # The host checks further outputs, against the output that they follow from.
-            on_host = math.prod(workload.output.shape_at(workload.max_size)) * len(workload.further_outputs)
+            on_host = batch * m * n * len(workload.further_outputs)
             return workload.flops / 2e11 + workload.tensor_bytes / 2e8 + on_host / 2e6
         return (
             workload.flops / 5e8
