@@ -173,6 +173,13 @@ def test_a_kernel_that_crashes_or_hangs_is_refused_and_spoils_no_other(build, ch
     assert "wrote after out" in found[2].cause and "did not finish" in found[3].cause
 
 
+def test_processes_share_the_kernels_and_one_that_fails_among_them_is_tried_alone(build, checks, monkeypatch):
+    monkeypatch.setattr(verdicts, "_process_count", lambda _: 2)
+    found = verdicts.verdicts([build(PLAIN, {0: fault}) for fault in ("none", "slow", "overrun")])
+    assert [each.outcome for each in found] == ["right", "right", "wrong"]
+    assert sorted(checks[:2]) == [1, 2] and checks[2:] == [1]
+
+
 def test_a_measured_kernel_is_not_checked_again(build, checks):
     bundle = build(PLAIN)
     record = bundle.manifest.record.model_copy(update={"check": Check(passed=(), error_to_bound=0)})

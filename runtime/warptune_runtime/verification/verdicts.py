@@ -11,12 +11,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from warptune_runtime.cards import installed_cards
 from warptune_runtime.home import default_home
-from warptune_runtime.processor import cpu_device
+from warptune_runtime.processor import cpu_device, usable_cores
 from warptune_runtime.saving import write_atomically
 from warptune_schemas.bundle import LIBRARY, Bundle
 
@@ -24,6 +25,7 @@ _VERSION = 2
 """Raised when the check changes, so that every kernel meets the new one."""
 SECONDS = 60
 """The deadline of a small kernel's check."""
+_MOST_PROCESSES, _BUCKETS_PER_PROCESS = 4, 32
 
 
 class Verdict(NamedTuple):
@@ -60,21 +62,42 @@ def needs_check(bundle: Bundle) -> bool:
 
 
 def verdicts(bundles: Sequence[Bundle], ordinal: int | None = None) -> list[Verdict]:
-    """For bundles that this host can run. Those with no verdict yet share one process, on the GPU `ordinal`.
+    """For bundles that this host can run. Those with no verdict yet are checked on the GPU `ordinal`.
 
     Nothing runs in this process, so it may be capturing a graph or tracing, and may fork afterwards.
     """
     if any(map(needs_check, bundles)):
         with _checking:
             waiting = list({_key(each): each for each in bundles if needs_check(each)}.values())
-            found: dict[str, Verdict] = {}
-            while len(found) < len(waiting):
-                rest = waiting[len(found) :]
-                found |= zip(map(_key, rest), _run_child(rest, ordinal), strict=False)
+            found = _check_side_by_side(waiting, ordinal)
+            found |= _check_in_turn([each for each in waiting if _key(each) not in found], ordinal)
             for key in found:
                 _remember(key, found[key])
             return [_recall(each) or found[_key(each)] for each in bundles]
     return [verdict for each in bundles if (verdict := _recall(each))]
+
+
+def _process_count(bundles: Sequence[Bundle]) -> int:
+    """A GPU kernel's check is mostly the host's work on the reference, once for each bucket."""
+    records = [each.manifest.record for each in bundles]
+    buckets = sum(len(each.buckets or ()) or 1 for each in records if each.hardware.is_gpu)
+    return min(_MOST_PROCESSES, usable_cores() // 2, buckets // _BUCKETS_PER_PROCESS, len(bundles))
+
+
+def _check_side_by_side(bundles: Sequence[Bundle], ordinal: int | None) -> dict[str, Verdict]:
+    """Only the kernels that pass. Another may have failed for want of memory, so it is tried again alone."""
+    if (count := _process_count(bundles)) < 2:
+        return {}
+    with ThreadPoolExecutor(count) as threads:
+        shares = threads.map(lambda first: _check_in_turn(bundles[first::count], ordinal), range(count))
+        return {key: each for share in shares for key, each in share.items() if each.outcome == "right"}
+
+
+def _check_in_turn(bundles: Sequence[Bundle], ordinal: int | None) -> dict[str, Verdict]:
+    found: dict[str, Verdict] = {}
+    while rest := bundles[len(found) :]:
+        found |= zip(map(_key, rest), _run_child(rest, ordinal), strict=False)
+    return found
 
 
 def _key(bundle: Bundle) -> str:
