@@ -40,7 +40,7 @@ from warptune_runtime.torch.passes.attention_calls import simplify_attention
 
 OURS = "warptune"
 _PATIENCE_S = 1800
-_LONG_MS = 20
+_LONG_MS = 40
 """A step that takes eager PyTorch longer than this needs no repeats within a round."""
 
 
