@@ -254,6 +254,29 @@ def test_convolutions_give_batch_statistics_and_a_bias_gradient(checkpoints):
     assert difference(list(model.buffers()), list(exact.buffers())) < 5e-3
 
 
+RECTIFIED = {
+    "in place": lambda y: functional.relu(y, inplace=True),
+    "overwritten afterwards": lambda y: y.relu().clone().mul_(2),
+    "also read as it was": lambda y: y.relu() + y,
+    "changed before": lambda y: y.sub_(0.5).relu(),
+}
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("after", RECTIFIED.values(), ids=RECTIFIED)
+def test_a_relu_after_a_fused_normalisation_has_its_gradient(after, affine):
+    model = Layers(lambda self, x: after(self.first(x)))
+    model.up = model.down = None
+    model.first = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8, affine=affine))
+    for each in model.first[1].parameters():
+        each.data = torch.linspace(-1, 1, 8).roll(len(each) // 2 * (each is model.first[1].bias))
+    # The product is exact, so rounding moves no sum across the ReLU's kink.
+    model.first[0].weight.data.mul_(9).round_()
+    x = torch.randint(-3, 4, (2, 3, 5, 6)).bfloat16().requires_grad_()
+    assert_trains(compiled(model.bfloat16()), model, x)
+    assert steps_of("first.0") == {("column_stats",)}
+
+
 def test_a_fused_normalisation_may_follow_its_own_use_in_eval_mode():
     def body(self, x):
         conv, norm, _ = self.first

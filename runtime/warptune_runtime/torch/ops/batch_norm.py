@@ -8,7 +8,7 @@ from torch import Tensor
 
 def apply_batch_stats(
     stats: Tensor, x: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, momentum: float, epsilon: float,
+    weight: Tensor | None, bias: Tensor | None, momentum: float, epsilon: float, has_relu: bool,
 ) -> Tensor:  # fmt: skip
     """`stats` has the mean and the variance of each channel of x. The compiler fuses the rest."""
     (mean, variance), count = stats.unbind(), x.numel() // x.shape[1]
@@ -17,8 +17,17 @@ def apply_batch_stats(
             if running is not None:
                 # Like PyTorch's op, this keeps the version, as an earlier call in eval mode saves the tensor.
                 running.data.copy_(momentum * new + (1 - momentum) * running.float())
-    out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon)
+    out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon, has_relu)
     return out
+
+
+def _normalised(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_deviation: Tensor
+) -> Tensor:
+    shape = (-1, *[1] * (x.dim() - 2))
+    out = (x.float() - mean.view(shape)) * inverse_deviation.view(shape)
+    out = out if weight is None else out * weight.view(shape)
+    return (out if bias is None else out + bias.view(shape)).to(x.dtype)
 
 
 class _Normalise(torch.autograd.Function):
@@ -27,21 +36,25 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor,
-        inverse_deviation: Tensor, epsilon: float,
+        inverse_deviation: Tensor, epsilon: float, has_relu: bool,
     ) -> Tensor:  # fmt: skip
-        context.save_for_backward(x, weight, mean, inverse_deviation)
-        context.epsilon, shape = epsilon, (-1, *[1] * (x.dim() - 2))
-        out = (x.float() - mean.view(shape)) * inverse_deviation.view(shape)
-        out = out if weight is None else out * weight.view(shape)
-        return (out if bias is None else out + bias.view(shape)).to(x.dtype)
+        # A copy, because PyTorch's own layer lets its bias be overwritten before the backward pass.
+        kept_bias = bias.clone() if has_relu and bias is not None else None
+        context.save_for_backward(x, weight, kept_bias, mean, inverse_deviation)
+        context.epsilon, context.has_relu = epsilon, has_relu
+        out = _normalised(x, weight, bias, mean, inverse_deviation)
+        return out.relu() if has_relu else out
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *stats = context.saved_tensors
+        (x, weight, bias, *stats), dy = context.saved_tensors, gradients[0]
+        if context.has_relu:
+            # Both passes over dy read x anyway, so this spares them the ReLU's result.
+            dy = torch.ops.aten.threshold_backward(dy, _normalised(x, weight, bias, *stats), 0)
         weight = None if weight is None else weight.float()  # The op wants it typed as the statistics are.
         wanted = list(context.needs_input_grad[:3])
         found = torch.ops.aten.native_batch_norm_backward(
-            gradients[0], x, weight, None, None, *stats, True, context.epsilon, wanted
+            dy, x, weight, None, None, *stats, True, context.epsilon, wanted
         )
         own = (each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
-        return *own, None, None, None
+        return *own, None, None, None, None

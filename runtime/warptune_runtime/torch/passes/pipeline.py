@@ -28,6 +28,7 @@ from warptune_runtime.torch.passes.layouts import restrided, set_layouts
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver, replace
 from warptune_runtime.torch.passes.norm_fusions import apply_group_stats, norm_fusions
 from warptune_runtime.torch.passes.rotary_fusions import as_heads, rotary_fusions, table_rows
+from warptune_runtime.torch.passes.routers import sort_in_routers, top_by_sorting
 from warptune_runtime.torch.passes.training_fusions import IN_TRAINED_GRAPHS, TrainedLayers
 from warptune_runtime.torch.passes.upsample_fusions import read_upsampling_in_place
 from warptune_runtime.torch.passes.variants import Variants
@@ -65,6 +66,7 @@ def use_kernels(
     if is_exact and "training" in kinds:
         trained.choose(layers.matches)
     compiled.choices += variants.choices
+    sort_in_routers(layers.matches)
     _replace_layers(graph, resolver, layers, fused, trained, compiled)
     return variants.amend(decisions)
 
@@ -174,7 +176,7 @@ def run_layer(call: Call, name: str, order: AxisOrder) -> Tensor:
 
 IN_GRAPHS: Sequence[Callable[..., Any]] = (
     run_layer, restrided, attend_in_groups, Linear, Conv, ConvTranspose, Experts, Epilogue,
-    run_fused_layer, apply_group_stats, table_rows, as_heads, Attention, *IN_TRAINED_GRAPHS,
+    run_fused_layer, apply_group_stats, table_rows, as_heads, Attention, top_by_sorting, *IN_TRAINED_GRAPHS,
 )  # fmt: skip
 """What the passes put into a graph."""
 

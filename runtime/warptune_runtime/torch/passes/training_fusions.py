@@ -12,9 +12,10 @@ from warptune_runtime.torch.dispatch.custom_op import published_name
 from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.batch_norm import apply_batch_stats
 from warptune_runtime.torch.ops.fused import fused_key
-from warptune_runtime.torch.passes.effects import arguments_of
+from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
+from warptune_runtime.torch.passes.epilogues import activation
 from warptune_runtime.torch.passes.gradients import Planned, products_of
-from warptune_runtime.torch.passes.graph import name_of_call, swap_in
+from warptune_runtime.torch.passes.graph import name_of_call, only_user, swap_in
 from warptune_runtime.torch.passes.layouts import restrided
 from warptune_runtime.torch.passes.match import AxisOrder, Match, Resolver
 from warptune_runtime.torch.passes.neighbours import Neighbours, neighbours_of
@@ -107,12 +108,21 @@ class TrainedLayers:
     def remove_followers(self) -> None:
         """Call this once every layer has been replaced."""
         for node, new in self._further:
+            relu = None
             if name_of_call(node) == "batch_norm":
                 arguments = [each for name, each in arguments_of(node).items() if name != "training"]
+                relu = _relu_after(node)
                 with self._graph.inserting_before(node):
-                    new = self._graph.call_function(apply_batch_stats, (new, *arguments))
-            swap_in(new, node)
-            self._graph.erase_node(node)
+                    new = self._graph.call_function(apply_batch_stats, (new, *arguments, relu is not None))
+            for old in filter(None, (relu, node)):
+                swap_in(new, old)
+                self._graph.erase_node(old)
+
+
+def _relu_after(node: fx.Node) -> fx.Node | None:
+    user = only_user(node)
+    is_relu = user is not None and activation(user, node) == {"activation": "relu"}
+    return user if user and is_relu and nothing_writes(node, user, ()) else None
 
 
 def train_layer(

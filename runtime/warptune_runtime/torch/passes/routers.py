@@ -1,0 +1,38 @@
+"""Rewrites a router's `topk` as a sort, which Inductor fuses with the softmax before it.
+
+`topk` itself stays with PyTorch, which takes two slow launches for it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from warptune_runtime.torch.ops.moe import Experts
+from warptune_runtime.torch.passes.graph import name_of_call, value_of
+from warptune_runtime.torch.passes.match import Match
+
+_DEVICE = "cuda"
+"""There `topk` breaks ties as a stable sort does. On a CPU it does not, and Inductor has no sort."""
+_MOST_EXPERTS = 256
+_BETWEEN = ("getitem", "view", "reshape", "to")
+
+
+def sort_in_routers(matches: Sequence[Match]) -> None:
+    for match in matches:
+        node = match.call.ids if isinstance(match.call, Experts) else None
+        while isinstance(node, fx.Node) and name_of_call(node) in _BETWEEN:
+            node = node.all_input_nodes[0]
+        is_topk = isinstance(node, fx.Node) and node.target in (torch.topk, "topk")
+        if node and is_topk and "out" not in node.kwargs and value_of(node)[0].device.type == _DEVICE:
+            node.op, node.target = "call_function", top_by_sorting
+
+
+def top_by_sorting(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, ...]:
+    """`torch.topk`, with its names for the arguments."""
+    if type(count := input.shape[dim]) is not int or count > _MOST_EXPERTS:
+        return torch.topk(input, k, dim, largest, sorted)
+    ranked = input.sort(stable=True, dim=dim, descending=largest)
+    return tuple(each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for each in ranked)
