@@ -254,17 +254,20 @@ def test_convolutions_give_batch_statistics_and_a_bias_gradient(checkpoints):
     assert difference(list(model.buffers()), list(exact.buffers())) < 5e-3
 
 
-RECTIFIED = {
+SEQUELS = {
     "in place": lambda y: functional.relu(y, inplace=True),
-    "overwritten afterwards": lambda y: y.relu().clone().mul_(2),
+    "as a method": lambda y: y.relu(),
     "also read as it was": lambda y: y.relu() + y,
+    "summed first": lambda y: (y + 0.5).relu(),
+    "summed, with a slice as its gradient": lambda y: torch.cat([torch.ones_like(y), y + 1], 1)[..., 1:],
+    "summed, with one number as its gradient": lambda y: (y + 1)[:1].mean((2, 3)),
     "changed before": lambda y: y.sub_(0.5).relu(),
 }
 
 
 @pytest.mark.parametrize("affine", [True, False])
-@pytest.mark.parametrize("after", RECTIFIED.values(), ids=RECTIFIED)
-def test_a_relu_after_a_fused_normalisation_has_its_gradient(after, affine):
+@pytest.mark.parametrize("after", SEQUELS.values(), ids=SEQUELS)
+def test_a_fused_normalisation_has_the_gradient_of_what_follows(after, affine):
     model = Layers(lambda self, x: after(self.first(x)))
     model.up = model.down = None
     model.first = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8, affine=affine))

@@ -61,6 +61,8 @@ _library.define(
 )
 _library.define("run_into(str kernel, Tensor[] inputs, Tensor(a!)[] further) -> Tensor")
 _library.define("no_gradient(Tensor gradient, Tensor like) -> Tensor")
+# Has Inductor write a tensor to memory once, instead of recomputing it at each use.
+_library.define("stored(Tensor tensor) -> Tensor", tags=[torch.Tag.flexible_layout])
 
 
 @functools.cache
@@ -221,6 +223,8 @@ for _name, _real, _fake in (
 for _name, _composite in (("run_fused", _run_fused), ("run_cached", _run_cached)):
     _library.impl(_name, _composite, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warptune::{_name}", _composite, lib=_library)
+_library.impl("stored", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("warptune::stored", torch.empty_like, lib=_library)
 _library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake("warptune::no_gradient", lambda _, like: torch.empty_like(like), lib=_library)
 

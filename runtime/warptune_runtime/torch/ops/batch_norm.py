@@ -1,14 +1,17 @@
 """What is left of a batch normalisation in training, once a convolution has given its statistics."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+Sequel = Literal["relu", "sum", None]
+"""What alone reads the result. A ReLU is then applied here."""
+
 
 def apply_batch_stats(
     stats: Tensor, x: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, momentum: float, epsilon: float, has_relu: bool,
+    weight: Tensor | None, bias: Tensor | None, momentum: float, epsilon: float, sequel: Sequel,
 ) -> Tensor:  # fmt: skip
     """`stats` has the mean and the variance of each channel of x. The compiler fuses the rest."""
     (mean, variance), count = stats.unbind(), x.numel() // x.shape[1]
@@ -17,40 +20,39 @@ def apply_batch_stats(
             if running is not None:
                 # Like PyTorch's op, this keeps the version, as an earlier call in eval mode saves the tensor.
                 running.data.copy_(momentum * new + (1 - momentum) * running.float())
-    out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon, has_relu)
+    out: Tensor = _Normalise.apply(x, weight, bias, mean, (variance + epsilon).rsqrt(), epsilon, sequel)
     return out
 
 
-def _normalised(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_deviation: Tensor
-) -> Tensor:
-    shape = (-1, *[1] * (x.dim() - 2))
-    out = (x.float() - mean.view(shape)) * inverse_deviation.view(shape)
-    out = out if weight is None else out * weight.view(shape)
-    return (out if bias is None else out + bias.view(shape)).to(x.dtype)
-
-
 class _Normalise(torch.autograd.Function):
-    """The gradient of x is PyTorch's own, which includes what flows through the statistics."""
+    """The gradient of x is PyTorch's own, which includes what flows through the statistics.
+
+    It takes two passes over the incoming gradient, and the sequel decides how they read that.
+    """
 
     @staticmethod
     def forward(
         context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor,
-        inverse_deviation: Tensor, epsilon: float, has_relu: bool,
+        inverse_deviation: Tensor, epsilon: float, sequel: Sequel,
     ) -> Tensor:  # fmt: skip
-        # A copy, because PyTorch's own layer lets its bias be overwritten before the backward pass.
-        kept_bias = bias.clone() if has_relu and bias is not None else None
-        context.save_for_backward(x, weight, kept_bias, mean, inverse_deviation)
-        context.epsilon, context.has_relu = epsilon, has_relu
-        out = _normalised(x, weight, bias, mean, inverse_deviation)
-        return out.relu() if has_relu else out
+        context.epsilon, context.sequel, shape = epsilon, sequel, (-1, *[1] * (x.dim() - 2))
+        scale = (inverse_deviation if weight is None else inverse_deviation * weight).view(shape)
+        shift = torch.zeros_like(scale) if bias is None else bias.float().view(shape)
+        offset = shift - mean.view(shape) * scale
+        context.save_for_backward(x, weight, mean, inverse_deviation, scale, offset)
+        out = ((x.float() - mean.view(shape)) * scale + shift).to(x.dtype)
+        return out.relu() if sequel == "relu" else out
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, bias, *stats), dy = context.saved_tensors, gradients[0]
-        if context.has_relu:
-            # Both passes over dy read x anyway, so this spares them the ReLU's result.
-            dy = torch.ops.aten.threshold_backward(dy, _normalised(x, weight, bias, *stats), 0)
+        (x, weight, *stats, scale, offset), dy = context.saved_tensors, gradients[0]
+        stored = torch.ops.warptune.stored
+        if context.sequel == "relu":
+            # Both passes read x anyway. With more than these four operands, Inductor would store the result.
+            dy = torch.where(x.float() * stored(scale) + stored(offset) <= 0, 0, dy)
+        elif context.sequel == "sum":
+            # In a residual network, each pass would else add up the gradients of several later blocks.
+            dy = stored(dy)
         weight = None if weight is None else weight.float()  # The op wants it typed as the statistics are.
         wanted = list(context.needs_input_grad[:3])
         found = torch.ops.aten.native_batch_norm_backward(

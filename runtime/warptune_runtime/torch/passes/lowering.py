@@ -21,6 +21,7 @@ from warptune_schemas.formula import Functions
 from warptune_schemas.heads import is_cache
 
 _FUNCTIONS: Functions = {"//": FloorDiv, "min": sympy.Min, "max": sympy.Max}
+_CONVOLVING = torch.ops.warptune.convolve.default, torch.ops.warptune.run_fused.default
 _callees: dict[str, Callee] = {}
 
 
@@ -107,6 +108,9 @@ def _is_view(node: fx.Node) -> bool:
 def _nhwc(images: Any, node: fx.Node, copies: bool) -> Any:
     if wants_copy(images, node):
         return nhwc_copy(images)
+    if not copies and sum(user.target in _CONVOLVING for user in node.users) > 1:
+        # Otherwise each would get a copy of its own, as a convolution's two gradients would of dy.
+        images.realize()
     # Before the permutation, which would settle the layout of a buffer that has none yet.
     axes, extern = len(images.get_size()), ir.ExternKernel
     require = extern.require_channels_last_3d if axes == 5 else extern.require_channels_last
@@ -165,6 +169,12 @@ def _lower_run_cached(name: str, inputs: Sequence[Any], keys: Any, values: Any) 
     return _lower_run(name, inputs, [queries, keys, values]), queries
 
 
+def _lower_stored(tensor: Any) -> Any:
+    tensor.realize()
+    return lowering.clone(tensor)
+
+
+lowering.register_lowering(torch.ops.warptune.stored.default, type_promotion_kind=None)(_lower_stored)
 lowering.register_lowering(torch.ops.warptune.run_cached.default, type_promotion_kind=None)(_lower_run_cached)
 lowering.register_lowering(torch.ops.warptune.run_fused.default, type_promotion_kind=None)(_lower_run_fused)
 lowering.register_lowering(torch.ops.warptune.convolve.default, type_promotion_kind=None)(_lower_convolve)

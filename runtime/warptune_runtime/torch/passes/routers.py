@@ -4,12 +4,13 @@
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, fx
 
 from warptune_runtime.torch.ops.moe import Experts
-from warptune_runtime.torch.passes.graph import name_of_call, value_of
+from warptune_runtime.torch.passes.graph import is_call, name_of_call, value_of
 from warptune_runtime.torch.passes.match import Match
 
 _DEVICE = "cuda"
@@ -19,12 +20,11 @@ _BETWEEN = ("getitem", "view", "reshape", "to")
 
 
 def sort_in_routers(matches: Sequence[Match]) -> None:
-    for match in matches:
-        node = match.call.ids if isinstance(match.call, Experts) else None
-        while isinstance(node, fx.Node) and name_of_call(node) in _BETWEEN:
+    for node in (cast(fx.Node, match.call.ids) for match in matches if isinstance(match.call, Experts)):
+        while name_of_call(node) in _BETWEEN:
             node = node.all_input_nodes[0]
-        is_topk = isinstance(node, fx.Node) and node.target in (torch.topk, "topk")
-        if node and is_topk and "out" not in node.kwargs and value_of(node)[0].device.type == _DEVICE:
+        is_topk = is_call(node) and node.target in (torch.topk, "topk") and "out" not in node.kwargs
+        if is_topk and value_of(node)[0].device.type == _DEVICE:
             node.op, node.target = "call_function", top_by_sorting
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from warptune_runtime.torch.dispatch.autograd import STATS, Kernel, Trainable, run_trained
 from warptune_runtime.torch.dispatch.custom_op import published_name
 from warptune_runtime.torch.ops.base import NoPlanError
-from warptune_runtime.torch.ops.batch_norm import apply_batch_stats
+from warptune_runtime.torch.ops.batch_norm import Sequel, apply_batch_stats
 from warptune_runtime.torch.ops.fused import fused_key
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
 from warptune_runtime.torch.passes.epilogues import activation
@@ -108,21 +108,24 @@ class TrainedLayers:
     def remove_followers(self) -> None:
         """Call this once every layer has been replaced."""
         for node, new in self._further:
-            relu = None
+            replaced = [node]
             if name_of_call(node) == "batch_norm":
                 arguments = [each for name, each in arguments_of(node).items() if name != "training"]
-                relu = _relu_after(node)
+                if (sequel := _sequel(node)) == "relu":
+                    replaced = [*node.users, node]
                 with self._graph.inserting_before(node):
-                    new = self._graph.call_function(apply_batch_stats, (new, *arguments, relu is not None))
-            for old in filter(None, (relu, node)):
+                    new = self._graph.call_function(apply_batch_stats, (new, *arguments, sequel))
+            for old in replaced:
                 swap_in(new, old)
                 self._graph.erase_node(old)
 
 
-def _relu_after(node: fx.Node) -> fx.Node | None:
-    user = only_user(node)
-    is_relu = user is not None and activation(user, node) == {"activation": "relu"}
-    return user if user and is_relu and nothing_writes(node, user, ()) else None
+def _sequel(node: fx.Node) -> Sequel:
+    if (user := only_user(node)) is None:
+        return None
+    if activation(user, node) == {"activation": "relu"} and nothing_writes(node, user, ()):
+        return "relu"
+    return "sum" if name_of_call(user) in ("add", "add_", "iadd") else None
 
 
 def train_layer(
