@@ -431,6 +431,16 @@ DIRECTED = {
     "scaled-wgmma-wide": case(
         matmul(270, 140, 400, E4M3, block_scale=128), "wgmma",
         swap=False, tile_p=256, tile_q=128, tile_k_bytes=128, consumers=2, split_k=1, share_partial=True),
+    "scaled-wgmma-wide-scales": case(
+        matmul(600, 270, 1024, E4M3, block_scale=128), "wgmma",
+        swap=False, tile_p=256, tile_q=128, tile_k_bytes=128, consumers=2, split_k=1, share_partial=True,
+        cluster_q=2, wide_scales=True),
+    "scaled-wgmma-wide-scales-split": case(
+        matmul({"min": 1, "max": 45}, 144, 1500, E4M3, steps="swiglu", **FROM_16_BITS), "wgmma",
+        swap=True, tile_p=128, tile_q=24, tile_k_bytes=128, consumers=1, split_k=4, wide_scales=True),
+    "scaled-wgmma-wide-scales-grouped": case(
+        grouped(300, 5, 200, 512, E4M3, block_scale=128), "wgmma",
+        tile_q=48, tile_k_bytes=128, consumers=2, pingpong=True, wide_scales=True),
     "scaled-wgmma-swap": case(
         matmul(13, 300, 700, E4M3, steps="bias", block_scale=128), "wgmma",
         swap=True, tile_p=128, tile_q=16, tile_k_bytes=256, split_k=2),

@@ -4,8 +4,12 @@ import math
 from dataclasses import dataclass
 
 from warptune_schemas.quantisable import SCALE_BLOCK
+from warptune_tuner.kernels.cuda.problem import Problem
 from warptune_tuner.kernels.cuda.scheduler.tiling import Tiling
 from warptune_tuner.kernels.views import GATE_RUN, Matrix, round_up
+
+WIDE_BLOCKS = 4
+"""The k blocks whose scales one 16-byte load brings."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class ScaleStage:
 
     sides: tuple[ScaleSide, ScaleSide]
     k_blocks: int
+    is_wide: bool = False
+    """Whether they pass through the producer's registers, several k blocks at a time."""
 
     def at(self, k_block: int, side: int) -> int:
         of_m, of_n = (round_up(4 * each.slots, 8) for each in self.sides)
@@ -44,7 +50,12 @@ class ScaleStage:
         return 2 * blocks + (2 * fragments if along_n.run == 1 else min(fragments, along_n.slots))
 
 
-def scale_stage(tiling: Tiling, k_blocks: int) -> ScaleStage | None:
+def has_wide_scales(problem: Problem) -> bool:
+    sides = (problem.scales.a, problem.scales.b) if problem.scales else (None,)
+    return all(each and each.vector_bytes == 4 * WIDE_BLOCKS for each in sides)
+
+
+def scale_stage(tiling: Tiling, k_blocks: int, is_wide: bool = False) -> ScaleStage | None:
     if not (scales := tiling.problem.scales):
         return None
     assert scales.a
@@ -52,4 +63,4 @@ def scale_stage(tiling: Tiling, k_blocks: int) -> ScaleStage | None:
     run = math.gcd(SCALE_BLOCK, length // parts, scales.b.gate_rows)
     rows = ScaleSide(scales.a, tiling.tile_rows)
     columns = ScaleSide(scales.b, length, run, parts) if run >= GATE_RUN else ScaleSide(scales.b, length)
-    return ScaleStage((columns, rows) if tiling.swap else (rows, columns), k_blocks)
+    return ScaleStage((columns, rows) if tiling.swap else (rows, columns), k_blocks, is_wide)

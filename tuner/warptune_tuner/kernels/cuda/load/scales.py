@@ -1,4 +1,4 @@
-"""Block scales: to a stage by `cp.async`, as TMA cannot take four bytes of each row, and on to registers."""
+"""Block scales: to a stage by threads, as TMA cannot take four bytes of each row, and on to registers."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,7 +8,7 @@ from warptune_tuner.kernels.cuda.dsl.ir import Expr
 from warptune_tuner.kernels.cuda.dsl.kernel import Kernel
 from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
 from warptune_tuner.kernels.cuda.load.reader import Reader
-from warptune_tuner.kernels.cuda.load.scale_stage import ScaleSide, ScaleStage
+from warptune_tuner.kernels.cuda.load.scale_stage import WIDE_BLOCKS, ScaleSide, ScaleStage
 from warptune_tuner.kernels.cuda.scheduler.dense import WorkTile
 from warptune_tuner.kernels.views import GATE_RUN, round_up
 
@@ -33,6 +33,9 @@ class ScaleLoader:
                 mine = first + threads <= side.slots or self._thread < side.slots - first
                 self._shares.append((number, first, reader, row, mine))
 
+    def look_ahead(self, step: Expr) -> None:
+        """Called before the step's stage is free."""
+
     def load(self, target: Expr, first_block: Expr) -> None:
         for side, first, reader, row, mine in self._shares:
             with ir.when(mine):
@@ -40,6 +43,33 @@ class ScaleLoader:
                     source, valid = reader.locate(row, reader.column(first_block, k_block))
                     place = target + 4 * self._thread + (self._stage.at(k_block, side) + 4 * first)
                     isa.copy_async(place, source, 4, valid)
+
+
+class WideScaleLoader(ScaleLoader):
+    """Every row's load is a request of its own, and those take L1 from the multiply. This makes a quarter."""
+
+    def __init__(
+        self, kernel: Kernel, stage: ScaleStage, work: WorkTile, origins: list[Expr], threads: int
+    ) -> None:
+        super().__init__(kernel, stage, work, origins, threads)
+        self._first_step = work.first_step
+        self._held = [ir.zeros(WIDE_BLOCKS) for _ in self._shares]
+
+    def look_ahead(self, step: Expr) -> None:
+        within = ir.let(ir.mod(step, WIDE_BLOCKS))
+        with ir.when(ir.equal(within * (step - self._first_step), 0)):
+            for (_, _, reader, row, mine), held in zip(self._shares, self._held, strict=True):
+                source, _ = reader.locate(row, reader.column(step - within))
+                for word, loaded in zip(held, isa.load_global(source, 4 * WIDE_BLOCKS, mine), strict=True):
+                    ir.assign(word, loaded)
+
+    def load(self, target: Expr, first_block: Expr) -> None:
+        within = ir.let(ir.mod(first_block, WIDE_BLOCKS))
+        for (side, first, _, _, mine), (word, *later) in zip(self._shares, self._held, strict=True):
+            for at, other in enumerate(later, 1):
+                word = ir.select(ir.equal(within, at), other, word)
+            with ir.when(mine):
+                isa.store_shared(target + 4 * self._thread + (self._stage.at(0, side) + 4 * first), [word], 4)
 
 
 def _slot(side: ScaleSide, position: Expr) -> Expr:

@@ -10,7 +10,7 @@ from typing import Any
 from warptune_schemas import dtypes
 from warptune_schemas.weights import WeightLayout
 from warptune_tuner.kernels.cuda.load.layout import KBlocks, is_widened
-from warptune_tuner.kernels.cuda.load.scale_stage import scale_stage
+from warptune_tuner.kernels.cuda.load.scale_stage import has_wide_scales, scale_stage
 from warptune_tuner.kernels.cuda.load.weight_stage import (
     dequantising_cycles,
     held_registers,
@@ -78,7 +78,10 @@ class PromotingMultiply(Multiply):
 
     @classmethod
     def own_knobs(cls, problem: Problem) -> Knobs:
-        return {"tile_k_bytes": (128, 256, 512), "share_partial": (False, True)} if problem.scales else {}
+        if not problem.scales:
+            return {}
+        wide = {"wide_scales": (False, True)} if has_wide_scales(problem) else {}
+        return {"tile_k_bytes": (128, 256, 512), "share_partial": (False, True), **wide}
 
     @property
     def shares_partial(self) -> bool:
@@ -96,7 +99,8 @@ class PromotingMultiply(Multiply):
         return needed
 
     def step_cycles(self, is_alone: bool) -> float:
-        return self._cycles_at(self._instruction_cycles) * (1.6 if is_alone else 1.1) + 60
+        spared = self.tiling.tile_rows / 8 if self.knobs.get("wide_scales") else 0
+        return self._cycles_at(self._instruction_cycles) * (1.6 if is_alone else 1.1) + 60 - spared
 
 
 class WideningMultiply(Multiply):

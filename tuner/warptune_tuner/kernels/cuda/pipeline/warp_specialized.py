@@ -15,7 +15,7 @@ from warptune_tuner.kernels.cuda.load.layout import HalvesLayout
 from warptune_tuner.kernels.cuda.load.loaders import LOADERS
 from warptune_tuner.kernels.cuda.load.prefetch import Prefetch
 from warptune_tuner.kernels.cuda.load.repack import prelude
-from warptune_tuner.kernels.cuda.load.scales import ScaleLoader
+from warptune_tuner.kernels.cuda.load.scales import ScaleLoader, WideScaleLoader
 from warptune_tuner.kernels.cuda.load.stage import LoadContext, Loader
 from warptune_tuner.kernels.cuda.pipeline.config import WarpSpecialized, with_scales
 from warptune_tuner.kernels.cuda.pipeline.state import PipelineState
@@ -71,7 +71,8 @@ class _Pipeline:
             LOADERS[type(layout)](context, layout, side) for side, layout in enumerate(plan.layouts)
         ]
         self.by_threads = any(loader.by_threads for loader in self.loaders) or bool(plan.scales)
-        self.by_cp_async = any(loader.by_cp_async for loader in self.loaders) or bool(plan.scales)
+        copies_scales = plan.scales is not None and not plan.scales.is_wide
+        self.by_cp_async = any(loader.by_cp_async for loader in self.loaders) or copies_scales
         self.by_tma = [loader for loader in self.loaders if not loader.by_threads]
         self.in_halves = any(isinstance(layout, HalvesLayout) for layout in plan.layouts)
         self.peers = tiling.cluster_m * tiling.cluster_n if tiling.multicasts else 1
@@ -163,7 +164,8 @@ class _Pipeline:
         origins = [
             each.first_row(tile, along) for each, along in zip(self.loaders, (tile.m, tile.n), strict=True)
         ]
-        return ScaleLoader(self.kernel, self.plan.scales, tile, origins, 32 * self.roles.producer_warps)
+        kind = WideScaleLoader if self.plan.scales.is_wide else ScaleLoader
+        return kind(self.kernel, self.plan.scales, tile, origins, 32 * self.roles.producer_warps)
 
     def _outlive_releases(self, position: PipelineState) -> None:
         """A peer's release must not find this block gone, so wait for the last of each stage."""
@@ -174,6 +176,8 @@ class _Pipeline:
     def _fill(self, position: PipelineState, tile: WorkTile, step: Expr, scales: ScaleLoader | None) -> None:
         for loader in self.loaders:
             loader.look_ahead(step)
+        if scales:
+            scales.look_ahead(step)
         if self.releases:
             isa.barrier_wait(self.empty + 8 * position.stage, position.phase ^ 1)
         full = ir.let(self.full + 8 * position.stage)

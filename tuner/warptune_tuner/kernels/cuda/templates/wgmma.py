@@ -30,6 +30,7 @@ from warptune_tuner.kernels.cuda.epilogue.layout import (
 )
 from warptune_tuner.kernels.cuda.load.layout import (
     KBlocks,
+    RowLayout,
     in_halves,
     plan_operand,
     staged_row_bytes,
@@ -240,6 +241,7 @@ class WgmmaTemplate:
     refits = staticmethod(wgmma_refits)
     defaults: ClassVar[Schedule] = {
         "stage_residual": False, "prefetch_mb": 0, "prefetch_rows": False, "share_partial": False,
+        "wide_scales": False,
     }  # fmt: skip
 
     def knobs(self, workload: Workload, device: Device) -> Knobs | Rejected:
@@ -314,7 +316,10 @@ class WgmmaTemplate:
             return b
         if isinstance(resident := _resident_clusters(tiling, roles, knobs, device), Rejected):
             return resident
-        scales = scale_stage(tiling, k_blocks.count)
+        scales = scale_stage(tiling, k_blocks.count, knobs.get("wide_scales", False))
+        by_tma = isinstance(a, RowLayout) and isinstance(b, RowLayout)
+        if scales and scales.is_wide and (k_blocks.count > 1 or not by_tma):
+            return Rejected("wide scales need a stage of one k block, and operands that TMA loads")
         stage_bytes = with_scales(a.stage_bytes + b.stage_bytes, scales, 1024)
         laid_out = _shared_layout(tiling, roles, stage_bytes, knobs, device)
         if isinstance(laid_out, Rejected):

@@ -20,6 +20,8 @@ from warptune_tuner.kernels.views import Image, ceil_div, round_up
 _SHAPES = 16
 _LARGEST_TILE = 192 * 208
 _LARGEST_SCALED_TILE = 256 * 128
+_WIDEST_SCALED_TILE = 192
+"""A wider one has no room in the registers for its partial sums."""
 _MOST_UNSHARED_SUMS = 128 * 112
 """Of one consumer, with block scales. More fit its registers only with `share_partial`."""
 
@@ -63,6 +65,8 @@ def _shapes(problem: Problem, device: Device, knobs: Any) -> list[_Shape]:
             # Such tiles neither straddle two images nor split a patch's lines.
             if problem.column_groups and tile_n & (tile_n - 1):
                 continue
+            if problem.scales and tile_n > _WIDEST_SCALED_TILE:
+                break
             if problem.rotary and _splits_heads(problem.rotary.heads, swap, tile_m, tile_n):
                 continue
             tiles_m, tiles_n = ceil_div(m, tile_m), ceil_div(n, tile_n)
@@ -258,6 +262,10 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
             reduction += table_room(problem)
             sums = shape.tile_m * shape.tile_n // (1 if pingpong else consumers)
             is_tight = "share_partial" in knobs and sums > _MOST_UNSHARED_SUMS
+            is_long = (
+                shape.tile_m * shape.tile_n >= _LARGEST_SCALED_TILE // 2 and loads["tile_k_bytes"] == 128
+            )
+            has_wide_scales = "wide_scales" in knobs and is_long and not problem.a.gathered
             seen = set()
             staged = "tma" if by_tma else "staged"
             stores: list[tuple[str, Schedule, int]] = [(staged, {}, 8192 * consumers), ("direct", {}, 0)]
@@ -278,6 +286,7 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                     **prefetch,
                     **residual,
                     **({"share_partial": True} if is_tight else {}),
+                    **({"wide_scales": True} if has_wide_scales else {}),
                     "template": "wgmma",
                     "swap": shape.swap,
                     "tile_p": shape.tile_m,
