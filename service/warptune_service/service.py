@@ -5,13 +5,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self, get_args
 
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.device import Device
-from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.errors import UnsupportedWorkloadError, WarptuneError
 from warptune_schemas.fleet import Scope, Token, Worker
 from warptune_schemas.job import (
     IN_TURN,
@@ -21,6 +21,7 @@ from warptune_schemas.job import (
     ImportReport,
     Job,
     JobEvent,
+    JobOptions,
     JobRequest,
     JobState,
     Page,
@@ -39,6 +40,7 @@ from warptune_service.jobs import records
 from warptune_service.jobs.dispatcher import Dispatcher
 from warptune_service.jobs.executor import Executor, FleetExecutor, LocalExecutor
 from warptune_service.jobs.loop import Context
+from warptune_service.jobs.pool import Demand
 from warptune_service.jobs.searcher import Searcher, ServerSearcher
 from warptune_service.jobs.signals import POLL_SECONDS, Signals
 from warptune_service.settings import Settings
@@ -104,6 +106,21 @@ class Service:
         self._builder.close()
         self.executor.close()
         self.store.close()
+
+    def warm(self, options: JobOptions) -> None:
+        """Begin what a database's first job for a GPU would wait for: the prior's fit, and the children.
+
+        This is for a caller that has yet to find its workloads. Their jobs report any fault.
+        """
+        with suppress(WarptuneError):
+            arch, device = self._resolve(options)
+            if arch == "cpu" or self.searcher.has_prior(arch):
+                return
+            if device and options.trials != 0:
+                self.executor.prepare(arch, device)
+                for worker in self.executor.pool.fitting(Demand("", device)):
+                    worker.warm()
+            self.searcher.warm(arch)
 
     # Jobs
 

@@ -10,11 +10,13 @@ import pytest
 from tests.service.scripted import H100, latency_us
 
 from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.job import JobOptions, JobRequest
 from warptune_schemas.operation import Range
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Matmul
 from warptune_service.jobs.helper import Helper
 from warptune_service.jobs.planners import Planners
+from warptune_service.service import Service
 from warptune_tuner import search
 from warptune_tuner.devices import device_for
 from warptune_tuner.kernels.registry import template_version
@@ -84,3 +86,15 @@ def test_an_idle_helper_ends_and_starts_again_for_the_next_call():
         while process.is_running():
             time.sleep(0.05)
         assert helper.call(os.getpid) != process.pid
+
+
+def test_a_warmed_service_fits_once_and_can_be_closed_meanwhile(settings, caplog):
+    options = JobOptions(arch="sm_90", trials=0)
+    with Service(settings) as service:
+        service.warm(options)
+    with Service(settings) as service, caplog.at_level("INFO"):
+        assert not service.searcher.has_prior("sm_90")
+        service.warm(options), service.warm(JobOptions(device="no such card"))
+        workload = Matmul(m=64, n=256, k=256, dtype="float16")
+        assert service.submit(JobRequest(workload=workload, arch="sm_90", trials=0)).state == "succeeded"
+    assert caplog.messages.count("prior refitted") == 1

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,12 +43,6 @@ class _Watched:
             raise
 
 
-@contextlib.contextmanager
-def _watched_tuner(server: str | None, refusals: list[WarptuneError]) -> Iterator[_Watched]:
-    with open_tuner(server, show.note) as backend:
-        yield _Watched(backend, refusals)
-
-
 def tune_pack(
     path: Path,
     selection: Selection,
@@ -69,6 +61,23 @@ def tune_pack(
     _check_fusions(selection, packing)
     if path.is_dir():
         raise InputFileError(f"{path}: is a folder, and --pack names a file")
+    with open_tuner(server, show.note) as backend:
+        if _is_traced(selection) and (warm := getattr(backend, "warm", None)):
+            # Importing PyTorch and tracing the model take longer than that, and on one core.
+            warm(budget.options().model_copy(update={} if wait else {"trials": 0}))
+        _make_pack(path, selection, budget, packing, backend, bool(server), as_json, wait)
+
+
+def _is_traced(selection: Selection) -> bool:
+    from warptune.inputs.files import is_model
+
+    return not selection.engine and is_model(Path(selection.source))
+
+
+def _make_pack(
+    path: Path, selection: Selection, budget: Budget, packing: Packing, backend: Backend, has_server: bool,
+    as_json: bool, wait: bool,
+) -> None:  # fmt: skip
     try:
         from warptune.torch.tuner import Target, TunerSource
         from warptune_runtime.cards import local_gpus
@@ -80,7 +89,7 @@ def tune_pack(
 
     earlier_pack(path)  # Refuses before the tuning what would be refused after it.
     job = budget.options()
-    if not (job.arch or job.device or server or os.environ.get("WARPTUNE_SERVER")):
+    if not (job.arch or job.device or has_server or os.environ.get("WARPTUNE_SERVER")):
         # The architecture decides whether an FP8 checkpoint's activations are quantised.
         archs = {gpu.arch for gpu in local_gpus()} or {"cpu"}
         job = job.model_copy(update={"arch": archs.pop() if len(archs) == 1 else None})
@@ -91,7 +100,7 @@ def tune_pack(
     if options.max_rows and (largest := max(job.sizes or [0])) > options.max_rows:
         raise InputFileError(f"--sizes must not exceed --max-rows {options.max_rows}, and {largest} does")
     refusals: list[WarptuneError] = []
-    target = Target(job, functools.partial(_watched_tuner, server, refusals))
+    target = Target(job, lambda: contextlib.nullcontext(_Watched(backend, refusals)))
     tuner = TunerSource(options, target, model_name(selection.source))
     try:
         report = Report(tuple(_tune(selection, packing, job, tuner)), math.nan)
@@ -126,9 +135,7 @@ def _check_fusions(selection: Selection, packing: Packing) -> None:
 
 def _tune(selection: Selection, packing: Packing, job: JobOptions, tuner: "TunerSource") -> list["Decision"]:
     """A transformers model by a run on the meta device, or else the workloads that are listed."""
-    from warptune.inputs.files import is_model
-
-    if not selection.engine and is_model(Path(selection.source)):
+    if _is_traced(selection):
         from warptune.torch.meta_model import tune_config
 
         return tune_config(

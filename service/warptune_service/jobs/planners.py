@@ -29,9 +29,10 @@ class Planners:
         given = [first] if first else []
         spares = range(len(given), count) if count > 1 else ()
         self._helpers = given + [Helper(idle_seconds=_IDLE_SECONDS) for _ in spares]
+        self.count = len(self._helpers)
         # They are taken in order, so that a small search starts no others.
         self._idle: queue.PriorityQueue[int] = queue.PriorityQueue()
-        for place in range(len(self._helpers)):
+        for place in range(self.count):
             self._idle.put(place)
 
     def call(
@@ -47,7 +48,7 @@ class Planners:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The results in order. Each process gets one message, as `function` may hold a large model."""
-        if not (count := min(len(self._helpers), len(items))):
+        if not (count := min(self.count, len(items))):
             return _apply(function, items)
         with ThreadPoolExecutor(count, "planner") as threads:
             shares = list(threads.map(lambda at: self.call(_apply, function, items[at::count]), range(count)))

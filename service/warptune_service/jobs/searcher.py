@@ -32,6 +32,8 @@ _FIT_SECONDS = 1800
 class Searcher:
     """Searches for this process, which may be too short-lived to wait for a lull between jobs."""
 
+    _warming: threading.Thread | None = None
+
     def __init__(self, store: Store, settings: Settings, is_busy: Callable[[], bool]) -> None:
         self._store, self._planners = store, Planners(planner_count())
         child = Helper(idle_seconds=0, niceness=10)
@@ -53,6 +55,21 @@ class Searcher:
         if unseen >= _REFIT_TRIALS:
             self._priors.refit_later(arch)
         return prior.content
+
+    def has_prior(self, arch: str) -> bool:
+        return self._priors.newest(arch) is not None
+
+    def warm(self, arch: str) -> None:
+        """Start the first fit, after which the planners load it. Only children import and compute."""
+
+        def work() -> None:
+            # The job that needs the prior reports any fault.
+            with suppress(WarptuneError):
+                prior = self._priors.refit(arch, unless_any=True).content
+                self._planners.map(partial(searching.preload, arch), [prior] * self._planners.count)
+
+        self._warming = threading.Thread(target=work, name="warm", daemon=True)
+        self._warming.start()
 
     def propose(
         self, workload: Workload, device: Device, history: Sequence[Trial], **options: Any
@@ -80,6 +97,8 @@ class Searcher:
     def close(self) -> None:
         self._priors.close()
         self._planners.close()
+        if self._warming:
+            self._warming.join()
 
     def _held_for(self, history: Sequence[Trial]) -> bytes | None:
         """A job that only retimes stored trials has read no prior."""

@@ -25,6 +25,8 @@ from warptune_tuner.measure.runner import Runner
 
 log = logging.getLogger(__name__)
 
+_FINALS_AT_ONCE = 2
+"""One builds while the other is timed. More would all end late, with the builders idle until then."""
 _STOP_SECONDS = 5
 
 
@@ -69,7 +71,7 @@ def describe_exception(error: BaseException) -> str:
 
 def concurrency(device: Device) -> int:
     """How many tasks a worker takes at once. A GPU times one job's kernels while others build."""
-    return 4 if device.is_gpu else 1
+    return 6 if device.is_gpu else 1
 
 
 class WorkerHandle(Protocol):
@@ -113,6 +115,7 @@ class LocalWorker:
         self.batch = self._runner.batch
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished: set[threading.Event] = set()
+        self._finals = threading.Semaphore(_FINALS_AT_ONCE)
         self._threads = [
             threading.Thread(target=self._serve, name=self.info.name, daemon=True)
             for _ in range(concurrency(slot.device))
@@ -161,9 +164,10 @@ class LocalWorker:
     def _attempt(self, task: Task, listener: Listener, cancel: threading.Event) -> Report:
         try:
             if task.finish is not None:
-                outcome = self._runner.finish(
-                    task.finish, task.candidates, incumbent=task.incumbent, vendor=True, cancel=cancel
-                )
+                with self._finals:
+                    outcome = self._runner.finish(
+                        task.finish, task.candidates, incumbent=task.incumbent, vendor=True, cancel=cancel
+                    )
                 return Report(outcome=outcome, rejected=outcome.rejected)
             batch = self._runner.start(task.candidates)
             vendor_us = self._runner.vendor_us(task.vendor, cancel) if task.vendor else None
