@@ -280,6 +280,22 @@ def test_a_fused_normalisation_has_the_gradient_of_what_follows(after, affine):
     assert steps_of("first.0") == {("column_stats",)}
 
 
+def test_a_constant_channel_has_a_gradient_just_where_its_relu_is_positive():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+    conv, norm, _ = model
+    conv.weight.data.zero_(), conv.bias.data.uniform_(-9, 9)
+    norm.weight.data = torch.tensor([1.3, -0.7, 0, 2.1]).repeat(4)
+    norm.bias.data = torch.tensor([0, 1e-9, -1e-9, 1]).repeat_interleave(4)
+    # As on a GPU, the compiler fuses multiplies and adds.
+    function = compiled(model, **{"cpp.enable_floating_point_contract_flag": "fast"})
+    with torch.autocast("cpu", torch.bfloat16):
+        out = function(torch.randn(2, 3, 6, 6))
+    out.sum().backward()
+    assert steps_of("0") == {("bias", "column_stats")}
+    assert torch.equal(out[0, :, 0, 0] > 0, norm.bias > 0)
+    assert torch.equal(norm.bias.grad, 32.0 * (norm.bias > 0))
+
+
 def test_a_fused_normalisation_may_follow_its_own_use_in_eval_mode():
     def body(self, x):
         conv, norm, _ = self.first

@@ -24,6 +24,16 @@ def apply_batch_stats(
     return out
 
 
+def _kink(mean: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """A sign and a limit: the result is at most 0 where x times the sign is at most the limit."""
+    sign = scale.sign()
+    centre = sign * mean
+    limit = centre - shift / scale.abs().clamp_min(torch.finfo(scale.dtype).tiny)
+    # A constant channel lies at its mean, where even a shift that is too small to move the limit decides.
+    below = centre.nextafter(torch.full_like(centre, -torch.inf))
+    return sign, torch.where(shift > 0, limit.minimum(below), limit)
+
+
 class _Normalise(torch.autograd.Function):
     """The gradient of x is PyTorch's own, which includes what flows through the statistics.
 
@@ -38,18 +48,17 @@ class _Normalise(torch.autograd.Function):
         context.epsilon, context.sequel, shape = epsilon, sequel, (-1, *[1] * (x.dim() - 2))
         scale = (inverse_deviation if weight is None else inverse_deviation * weight).view(shape)
         shift = torch.zeros_like(scale) if bias is None else bias.float().view(shape)
-        offset = shift - mean.view(shape) * scale
-        context.save_for_backward(x, weight, mean, inverse_deviation, scale, offset)
+        context.save_for_backward(x, weight, mean, inverse_deviation, *_kink(mean.view(shape), scale, shift))
         out = ((x.float() - mean.view(shape)) * scale + shift).to(x.dtype)
         return out.relu() if sequel == "relu" else out
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, *stats, scale, offset), dy = context.saved_tensors, gradients[0]
+        (x, weight, *stats, sign, limit), dy = context.saved_tensors, gradients[0]
         stored = torch.ops.warptune.stored
         if context.sequel == "relu":
             # Both passes read x anyway. With more than these four operands, Inductor would store the result.
-            dy = torch.where(x.float() * stored(scale) + stored(offset) <= 0, 0, dy)
+            dy = torch.where(x.float() * stored(sign) <= stored(limit), 0, dy)
         elif context.sequel == "sum":
             # In a residual network, each pass would else add up the gradients of several later blocks.
             dy = stored(dy)
