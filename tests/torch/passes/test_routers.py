@@ -26,7 +26,7 @@ def test_sorting_gives_what_topk_does(device, experts, dim, largest):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(32, 128), (1, 8), (4096, 60), (3, 256)])
+@pytest.mark.parametrize("shape", [(32, 128), (1, 8), (4096, 60)])
 def test_ties_go_to_the_same_experts(shape):
     scores = torch.randint(9, shape, generator=torch.Generator().manual_seed(0)).float().cuda()
     found = torch.compile(routers.top_by_sorting, dynamic=False)(scores, 6)[1]

@@ -16,6 +16,7 @@ from warptune_runtime.torch.private_inductor import ComboKernel, TritonKernel, T
 
 _FIRST_CAPABILITY = (9, 0)
 _PROLOGUE = ("tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()")
+_LEAST_SORTED = 32
 _COMBO_START = "\n    pid = tl.program_id(0)\n"
 
 
@@ -35,6 +36,13 @@ class _DependentKernel(TritonKernel):
     def triton_meta_common(self) -> Any:  # type: ignore[override]
         meta: Any = super().triton_meta_common()
         return meta | {"launch_pdl": True} if self._overlaps() else meta
+
+    def want_no_x_dim(self) -> bool:
+        """A router's sort gets a block for each row. Inductor's own timing may choose one 8 times as slow."""
+        is_by_row = self.persistent_reduction and len(self.numels) == 2
+        is_long = V.graph.sizevars.statically_known_geq(self.features.reduction_numel, _LEAST_SORTED)
+        is_sort = is_by_row and is_long and self.features.contains_op("sort")
+        return bool(is_sort or super().want_no_x_dim())  # type: ignore[no-untyped-call]
 
     def _overlaps(self) -> bool:
         return _has_dependent_launch() and not self.cooperative_reduction
@@ -62,7 +70,7 @@ def dependent_launches() -> contextlib.ExitStack:
 
     Dynamo compiles one graph at a time, so no other compilation sees the change.
     """
-    tag, changes = f"{torch.compiler.config.cache_key_tag} warptune {_PROLOGUE}", contextlib.ExitStack()
+    tag, changes = f"{torch.compiler.config.cache_key_tag} warptune 2 {_PROLOGUE}", contextlib.ExitStack()
     if TritonScheduling.kernel_type is _DependentKernel:
         return changes
     changes.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from warptune_runtime.torch.passes.match import Match
 
 _DEVICE = "cuda"
 """There `topk` breaks ties as a stable sort does. On a CPU it does not, and Inductor has no sort."""
-_MOST_EXPERTS = 256
+_MOST_EXPERTS = 128
 _BETWEEN = ("getitem", "view", "reshape", "to")
 
 
