@@ -21,7 +21,6 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.kernels.dynamic import unpacked
-from benchmarks.search.carry_over import FEW_TRIALS, side_by_side
 from benchmarks.search.collect import Collector
 from benchmarks.search.varied import EVERY_KIND, varied
 
@@ -33,10 +32,12 @@ from warptune_schemas.trial import Candidate, Trial
 from warptune_schemas.workload import Matmul, Workload
 from warptune_tuner import devices, search
 from warptune_tuner.devices import Slot
+from warptune_tuner.kernels.space import identity
+from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.builder import Failure
 from warptune_tuner.measure.runner import Runner
 
-SEED, SEARCH_SEEDS = 4, (0, 1, 2)
+SEED, SEARCH_SEEDS, FEW_TRIALS = 4, (0, 1, 2), 8
 LLAMA_3_8B = {
     "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
     "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16",
@@ -50,6 +51,39 @@ Figures = Iterator[tuple[str, object]]
 def fresh_workloads(slot: Slot, first: int, count: int) -> list[Workload]:
     known = {trial.workload for trial in search.shipped_trials(slot.device.arch)}
     return list(itertools.islice(varied(SEED, slot.device, known, EVERY_KIND), first, first + count))
+
+
+def side_by_side(
+    collector: Collector, workload: Workload, chosen: dict[object, list[Candidate]]
+) -> dict[object, float]:
+    """Each group's share of the best speed in one contest of them all."""
+    runner = collector.runner
+    entered = {identity(each.schedule): each for group in chosen.values() for each in group}
+    builds = runner.builder.submit_each(list(entered.values()), runner.device, never := threading.Event())
+    built = {
+        key: each.result()
+        for key, each in zip(entered, builds, strict=True)
+        if isinstance(each.result(), Built)
+    }
+    with collector.device_lock:
+        contest = runner.run(
+            "contest", workload, list(built.values()), False, cancel=never, effort=len(built)
+        )
+    if isinstance(contest, Failure):
+        print(f"{workload}: {contest.status}: {contest.reason}", flush=True)
+        return dict.fromkeys(chosen, 0.0)
+    times = {key: timing.ranked_us for key, timing in zip(built, contest.timings, strict=True)}
+    return {
+        name: max(
+            (
+                min(times.values()) / times[key]
+                for key in (identity(each.schedule) for each in group)
+                if key in times
+            ),
+            default=0.0,
+        )
+        for name, group in chosen.items()
+    }
 
 
 def shares(collector: Collector, workload: Workload, trials: int) -> dict[object, float]:
@@ -165,9 +199,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", default=",".join(PARTS), help="which to measure (%(default)s)")
-    parser.add_argument(
-        "--count", type=int, default=len(EVERY_KIND), help="workloads for `quality` and for `file`"
-    )
+    parser.add_argument("--count", type=int, default=20, help="workloads for `quality` and for `file`")
     parser.add_argument("--trials", type=int, help="in place of the default budget, to rehearse")
     parser.add_argument("--arch", help="cpu, to rehearse on small shapes")
     options = parser.parse_args(arguments)

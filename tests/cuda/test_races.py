@@ -2,6 +2,7 @@
 
 import functools
 import json
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from benchmarks.peers import peer_calls, race, racing
 from benchmarks.peers.operands import Operands
-from benchmarks.search import carry_over, collect
+from benchmarks.search import collect
 from tests.cuda.cases import DIRECTED
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -136,18 +137,13 @@ def test_the_tables_set_deepgemm_apart_and_name_slow_baselines(tmp_path, capsys)
     assert "| DeepGEMM | 2 of 2 | 4.00 | 2.00 | 2.00 |" in out
 
 
-def test_a_share_of_the_best_speed_comes_from_one_contest(tmp_path, capsys):
-    trials, shares = tmp_path / "trials.jsonl", tmp_path / "shares.jsonl"
-    arguments = [str(trials), str(shares), "--count", "1", "--trials", "9", "--arch", "cpu"]
-    carry_over.main(arguments)
-    [row] = race.read_rows(shares)
-    assert (
-        row["shares"].keys() == {"0", "8", "9"}
-        and 0 < min(row["shares"].values()) <= max(row["shares"].values()) == 1
-    )
-    assert f"0 trials: mean {row['shares']['0']:.3f}" in capsys.readouterr().out
-    with pytest.raises(SystemExit):
-        carry_over.main(arguments)
+def test_a_share_of_the_best_speed_comes_from_one_contest(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.search.tuning", tmp_path, "--parts", "quality"]
+    subprocess.run([*command, "--count", "1", "--trials", "2", "--arch", "cpu"], check=True)
+    shares, predicted, *_ = (row["value"] for row in race.read_rows(tmp_path / "figures.jsonl"))
+    assert shares.keys() == {"predicted", "few", "0", "1", "2", "long"}
+    assert 0 < min(shares.values()) <= max(shares.values()) == 1
+    assert predicted == [shares["predicted"]] * 2
 
 
 def test_rounds_of_predictions_are_timed_and_added_to_the_shipped_trials(tmp_path):
