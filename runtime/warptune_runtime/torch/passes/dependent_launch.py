@@ -17,6 +17,8 @@ from warptune_runtime.torch.private_inductor import ComboKernel, TritonKernel, T
 _FIRST_CAPABILITY = (9, 0)
 _PROLOGUE = ("tl.extra.cuda.gdc_launch_dependents()", "tl.extra.cuda.gdc_wait()")
 _LEAST_SORTED = 32
+_SETTINGS = _PROLOGUE, _LEAST_SORTED
+"""What changes the generated code, and so belongs in the key of Inductor's cache."""
 _COMBO_START = "\n    pid = tl.program_id(0)\n"
 
 
@@ -38,7 +40,7 @@ class _DependentKernel(TritonKernel):
         return meta | {"launch_pdl": True} if self._overlaps() else meta
 
     def want_no_x_dim(self) -> bool:
-        """A router's sort gets a block for each row. Inductor's own timing may choose one 8 times as slow."""
+        """A sort, such as a router's, gets a block for each row. Inductor may else choose a far slower size."""
         is_by_row = self.persistent_reduction and len(self.numels) == 2
         is_long = V.graph.sizevars.statically_known_geq(self.features.reduction_numel, _LEAST_SORTED)
         is_sort = is_by_row and is_long and self.features.contains_op("sort")
@@ -70,7 +72,7 @@ def dependent_launches() -> contextlib.ExitStack:
 
     Dynamo compiles one graph at a time, so no other compilation sees the change.
     """
-    tag, changes = f"{torch.compiler.config.cache_key_tag} warptune 2 {_PROLOGUE}", contextlib.ExitStack()
+    tag, changes = f"{torch.compiler.config.cache_key_tag} warptune {_SETTINGS}", contextlib.ExitStack()
     if TritonScheduling.kernel_type is _DependentKernel:
         return changes
     changes.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
