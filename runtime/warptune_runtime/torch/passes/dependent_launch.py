@@ -40,7 +40,7 @@ class _DependentKernel(TritonKernel):
         return meta | {"launch_pdl": True} if self._overlaps() else meta
 
     def want_no_x_dim(self) -> bool:
-        """A sort, such as a router's, gets a block for each row. Inductor may else choose a far slower size."""
+        """A sort, such as a router's, gets a block for each row. Inductor may choose a far slower size."""
         is_by_row = self.persistent_reduction and len(self.numels) == 2
         is_long = V.graph.sizevars.statically_known_geq(self.features.reduction_numel, _LEAST_SORTED)
         is_sort = is_by_row and is_long and self.features.contains_op("sort")

@@ -46,7 +46,7 @@ class ScaleLoader:
 
 
 class WideScaleLoader(ScaleLoader):
-    """Every row's load is a request of its own, and those take L1 from the multiply. This makes a quarter."""
+    """Every row's load is a request of its own, and those slow the multiply. This makes a quarter as many."""
 
     def __init__(
         self, kernel: Kernel, stage: ScaleStage, work: WorkTile, origins: list[Expr], threads: int
