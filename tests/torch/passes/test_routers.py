@@ -1,7 +1,5 @@
 """A router's `topk` as a sort."""
 
-import copy
-
 import pytest
 import torch
 from tests.torch.helpers import OPTIONS, moe_model
@@ -41,11 +39,7 @@ def test_a_models_router_sorts(kind, monkeypatch, without_inductor):
     compiled(ids)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         logits = compiled(ids).logits
-    calls = [event.name for event in profile.events() if event.cpu_parent not in sorts(profile)]
+    calls = [each.name for each in profile.events() if getattr(each.cpu_parent, "name", "") != "aten::sort"]
     # DeepSeek-V3 first ranks groups of experts, twice.
     assert (calls.count("aten::sort"), calls.count("aten::topk")) == (1, 2 * (kind == "deepseek_v3"))
-    assert difference(logits, copy.deepcopy(model)(ids).logits) < 2e-2
-
-
-def sorts(profile):
-    return [event for event in profile.events() if event.name == "aten::sort"]
+    assert difference(logits, model(ids).logits) < 2e-2

@@ -48,7 +48,8 @@ class _Normalise(torch.autograd.Function):
         context.epsilon, context.sequel, shape = epsilon, sequel, (-1, *[1] * (x.dim() - 2))
         scale = (inverse_deviation if weight is None else inverse_deviation * weight).view(shape)
         shift = torch.zeros_like(scale) if bias is None else bias.float().view(shape)
-        context.save_for_backward(x, weight, mean, inverse_deviation, *_kink(mean.view(shape), scale, shift))
+        kink = _kink(mean.view(shape), scale, shift) if sequel == "relu" else (None, None)
+        context.save_for_backward(x, weight, mean, inverse_deviation, *kink)
         out = ((x.float() - mean.view(shape)) * scale + shift).to(x.dtype)
         return out.relu() if sequel == "relu" else out
 

@@ -34,8 +34,8 @@ _ACTIVATIONS: dict[object, str] = {
     functional.silu: "silu",
 }
 PRODUCTS = (*spellings("mul"), operator.mul)
-_SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
-_SUMS_IN_PLACE = ["add_", operator.iadd]
+SUMS = [*spellings("add"), operator.add, _aten.add.Tensor]
+SUMS_IN_PLACE = ["add_", operator.iadd]
 _RESHAPES = [*spellings("reshape"), *spellings("flatten"), "view", "unflatten"]
 _DROPOUTS = [functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d]
 
@@ -105,7 +105,7 @@ def _sum(node: fx.Node, value: fx.Node) -> Step | None:
     if node.kwargs or len(node.args) != 2 or len(node.all_input_nodes) != 2:
         return None
     first, second = node.args
-    if node.target in _SUMS or (node.target in _SUMS_IN_PLACE and first is value):
+    if node.target in SUMS or (node.target in SUMS_IN_PLACE and first is value):
         return {"addend": second if first is value else first}
     return None
 

@@ -13,7 +13,7 @@ from warptune_runtime.torch.ops.base import NoPlanError
 from warptune_runtime.torch.ops.batch_norm import Sequel, apply_batch_stats
 from warptune_runtime.torch.ops.fused import fused_key
 from warptune_runtime.torch.passes.effects import arguments_of, nothing_writes
-from warptune_runtime.torch.passes.epilogues import activation
+from warptune_runtime.torch.passes.epilogues import SUMS, SUMS_IN_PLACE, activation
 from warptune_runtime.torch.passes.gradients import Planned, products_of
 from warptune_runtime.torch.passes.graph import name_of_call, only_user, swap_in
 from warptune_runtime.torch.passes.layouts import restrided
@@ -125,7 +125,7 @@ def _sequel(node: fx.Node) -> Sequel:
         return None
     if activation(user, node) == {"activation": "relu"} and nothing_writes(node, user, ()):
         return "relu"
-    return "sum" if name_of_call(user) in ("add", "add_", "iadd") else None
+    return "sum" if user.target in (*SUMS, *SUMS_IN_PLACE) else None
 
 
 def train_layer(

@@ -262,10 +262,8 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
             reduction += table_room(problem)
             sums = shape.tile_m * shape.tile_n // (1 if pingpong else consumers)
             is_tight = "share_partial" in knobs and sums > _MOST_UNSHARED_SUMS
-            is_long = (
-                shape.tile_m * shape.tile_n >= _LARGEST_SCALED_TILE // 2 and loads["tile_k_bytes"] == 128
-            )
-            has_wide_scales = "wide_scales" in knobs and is_long and not problem.a.gathered
+            is_large = shape.tile_m * shape.tile_n >= _LARGEST_SCALED_TILE // 2
+            may_widen = "wide_scales" in knobs and loads["tile_k_bytes"] == 128 and not problem.a.gathered
             seen = set()
             staged = "tma" if by_tma else "staged"
             stores: list[tuple[str, Schedule, int]] = [(staged, {}, 8192 * consumers), ("direct", {}, 0)]
@@ -286,7 +284,7 @@ def wgmma_seeds(workload: Workload, device: Device, knobs: Knobs) -> Iterator[Sc
                     **prefetch,
                     **residual,
                     **({"share_partial": True} if is_tight else {}),
-                    **({"wide_scales": True} if has_wide_scales else {}),
+                    **({"wide_scales": True} if is_large and may_widen else {}),
                     "template": "wgmma",
                     "swap": shape.swap,
                     "tile_p": shape.tile_m,
