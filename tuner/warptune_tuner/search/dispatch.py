@@ -4,11 +4,12 @@ A kernel's time rises in steps, as its tiles spill into another wave, and each t
 sizes. So a range is served in finer buckets than were searched, each by a kernel whose waves are full there.
 """
 
-import math
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+
+import numpy as np
 
 from warptune_schemas.device import Device
 from warptune_schemas.trial import Candidate, Schedule
@@ -16,8 +17,7 @@ from warptune_schemas.workload import Workload
 from warptune_tuner.kernels.buckets import grid
 from warptune_tuner.kernels.lowering import lowering_of
 from warptune_tuner.kernels.space import Identity, identity, space_for
-from warptune_tuner.kernels.template import Rejected, favour
-from warptune_tuner.search.bucket import BucketSearch, first_of_each_sketch
+from warptune_tuner.search.bucket import BucketSearch, Model, first_of_each_sketch
 from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.parallel_map import Map
 from warptune_tuner.search.prior import Observation, Prior, fastest
@@ -28,38 +28,49 @@ _SLOWDOWN = 1.15
 _REACH = 0.4, 4.0
 """The sizes at which a schedule is tried, as multiples of the one at which it was measured."""
 _REFITTED = 14
-_UNMEASURED = 1.005
-"""So that a measured schedule wins a tie."""
+_UNMEASURED = 0.01
+"""Added to the score of a schedule that was never timed, so that a measured one wins a tie."""
+_BELIEF = 0.7
+"""How much of the prior's error on a schedule is expected to show at other sizes too."""
 _CONTENDERS = 3
+_OUTSIDER = 1.08
+"""A schedule that is expected to be further behind the favourite is not worth building."""
 _MOST_CONTESTS = 80
 _TOLERANCE = 0.0125
 """A bucket ends where its favourite is expected to fall this far behind another schedule."""
 _CHALLENGER_PLANS = 300
-_CHALLENGER_GAIN = 1.05
-"""A predicted schedule joins the measured ones if the prior expects it to be this much faster."""
 
 _Times = Mapping[int, Mapping[Identity, float]]
 """By size, each schedule's expected time."""
 
 
 @dataclass(frozen=True)
-class _Measured:
-    """Or predicted, with the time that the prior expects beside the measured ones."""
+class _Entrant:
+    """A schedule that was measured or predicted at one size, and may serve others."""
 
     size: int
     schedule: Schedule
     correction: float
-    """Its time over its estimate."""
+    """What to add to the prior's score of it."""
 
 
-def _pool(seen: Mapping[Workload, Sequence[Observation]]) -> Iterator[_Measured]:
+def _measured(seen: Mapping[Workload, Sequence[Observation]], prior: Prior) -> Iterator[_Entrant]:
     for bucket, observed in seen.items():
-        best = fastest(observed)[:_PER_BUCKET]
-        for each in best:
-            if each.latency_us <= best[0].latency_us * _SLOWDOWN:
-                yield _Measured(
-                    bucket.max_size, each.point.schedule, each.latency_us / each.point.plan.estimate_us
-                )
+        if best := fastest(observed):
+            errors = np.log([each.latency_us for each in best]) - prior.scores([each.point for each in best])
+            for each, error in zip(best[:_PER_BUCKET], errors - np.median(errors), strict=False):
+                if each.latency_us <= best[0].latency_us * _SLOWDOWN:
+                    yield _Entrant(bucket.max_size, each.point.schedule, _BELIEF * error)
+
+
+def _challengers(workload: Workload, device: Device, prior: Prior, size: int) -> list[_Entrant]:
+    """The predictions for the start of a bucket.
+
+    A bucket is searched where its waves are full. Just past the bucket before, quite another tile may win.
+    """
+    search = BucketSearch(space_for(workload.with_span(1, size), device), prior, [], random.Random(0))
+    search.gather(_CHALLENGER_PLANS)
+    return [_Entrant(size, schedule, _UNMEASURED) for schedule in search.pick(_CONTENDERS, explore=0)]
 
 
 @lru_cache(maxsize=1024)
@@ -69,43 +80,29 @@ def _shared(key: Identity) -> Identity:
 
 
 def _expected_us(
-    workload: Workload, device: Device, pool: Sequence[_Measured], refits: Mapping[int, bool], size: int
+    workload: Workload,
+    device: Device,
+    prior: Prior,
+    pool: Sequence[_Entrant],
+    refits: Mapping[int, bool],
+    size: int,
 ) -> dict[Identity, float]:
-    """Of the schedules that are legal at `size`, each from its nearest trial, or from that of its like."""
-    space, expected = space_for(workload.with_span(1, size), device), dict[Identity, float]()
+    """Of the schedules that are legal at `size`, each corrected by its nearest trial, or that of its like."""
+    space, corrections = space_for(workload.with_span(1, size), device), dict[Identity, float]()
     near = [each for each in pool if _REACH[0] <= size / each.size <= _REACH[1]]
     near.sort(key=lambda each: max(size / each.size, each.size / size))
-    entries = [(each.schedule, each.correction) for each in near]
+    for each in near:
+        corrections.setdefault(identity(each.schedule), each.correction)
     for each in near[:_REFITTED] if refits[size] else ():
-        entries += [(schedule, each.correction * _UNMEASURED) for schedule in space.refits(each.schedule)]
-    for schedule, correction in entries:
-        if (key := _shared(identity(schedule))) not in expected:
-            plan = space.plan(schedule)
-            expected[key] = (
-                0.0 if isinstance(plan, Rejected) else plan.estimate_us * correction * favour(plan)
-            )
-    return {key: us for key, us in expected.items() if us}
-
-
-def _challengers(
-    workload: Workload, device: Device, pool: Sequence[_Measured], prior: Prior, size: int
-) -> list[_Measured]:
-    """The prediction for the start of a bucket, if the measured schedules seem to leave a cliff there.
-
-    A bucket is searched where its waves are full. Just past the bucket before, quite another tile may win.
-    """
-    space = space_for(workload.with_span(1, size), device)
-    times = _expected_us(workload, device, pool, {size: True}, size)
-    rivals = _favourites(times, measured=())
-    search = BucketSearch(space, prior, [], random.Random(0))
-    search.gather(_CHALLENGER_PLANS, rivals)
-    points = [point for each in (search.best(), *rivals) if each and (point := plan_point(space, each))]
-    if len(points) < 2:
-        return []
-    own, *others = prior.scores(points)
-    if (gain := math.exp(min(others) - own)) < _CHALLENGER_GAIN:
-        return []
-    return [_Measured(size, points[0].schedule, min(times.values()) / gain / points[0].plan.estimate_us)]
+        for schedule in space.refits(each.schedule):
+            corrections.setdefault(identity(schedule), _BELIEF * each.correction + _UNMEASURED)
+    points = {key: point for key in corrections if (point := plan_point(space, dict(sorted(key))))}
+    if not points:
+        return {}
+    scores = Model(prior, []).scores(list(points.values())) + [corrections[key] for key in points]
+    # Scores compare only at one size. The roofline says how time grows from one size to the next.
+    times = np.exp(scores - scores.min()) * min(point.plan.estimate_us for point in points.values())
+    return dict(zip(map(_shared, points), times.tolist(), strict=True))
 
 
 def _tops(expected: _Times, tolerance: float) -> list[int]:
@@ -126,7 +123,8 @@ def _tops(expected: _Times, tolerance: float) -> list[int]:
 def _favourites(times: Mapping[Identity, float], measured: Collection[Identity]) -> list[Schedule]:
     """A few that differ in more than their finishing knobs, and always one that was measured."""
     ranked = sorted(times, key=times.__getitem__)
-    chosen = first_of_each_sketch((dict(sorted(key)) for key in ranked), _CONTENDERS)
+    close = (dict(sorted(key)) for key in ranked if times[key] <= times[ranked[0]] * _OUTSIDER)
+    chosen = first_of_each_sketch(close, _CONTENDERS)
     if not any(identity(each) in measured for each in chosen):
         chosen += [dict(sorted(key)) for key in ranked if key in measured][:1]
     return chosen
@@ -155,16 +153,16 @@ def contenders(
     The `thorough` ones are cut finer, and schedules that were never measured contend in them too.
     """
     failed = {identity(each.point.schedule) for observed in seen.values() for each in observed if each.failed}
-    pool = [each for each in _pool(seen) if identity(each.schedule) not in failed]
+    pool = [each for each in _measured(seen, prior) if identity(each.schedule) not in failed]
     measured, per_size = {identity(each.schedule) for each in pool}, workload.rows_per_size
     grids = {part: list(grid(part.span.min, part.span.max, per_size)) for part in seen if part.span}
     if lowering_of(workload).edges:
         grids = {part: sizes[-1:] for part, sizes in grids.items()}
     refits = {size: bucket in thorough for bucket, sizes in grids.items() for size in sizes}
     starts = [sizes[0] for bucket, sizes in grids.items() if prior.model and bucket in thorough and sizes[1:]]
-    found = parallel(partial(_challengers, workload, device, pool, prior), starts)
+    found = parallel(partial(_challengers, workload, device, prior), starts)
     pool = pool + [each for own in found for each in own]
-    times = parallel(partial(_expected_us, workload, device, pool, refits), list(refits))
+    times = parallel(partial(_expected_us, workload, device, prior, pool, refits), list(refits))
     by_size = dict(zip(refits, times, strict=True))
     expected = {bucket: {size: by_size[size] for size in sizes} for bucket, sizes in grids.items()}
     assert workload.span
@@ -173,7 +171,7 @@ def contenders(
         for top in reversed(tops):
             entered = _favourites({key: us for key, us in sizes[top].items() if key not in failed}, measured)
             if top == bucket.max_size:
-                own = finalists[bucket][: 1 if len(entered) > 1 else None]
+                own = finalists[bucket][: 1 if len(entered) > 1 else 2]
                 entered += [each for each in own if each not in entered]
             part = workload.with_span(low, top)
             if bucket in thorough and entered:
