@@ -32,12 +32,15 @@ _UNMEASURED = 0.01
 """Added to the score of a schedule that was never timed, so that a measured one wins a tie."""
 _BELIEF = 0.7
 """How much of the prior's error on a schedule is expected to show at other sizes too."""
-_CONTENDERS = 3
-_OUTSIDER = 1.08
-"""A schedule that is expected to be further behind the favourite is not worth building."""
+_CONTENDERS = 4
+_OUTSIDER = 1.1
+"""A schedule that is expected to be further behind the favourite does not contend."""
+_WORTH_BUILDING = 1.03
+"""The same for one that needs a build, which takes far longer than its turn in a contest."""
 _MOST_CONTESTS = 80
 _TOLERANCE = 0.0125
 """A bucket ends where its favourite is expected to fall this far behind another schedule."""
+_CHALLENGERS = 3
 _CHALLENGER_PLANS = 300
 
 _Times = Mapping[int, Mapping[Identity, float]]
@@ -70,7 +73,7 @@ def _challengers(workload: Workload, device: Device, prior: Prior, size: int) ->
     """
     search = BucketSearch(space_for(workload.with_span(1, size), device), prior, [], random.Random(0))
     search.gather(_CHALLENGER_PLANS)
-    return [_Entrant(size, schedule, _UNMEASURED) for schedule in search.pick(_CONTENDERS, explore=0)]
+    return [_Entrant(size, schedule, _UNMEASURED) for schedule in search.pick(_CHALLENGERS, explore=0)]
 
 
 @lru_cache(maxsize=1024)
@@ -120,11 +123,16 @@ def _tops(expected: _Times, tolerance: float) -> list[int]:
     return tops
 
 
-def _favourites(times: Mapping[Identity, float], measured: Collection[Identity]) -> list[Schedule]:
+def _favourites(
+    times: Mapping[Identity, float], measured: Collection[Identity], built: Collection[Identity]
+) -> list[Schedule]:
     """A few that differ in more than their finishing knobs, and always one that was measured."""
-    ranked = sorted(times, key=times.__getitem__)
-    close = (dict(sorted(key)) for key in ranked if times[key] <= times[ranked[0]] * _OUTSIDER)
-    chosen = first_of_each_sketch(close, _CONTENDERS)
+    least_us = min(times.values(), default=0.0)
+    ranked = sorted(times, key=lambda key: times[key] * (1 if key in built else 1 + _TOLERANCE))
+    close = (
+        key for key in ranked if times[key] <= least_us * (_OUTSIDER if key in built else _WORTH_BUILDING)
+    )
+    chosen = first_of_each_sketch((dict(sorted(key)) for key in close), _CONTENDERS)
     if not any(identity(each) in measured for each in chosen):
         chosen += [dict(sorted(key)) for key in ranked if key in measured][:1]
     return chosen
@@ -166,18 +174,23 @@ def contenders(
     by_size = dict(zip(refits, times, strict=True))
     expected = {bucket: {size: by_size[size] for size in sizes} for bucket, sizes in grids.items()}
     assert workload.span
-    chosen, low = [], workload.span.min
-    for (bucket, sizes), tops in zip(expected.items(), _cuts(expected, thorough), strict=True):
-        for top in reversed(tops):
-            entered = _favourites({key: us for key, us in sizes[top].items() if key not in failed}, measured)
-            if top == bucket.max_size:
-                own = finalists[bucket][: 1 if len(entered) > 1 else 2]
-                entered += [each for each in own if each not in entered]
-            part = workload.with_span(low, top)
-            if bucket in thorough and entered:
-                entered += [
-                    each for each in space_for(part, device).unfavoured(entered[0]) if each not in entered
-                ]
-            chosen += [Candidate(workload=part, schedule=each) for each in entered]
-            low = top + 1
+    cuts = zip(expected, _cuts(expected, thorough), strict=True)
+    tops = {top: bucket for bucket, own in cuts for top in reversed(own)}
+    lows = dict(zip(tops, [workload.span.min, *(top + 1 for top in tops)], strict=False))
+    chosen, built = list[Candidate](), set[Identity]()
+    # A schedule is built for the largest size at which it contends, so at smaller ones it costs no build.
+    for top, bucket in reversed(tops.items()):
+        own = finalists[bucket] if top == bucket.max_size else []
+        built.update(map(identity, own))
+        entered = _favourites(
+            {key: us for key, us in by_size[top].items() if key not in failed}, measured, built
+        )
+        entered += [each for each in own[: 1 if len(entered) > 1 else None] if each not in entered]
+        part = workload.with_span(lows[top], top)
+        if bucket in thorough and entered:
+            entered += [
+                each for each in space_for(part, device).unfavoured(entered[0]) if each not in entered
+            ]
+        built.update(map(identity, entered))
+        chosen[:0] = [Candidate(workload=part, schedule=each) for each in entered]
     return chosen
