@@ -295,6 +295,13 @@ def decoder_layer(rng: random.Random) -> Fields:
     return form | shape | {"epilogue": [*form.get("epilogue", ()), *steps]}
 
 
+def prefill_chunk(rng: random.Random) -> Fields:
+    """A few hundred tokens take one or two waves, so that the best tile changes every few rows."""
+    rows = rng.choice((size(rng, 72, 640, 8), size(rng, 128, 1280, 8), size(rng, 256, 4096, 8)))
+    n, k = size(rng, 2048, 14336, 256), size(rng, 2048, 8192, 512)
+    return matmul(rows, n, k, rng.choice(HALVES), epilogue=rng.choice(([], [], [], ["residual"])))
+
+
 def encoder_layer(rng: random.Random) -> Fields:
     """Of BERT or ViT, for a batch of whole sequences."""
     width, rows = rng.choice((384, 768, 1024, 1280)), rng.choice((128, 197, 257, 512, 577)) * size(rng, 1, 64)
@@ -367,6 +374,7 @@ EVERY_KIND = (
 PREDICTED_KINDS = (
     *EVERY_KIND, decoder_layer, encoder_layer, expert_layer, decoder_layer, decode_attention, volume_conv,
     decoder_layer, prefill_attention, large_depthwise, conv_dgrad, conv_wgrad, encoder_layer, grouped,
+    prefill_chunk, prefill_chunk,
 )  # fmt: skip
 """With more of the layers of real models, and of the kinds that have few shipped trials."""
 

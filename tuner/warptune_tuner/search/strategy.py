@@ -22,7 +22,7 @@ from warptune_tuner.search.prior import Observation, Prior, fastest, observation
 DEFAULT_TRIALS = 48
 RANGE_TRIALS = 6
 """The default for each bucket of a range on a GPU, whose many buckets lend each other their kernels."""
-FEW_TRIALS = 3
+FEW_TRIALS = 2
 """For the buckets that hold none of the sizes that were asked for."""
 
 _PLANS_PER_BATCH = 1200

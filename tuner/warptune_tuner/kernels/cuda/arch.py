@@ -17,6 +17,8 @@ _LATER_TYPES = {"bfloat16": 80, "tfloat32": 80, "float8_e4m3fn": 89, "float8_e5m
 _MMA_MACS_PER_CYCLE = 1024
 """All that `mma.sync` is taken to reach on sm_100 and sm_103, whose peak needs `tcgen05`."""
 _HOPPER_MMA_MACS_PER_CYCLE = 1280
+_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2)
+"""Fitted to where an H100's clusters spill into a second wave. Other cards are taken to be alike."""
 _MATH_MARGIN, _MEMORY_MARGIN = 1.7, 2.2
 """Cards run above their stated clocks, and a small tensor's stores may still lie in L2 when a call ends."""
 
@@ -138,8 +140,11 @@ def register_limit(threads: int, blocks_per_sm: int) -> int:
 
 
 def usable_sms(device: Device, cluster: int) -> int:
-    """A cluster lies within one of several unequal groups of SMs, so large ones leave about an 11th idle."""
-    return device.cores if cluster <= 2 else max(cluster, device.cores * 10 // 11 // cluster * cluster)
+    """A cluster lies within one group of SMs, so large ones leave some idle: on an H100, 30 with 6 blocks."""
+    if cluster <= 2:
+        return device.cores
+    filled = sum(group // cluster * cluster for group in _SM_GROUPS)
+    return max(cluster, device.cores * filled // sum(_SM_GROUPS) // cluster * cluster)
 
 
 def occupancy(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
