@@ -225,6 +225,21 @@ def test_a_disturbed_timing_is_repeated_until_patience_ends(bench, sabotaged, mo
         bench.trial(WORKLOAD, built)
 
 
+def test_a_range_keeps_one_reference_while_other_jobs_take_turns(bench):
+    workload = matmul({"min": 1, "max": 24}, 16, 64)
+    _, largest = bench._data(workload.with_span(9, 24))
+    for n in range(24, 104, 8):
+        bench._data(matmul({"min": 1, "max": 8}, n, 64))
+    assert bench._data(workload.with_span(1, 8))[1] is largest
+    assert bench._data(workload.with_span(25, 32))[1].size == 32
+
+
+def test_other_ranges_references_give_way_to_a_large_workload(bench):
+    _, first = bench._data(matmul({"min": 9, "max": 24}, 16, 64))
+    bench._make_room(matmul(65536, 65536, 65536))
+    assert bench._data(matmul({"min": 1, "max": 8}, 16, 64))[1] is not first
+
+
 def test_a_finished_job_gives_its_workspace_back(bench, tmp_path):
     case = DIRECTED["direct-warps-k"]
     built = build(case.workload, case.plans, case.device, tmp_path)

@@ -15,7 +15,8 @@ from warptune_tuner.measure.cuda import vendor
 from warptune_tuner.measure.cuda.gpu import Gpu, Graph, Memory
 from warptune_tuner.measure.cuda.library import Library
 from warptune_tuner.measure.cuda.oracle import Oracle, check_further
-from warptune_tuner.measure.cuda.tensors import PERIOD, POISON, PeriodicOracle, Rotation
+from warptune_tuner.measure.cuda.oracles import Oracles
+from warptune_tuner.measure.cuda.tensors import POISON, Rotation
 from warptune_tuner.measure.cuda.timer import BRIEF, BRISK, Replay, Sweep, Timer, contest_pace
 from warptune_tuner.measure.cuda.vendor.ways import Rival
 from warptune_tuner.measure.cuda.verification import verify
@@ -37,19 +38,13 @@ class CudaBench:
         self._timer = Timer(self._gpu)
         self._power_limit_w = driver.power_limit_w(ordinal)
         self._kept: dict[Workload, tuple[Rotation, Oracle]] = {}
+        self._oracles = Oracles(self._gpu)
         self._kept_rivals: dict[Workload, list[Rival]] = {}
         self._scratch = Memory(0)
 
     def _forget(self, workload: Workload) -> None:
         self._kept_rivals.pop(workload, None)
         self._kept.pop(workload, None)
-
-    def _periodic_oracle(self, workload: Workload) -> Oracle:
-        """The buckets of one range share it."""
-        for other, (_, oracle) in self._kept.items():
-            if other.span and other.at(1) == workload.at(1) and oracle.size >= min(workload.max_size, PERIOD):
-                return oracle
-        return PeriodicOracle(self._gpu, workload)
 
     def _make_room(self, workload: Workload) -> None:
         """Jobs take turns, so a few workloads' tensors and references are kept while memory allows."""
@@ -59,14 +54,13 @@ class CudaBench:
             or 8 * sum(each.tensor_bytes for each in (*others, workload)) > self._gpu.device.memory_bytes // 4
         ):
             self._forget(others.pop(0))
+        self._oracles.make_room(workload)
 
     def _data(self, workload: Workload) -> tuple[Rotation, Oracle]:
         if workload not in self._kept:
-            shared = self._periodic_oracle(workload) if workload.span and workload.repeats_with_size else None
             self._make_room(workload)
             rotation = Rotation(self._gpu, workload, self._routing)
-            oracle = shared or Oracle(self._gpu, workload, rotation.m, rotation.sets[0][:-1])
-            self._kept[workload] = rotation, oracle
+            self._kept[workload] = rotation, self._oracles.of(workload, workload, rotation)
         self._kept[workload] = self._kept.pop(workload)
         return self._kept[workload]
 
@@ -157,7 +151,9 @@ class CudaBench:
     def _rivals(self, workload: Workload) -> list[Rival]:
         rotation, oracle = self._data(workload)
         if workload not in self._kept_rivals:
-            self._kept_rivals[workload] = vendor.rivals(self._gpu, self._timer, workload, rotation, oracle)
+            self._kept_rivals[workload] = vendor.rivals(
+                self._gpu, self._timer, workload, rotation, oracle, self._oracles
+            )
         return self._kept_rivals[workload]
 
     def verify(self, workload: Workload, built: Built, sizes: Sequence[int] = ()) -> Check:
@@ -166,5 +162,6 @@ class CudaBench:
         self._make_room(workload)
         # A job ends here. What it held could leave the check itself, or the next job, short of memory.
         self._forget(workload)
+        self._oracles.forget(workload)
         self._scratch = Memory(0)
         return verify(self._gpu, workload, built, sizes or [workload.max_size])

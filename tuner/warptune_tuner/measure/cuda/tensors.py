@@ -89,6 +89,7 @@ class PeriodicOracle(Oracle):
         addresses = [memory.address for memory in self._inputs]
         draw_inputs(gpu, workload, size, addresses, exact)
         super().__init__(gpu, workload, size, addresses, exact)
+        self.held_bytes = sum(memory.size for memory in (*self._inputs, *self._expectation.memory))
 
 
 def _sizes(workload: Workload, m: int) -> list[int]:
