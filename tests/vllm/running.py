@@ -16,6 +16,7 @@ from warptune import cli
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TIE = 2**-7
+ENGINES_SECONDS = 1100
 ON_LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1",
@@ -65,6 +66,7 @@ def run_engines(python, folder, jobs, **variables):
         ran = subprocess.run(
             [python, HERE / "engine.py", folder / "jobs.json", folder / "results.json"],
             env=inherited | {name: str(value) for name, value in own.items()}, stdout=log, stderr=log,
+            timeout=ENGINES_SECONDS,
         )  # fmt: skip
     assert ran.returncode == 0, (folder / "log").read_text()[-4000:]
     return Results(json.loads((folder / "results.json").read_text()))
