@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import cache
 
 from warptune_tuner.kernels.cuda.dsl import ir
 from warptune_tuner.kernels.cuda.dsl.ir import Expr, T, u32
@@ -17,14 +18,20 @@ def on_turing() -> bool:
     return capability.get() < 80
 
 
-def ptx(instruction: str, *operands: Expr, only_if: Expr = True) -> None:
+@cache
+def _intrinsic(instruction: str) -> Expr:
+    """TIRx parses the text at every lookup, and a kernel repeats a few instructions hundreds of times."""
     # TIRx spells a two-word mnemonic with an underscore.
     if instruction.startswith(("shfl.sync", "vote.sync", "redux.sync", "cvt.pack", "st.async")):
         instruction = instruction.replace(".", "_", 1)
+    return T.ptx[instruction]
+
+
+def ptx(instruction: str, *operands: Expr, only_if: Expr = True) -> None:
     if only_if is True:
-        T.evaluate(T.ptx[instruction](*operands))
+        T.evaluate(_intrinsic(instruction)(*operands))
     elif only_if is not False:
-        T.evaluate(T.ptx[instruction](*operands, pred=only_if))
+        T.evaluate(_intrinsic(instruction)(*operands, pred=only_if))
 
 
 def result(instruction: str, *operands: Expr, dtype: str = "uint32") -> Expr:
