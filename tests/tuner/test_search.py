@@ -15,7 +15,7 @@ from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Matmul
 from warptune_tuner import search
 from warptune_tuner.kernels.buckets import buckets
-from warptune_tuner.kernels.cuda.arch import reference_device
+from warptune_tuner.kernels.cuda.arch import reference_device, usable_sms
 from warptune_tuner.kernels.registry import check_supported, template_version
 from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
@@ -294,6 +294,19 @@ def test_a_range_is_served_in_finer_buckets_that_follow_its_waves():
         entered = [each.schedule for each in contenders if each.workload.m.min <= size <= each.workload.m.max]
         best_us = min(estimate_us(trial.schedule, size) for trial in history)
         assert min(estimate_us(schedule, size) for schedule in entered) <= 1.1 * best_us
+
+
+@pytest.mark.parametrize(("cluster", "sms"), [(1, 132), (2, 132), (3, 117), (4, 120), (6, 102), (8, 120)])
+def test_one_wave_of_clusters_is_what_an_h100_was_seen_to_hold(cluster, sms):
+    assert usable_sms(H100, cluster) == sms
+
+
+def test_only_a_range_with_many_close_buckets_gets_fewer_trials():
+    def trials(top, **sizes):
+        workload = Matmul(m=Range(min=1, max=top), n=4096, k=4096, dtype="bfloat16")
+        return search.default_trials(workload, H100, **sizes)
+
+    assert (trials(64), trials(8192), trials(8192, sizes=[1])) == (6, 3, 48)
 
 
 def test_a_family_that_the_model_underrates_is_found_before_the_search_stops():

@@ -21,9 +21,13 @@ from warptune_tuner.search.prior import Observation, Prior, fastest, observation
 
 DEFAULT_TRIALS = 48
 RANGE_TRIALS = 6
-"""The default for each bucket of a range on a GPU, whose many buckets lend each other their kernels."""
-FEW_TRIALS = 2
+"""The default for each bucket of a range on a GPU, whose buckets lend each other their kernels."""
+FEW_TRIALS = 3
 """For the buckets that hold none of the sizes that were asked for."""
+
+_DENSE_BUCKETS = 16
+_DENSE_TRIALS, _FEW_DENSE_TRIALS = 3, 2
+"""In place of those two, for a range of one size with so many buckets. Its contests do most of the search."""
 
 _PLANS_PER_BATCH = 1200
 _PLANS_WITHOUT_MODEL = 2000
@@ -57,8 +61,18 @@ def _other_buckets_best(bucket: Workload, seen: dict[Workload, list[Observation]
     return [best.point.schedule for _, observed in others for best in fastest(observed)[:1]]
 
 
+def _is_dense(workload: Workload, device: Device) -> bool:
+    return not workload.has_formulas and len(buckets(workload, device)) >= _DENSE_BUCKETS
+
+
+def _few_trials(workload: Workload, device: Device) -> int:
+    return _FEW_DENSE_TRIALS if _is_dense(workload, device) else FEW_TRIALS
+
+
 def default_trials(workload: Workload, device: Device, sizes: Sequence[int] | None = None) -> int:
-    return RANGE_TRIALS if workload.span and device.is_gpu and not sizes else DEFAULT_TRIALS
+    if sizes or not (workload.span and device.is_gpu):
+        return DEFAULT_TRIALS
+    return _DENSE_TRIALS if _is_dense(workload, device) else RANGE_TRIALS
 
 
 def budgets(workload: Workload, device: Device, trials: int, sizes: Sequence[int] | None = None) -> list[int]:
@@ -69,7 +83,8 @@ def budgets(workload: Workload, device: Device, trials: int, sizes: Sequence[int
             bucket.span.min <= size <= bucket.span.max for size in sizes
         )
 
-    return [trials if is_wanted(bucket) else min(trials, FEW_TRIALS) for bucket in buckets(workload, device)]
+    few = min(trials, _few_trials(workload, device))
+    return [trials if is_wanted(bucket) else few for bucket in buckets(workload, device)]
 
 
 @dataclass(frozen=True)
@@ -232,6 +247,7 @@ def finalists(
             schedules = search.pick(_FINALISTS, explore=0)
         chosen[bucket] = list({identity(schedule): schedule for schedule in schedules}.values())
     if workload.span and device.is_gpu:
-        thorough = [bucket for bucket, observed in seen.items() if len(observed) > FEW_TRIALS]
+        few = _few_trials(workload, device)
+        thorough = [bucket for bucket, observed in seen.items() if len(observed) > few]
         return contenders(workload, device, seen, chosen, thorough, prior or Prior(), parallel)
     return [Candidate(workload=bucket, schedule=each) for bucket, own in chosen.items() for each in own]
