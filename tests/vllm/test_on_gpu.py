@@ -27,12 +27,12 @@ def results(tmp_path_factory, url):  # noqa: F811
     folder = tmp_path_factory.mktemp("models")
     for name, model in MODELS.items():
         checkpoints.write(folder / name, *model, **SIZES)
-    checkpoints.write(folder / "other", *MODELS["gptq"], seed=1, **SIZES)
+    checkpoints.write(folder / "other", *MODELS["awq"], seed=1, **SIZES)
     checkpoints.write_adapter(folder / "adapter", folder / "desc-act/twin")
     jobs = {name: {"model": folder / name} for name in MODELS}
     jobs["fp8"]["options"] = GRAPHS
     jobs["adapter"] = jobs["desc-act"] | {"options": {"enable_lora": True}, "adapter": folder / "adapter"}
-    replaced = {"model": folder / "other", "options": GRAPHS, "replacement": folder / "gptq"}
+    replaced = {"model": folder / "other", "options": GRAPHS, "replacement": folder / "awq"}
     pack = {"WARPTUNE_PACK": folder / "pack"}
 
     def run(side, name, job, after=(), **variables):
@@ -47,7 +47,7 @@ def results(tmp_path_factory, url):  # noqa: F811
         ours = {name: threads.submit(run, "ours", name, job, **pack) for name, job in jobs.items()}
         ours["graphs"] = threads.submit(run, "ours", "graphs", replaced, **pack)
         ours["cached"] = threads.submit(run, "ours", "cached", replaced, [ours["graphs"]], **pack)
-        yield {name: (own, theirs.get(name, theirs["gptq"])) for name, own in ours.items()}
+        yield {name: (own, theirs.get(name, theirs["awq"])) for name, own in ours.items()}
 
 
 @pytest.mark.parametrize("name", [*MODELS, "adapter", "graphs", "cached"])
