@@ -20,7 +20,7 @@ from warptune_tuner.kernels.registry import check_supported, template_version
 from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.builder import covers
-from warptune_tuner.search import archive, shipped
+from warptune_tuner.search import archive, dispatch, shipped
 from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.prior import observations
 
@@ -328,8 +328,13 @@ def test_a_family_that_the_model_underrates_is_found_before_the_search_stops():
     assert any(each.schedule["split_k"] > 1 for each in batch)
 
 
-def test_a_prediction_avoids_what_the_models_disagree_on():
-    prior = search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+@pytest.fixture(scope="module")
+def small_prior():
+    return search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+
+
+def test_a_prediction_avoids_what_the_models_disagree_on(small_prior):
+    prior = small_prior
     space = Space(Matmul(m=300, n=5120, k=3072, dtype="float16"), H100)
     points = list(filter(None, (plan_point(space, each) for each in space.seeds[:40])))
     scores = prior.pessimistic_scores(points)
@@ -341,10 +346,10 @@ def test_a_prediction_avoids_what_the_models_disagree_on():
     assert agreeing.pessimistic_scores(points) == pytest.approx(plain - plain.mean())
 
 
-def test_a_predicted_tile_contends_just_past_a_full_one():
+def test_a_predicted_tile_contends_just_past_a_full_one(small_prior):
     """At 192 rows the measured tile fills one wave. At 136 it takes as long, and narrower tiles do not."""
     workload = Matmul(m=Range(min=129, max=192), n=5120, k=3328, dtype="bfloat16")
-    space, prior = Space(workload, H100), search.Prior.fit(search.shipped_trials("sm_90")[:1600])
+    space, prior = Space(workload, H100), small_prior
     points = filter(None, (plan_point(space, each) for each in space.seeds))
     plain = [each for each in points if each.schedule["template"] == "wgmma" and not each.schedule["swap"]]
     tried = sorted(
@@ -370,6 +375,31 @@ def test_a_predicted_tile_contends_just_past_a_full_one():
         each.workload for each in with_prior if each.schedule in [trial.schedule for trial in history]
     }
     assert covers(workload, parts) and measured == set(parts)
+
+
+@pytest.mark.parametrize("later_buckets_crash", [False, True])
+@pytest.mark.parametrize(("n", "k"), [(8, 512), (4096, 4096)])
+def test_every_size_of_a_range_has_contenders(n, k, later_buckets_crash, small_prior):
+    workload, history = Matmul(m=Range(min=1, max=400), n=n, k=k, dtype="bfloat16"), []
+    while batch := search.propose(workload, H100, history, trials=6, batch=64, seed=0, prior=small_prior):
+        for each in batch:
+            space = Space(each.workload, H100)
+            result = {"status": "ok", "latency_us": space.plan(each.schedule).estimate_us}
+            if later_buckets_crash and each.workload.m.min > 1:
+                result = {"status": "crashed"}
+            history.append(
+                Trial(**dict(each), device=H100, template_version=space.version(each.schedule), **result)
+            )
+    counts = Counter(each.workload for each in search.finalists(workload, history, small_prior))
+    assert covers(workload, list(counts))
+    assert later_buckets_crash or min(counts.values()) >= 2
+
+
+def test_a_clear_favourite_still_has_a_runner_up_that_needs_no_build():
+    schedules = [{"template": "mma", "tile_p": rows} for rows in (16, 32, 64)]
+    best, _, built = keys = list(map(identity, schedules))
+    times = dict(zip(keys, (1.0, 1.5, 2.0), strict=True))
+    assert dispatch._favourites(times, measured={best}, built={best, built}) == schedules[::2]
 
 
 def test_a_new_knob_leaves_the_shipped_schedules_legal():

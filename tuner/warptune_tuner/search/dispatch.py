@@ -126,7 +126,7 @@ def _tops(expected: _Times, tolerance: float) -> list[int]:
 def _favourites(
     times: Mapping[Identity, float], measured: Collection[Identity], built: Collection[Identity]
 ) -> list[Schedule]:
-    """A few that differ in more than their finishing knobs, and always one that was measured."""
+    """A few that differ in more than their finishing knobs, with a runner-up and one that was measured."""
     least_us = min(times.values(), default=0.0)
     ranked = sorted(times, key=lambda key: times[key] * (1 if key in built else 1 + _TOLERANCE))
     close = (
@@ -135,6 +135,10 @@ def _favourites(
     chosen = first_of_each_sketch((dict(sorted(key)) for key in close), _CONTENDERS)
     if not any(identity(each) in measured for each in chosen):
         chosen += [dict(sorted(key)) for key in ranked if key in measured][:1]
+    if len(chosen) == 1:
+        # The only contender might fail its check, and with it the whole range.
+        others = [key for key in ranked if key != identity(chosen[0])]
+        chosen += [dict(sorted(key)) for key in sorted(others, key=lambda key: key not in built)[:1]]
     return chosen
 
 
@@ -171,7 +175,10 @@ def contenders(
     found = parallel(partial(_challengers, workload, device, prior), starts)
     pool = pool + [each for own in found for each in own]
     times = parallel(partial(_expected_us, workload, device, prior, pool, refits), list(refits))
-    by_size = dict(zip(refits, times, strict=True))
+    by_size = {
+        size: {key: us for key, us in own.items() if key not in failed}
+        for size, own in zip(refits, times, strict=True)
+    }
     expected = {bucket: {size: by_size[size] for size in sizes} for bucket, sizes in grids.items()}
     assert workload.span
     cuts = zip(expected, _cuts(expected, thorough), strict=True)
@@ -181,10 +188,9 @@ def contenders(
     # A schedule is built for the largest size at which it contends, so at smaller ones it costs no build.
     for top, bucket in reversed(tops.items()):
         own = finalists[bucket] if top == bucket.max_size else []
+        own = [each for each in own if identity(each) not in failed] or own
         built.update(map(identity, own))
-        entered = _favourites(
-            {key: us for key, us in by_size[top].items() if key not in failed}, measured, built
-        )
+        entered = _favourites(by_size[top], measured, built)
         entered += [each for each in own[: 1 if len(entered) > 1 else None] if each not in entered]
         part = workload.with_span(lows[top], top)
         if bucket in thorough and entered:
