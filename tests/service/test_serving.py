@@ -27,6 +27,7 @@ from warptune_service.health import server_is_healthy, worker_is_healthy
 from warptune_service.jobs.priors import edition
 from warptune_service.settings import Settings
 from warptune_service.store import Store
+from warptune_tuner.kernels.space import identity
 from warptune_tuner.search import shipped_trials
 from warptune_tuner.search.shipped import shipped_archs
 
@@ -75,7 +76,9 @@ def test_the_shipped_trials_are_fitted_before_anyone_asks(fleet):
     with closing(Store(fleet.settings.database)) as store:
         for arch in shipped_archs():
             prior = until(lambda arch=arch: store.trials.prior(arch, edition()), seconds=240)
-            assert prior.trials == len(shipped_trials(arch))
+            # A schedule that was timed twice counts once.
+            timed = {(each.workload, each.device, identity(each.schedule)) for each in shipped_trials(arch)}
+            assert prior.trials == len(timed)
 
 
 def test_every_port_but_the_apis_demands_our_certificate(fleet, tmp_path):
