@@ -140,6 +140,9 @@ class MmaWgradTemplate(_WgradTemplate):
 
 
 class WgmmaWgradTemplate(_WgradTemplate):
+    version = 2
+    comparable_from = 1
+
     def __init__(self) -> None:
         super().__init__(WgmmaTemplate())
 
