@@ -180,6 +180,17 @@ def test_processes_share_the_kernels_and_one_that_fails_among_them_is_tried_alon
     assert sorted(checks[:2]) == [1, 2] and checks[2:] == [1]
 
 
+def test_kernels_with_many_references_go_to_different_processes(build, checks, monkeypatch):
+    shares, run = [], verdicts._run_child
+    monkeypatch.setattr(verdicts, "_process_count", lambda _: 2)
+    monkeypatch.setattr(verdicts, "_run_child", lambda share, gpu: shares.append(share) or run(share, gpu))
+    any_image = WORKLOADS["any image, upsampled"]
+    bundles = [build(each) for each in (any_image, PLAIN, any_image | {"out_channels": 4}, PLAIN | {"m": 8})]
+    assert [each.outcome for each in verdicts.verdicts(bundles)] == ["right"] * 4
+    ops = [[each.manifest.record.workload.op for each in share] for share in shares]
+    assert ops == [["conv2d", "matmul"]] * 2
+
+
 def test_a_measured_kernel_is_not_checked_again(build, checks):
     bundle = build(PLAIN)
     record = bundle.manifest.record.model_copy(update={"check": Check(passed=(), error_to_bound=0)})

@@ -88,6 +88,7 @@ class _Tensors:
             stack.enter_context(memory.allocated(size + _GUARD_BYTES)) for size in sizes
         )
         self._workload = bundle.manifest.record.workload
+        self._first_output = self._workload.further_places.start
         self._held: dict[int, tuple[Array, Sequence[int]]] = {}
         """What each input was last filled with, as weights stay the same from size to size."""
 
@@ -102,7 +103,7 @@ class _Tensors:
         written = {
             self._arguments[at].name: (address, self._arguments[at].bytes_at(size))
             for at, address in enumerate((*self._inputs, self._out))
-            if at >= self._workload.further_places.start
+            if at >= self._first_output
         } | {"workspace": (self._workspace, self._workspace_bytes)}
         for address, length in written.values():
             memory.fill(address, length + _GUARD_BYTES, _POISON)

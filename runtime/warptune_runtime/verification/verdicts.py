@@ -25,7 +25,7 @@ _VERSION = 2
 """Raised when the check changes, so that every kernel meets the new one."""
 SECONDS = 60
 """The deadline of a small kernel's check."""
-_MOST_PROCESSES, _BUCKETS_PER_PROCESS = 4, 32
+_MOST_PROCESSES, _REFERENCES_PER_PROCESS = 4, 4
 
 
 class Verdict(NamedTuple):
@@ -77,19 +77,26 @@ def verdicts(bundles: Sequence[Bundle], ordinal: int | None = None) -> list[Verd
     return [verdict for each in bundles if (verdict := _recall(each))]
 
 
+def _references(bundle: Bundle) -> int:
+    """Buckets share one reference, unless the workload has several sizes."""
+    record = bundle.manifest.record
+    return len(record.buckets) if record.buckets and record.workload.has_formulas else 1
+
+
 def _process_count(bundles: Sequence[Bundle]) -> int:
-    """A GPU kernel's check is mostly the host's work on the reference, once for each bucket."""
-    records = [each.manifest.record for each in bundles]
-    buckets = sum(len(each.buckets or ()) or 1 for each in records if each.hardware.is_gpu)
-    return min(_MOST_PROCESSES, usable_cores() // 2, buckets // _BUCKETS_PER_PROCESS, len(bundles))
+    """A GPU kernel's check is mostly the host's work on its references."""
+    references = sum(_references(each) for each in bundles if each.manifest.record.hardware.is_gpu)
+    return min(_MOST_PROCESSES, usable_cores() // 2, references // _REFERENCES_PER_PROCESS, len(bundles))
 
 
 def _check_side_by_side(bundles: Sequence[Bundle], ordinal: int | None) -> dict[str, Verdict]:
     """Only the kernels that pass. Another may have failed for want of memory, so it is tried again alone."""
     if (count := _process_count(bundles)) < 2:
         return {}
+    # Dealt in this order, the slow kernels go to different processes.
+    ordered = sorted(bundles, key=_references, reverse=True)
     with ThreadPoolExecutor(count) as threads:
-        shares = threads.map(lambda first: _check_in_turn(bundles[first::count], ordinal), range(count))
+        shares = threads.map(lambda first: _check_in_turn(ordered[first::count], ordinal), range(count))
         return {key: each for share in shares for key, each in share.items() if each.outcome == "right"}
 
 
