@@ -26,7 +26,6 @@ from benchmarks.search.collect import Collector
 from warptune_schemas.errors import WrongResultError
 from warptune_schemas.workload import Workload, parse_workload
 from warptune_tuner import devices, search
-from warptune_tuner.kernels.space import space_for
 from warptune_tuner.kernels.template import Built
 from warptune_tuner.measure.runner import Runner
 
@@ -47,9 +46,8 @@ def search_without_wgmma(
     collector: Collector, workloads: list[Workload], trials: int, seconds: float
 ) -> None:
     """In rounds, so that a deadline leaves all workloads about as well tuned."""
-    for workload in workloads:
-        # The search shares these spaces. The prior still learns from every template, as another card's does.
-        space_for(workload, collector.runner.device).knobs.pop("wgmma", None)
+    # The prior still learns from every template, as another card's does.
+    collector.hidden = "wgmma"
     deadline = threading.Timer(seconds, collector.stop.set)
     deadline.start()
     try:
@@ -63,11 +61,10 @@ def race(track: Track, collector: Collector, workload: Workload) -> Row:
     from benchmarks.peers.triton_calls import triton_entrants
 
     runner, history = collector.runner, collector.history[workload]
-    finalists = search.finalists(workload, history) or search.predict(
-        workload, runner.device, collector.prior
-    )
-    if any(each.schedule["template"] == "wgmma" for each in finalists):
+    if any(each.schedule["template"] == "wgmma" for each in history):
         raise RuntimeError(f"the search did not keep wgmma from {workload}")
+    if not (finalists := search.finalists(workload, history)):
+        return {"error": "no trial succeeded in time"}
     builds = runner.builder.submit_each(finalists, runner.device, threading.Event())
     if not (ours := [each.result() for each in builds if isinstance(each.result(), Built)]):
         return {"error": builds[0].result().reason}

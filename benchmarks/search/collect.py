@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -48,6 +48,16 @@ RETIMED, RETIMINGS = 8, 3
 ROUNDS = 4
 
 
+def hide(workload: Workload, device: Device, template: str | None) -> None:
+    """Keep a template out of this process's searches for the workload, which share one space."""
+    space_for(workload, device).knobs.pop(template, None)
+
+
+def _after(prepare: Callable[[], None], function: Callable[[Any], Any], item: Any) -> Any:
+    prepare()
+    return function(item)
+
+
 class Collector:
     """Searches several workloads at once, so that some always build while one is timed."""
 
@@ -57,6 +67,8 @@ class Collector:
         self.prior, self.known, self.learn = search.Prior(), known, learn
         self.jobs, self.count, self.started = jobs, 0, time.monotonic()
         self.device_lock = threading.Lock()
+        self.hidden: str | None = None
+        """A template that no search may propose."""
         self.planners = Planners(planner_count() if runner.device.is_gpu else 1)
         if path.exists():
             # Drop a line that a kill cut short, or the next would be joined to it.
@@ -93,7 +105,16 @@ class Collector:
         return trials
 
     def propose(self, workload: Workload, history: list[Trial], **options: Any) -> list[Candidate]:
-        given = {"batch": self.runner.batch, "prior": self.prior, "parallel": self.planners.map}
+        prepare = partial(hide, workload, self.runner.device, self.hidden)
+
+        def parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+            if self.hidden:
+                # Each planner is a process with spaces of its own.
+                function = partial(_after, prepare, function)
+            return self.planners.map(function, items)
+
+        prepare()
+        given = {"batch": self.runner.batch, "prior": self.prior, "parallel": parallel}
         return search.propose(workload, self.runner.device, history, **given, **options)
 
     def search(self, workload: Workload, trials: int, explore: float) -> None:
