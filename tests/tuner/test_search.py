@@ -10,6 +10,7 @@ import pytest
 
 from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError
+from warptune_schemas.experts import GroupedMatmul
 from warptune_schemas.operation import Range
 from warptune_schemas.trial import Trial
 from warptune_schemas.workload import Matmul
@@ -21,6 +22,7 @@ from warptune_tuner.kernels.space import Space, identity
 from warptune_tuner.kernels.template import Rejected
 from warptune_tuner.measure.builder import covers
 from warptune_tuner.search import archive, dispatch, shipped
+from warptune_tuner.search.bucket import first_of_each_sketch
 from warptune_tuner.search.features import plan_point
 from warptune_tuner.search.prior import observations
 
@@ -408,3 +410,22 @@ def test_a_new_knob_leaves_the_shipped_schedules_legal():
     for trial in samples.values():
         plan = Space(trial.workload, trial.device).plan(trial.schedule)
         assert not isinstance(plan, Rejected), f"{trial.workload}: {plan.reason}"
+
+
+@pytest.mark.parametrize(("rows", "twin_contends"), [(256, False), (32768, True)])
+def test_with_many_routed_rows_a_slower_finish_of_the_leader_contends(rows, twin_contends):
+    h100 = reference_device("sm_90")
+    workload = GroupedMatmul(m=rows, groups=128, n=2048, k=768, dtype="bfloat16")
+    space = Space(workload, h100)
+    leader = search.predict(workload, h100)[0].schedule
+    finishes = [
+        each
+        for each in space.neighbours(leader)
+        if len(first_of_each_sketch([leader, each], 2)) == 1 and not isinstance(space.plan(each), Rejected)
+    ]
+    *others, twin, slow = finishes
+    times = [(leader, 100), *((each, 105) for each in others), (twin, 110), (slow, 120)]
+    fields = {"workload": workload, "device": h100, "status": "ok", "template_version": space.version(leader)}
+    history = [Trial(schedule=schedule, latency_us=us, **fields) for schedule, us in times]
+    contenders = [each.schedule for each in search.finalists(workload, history)]
+    assert (twin in contenders) == twin_contends and slow not in contenders

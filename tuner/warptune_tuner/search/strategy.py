@@ -37,7 +37,8 @@ _LEAST_PLANS_TO_CLIMB = 75
 _LEAST_BATCH = 4
 _INHERITED = 4
 _FINALISTS = 4
-_ROUTED_FINALISTS = 6
+_ROUTED_SKETCHES, _ROUTED_FINALISTS = 6, 24
+_MANY_ROUTED_ROWS = 1024
 _FINALIST_SLOWDOWN = 1.15
 
 
@@ -215,6 +216,17 @@ def has_success(workload: Workload, history: Sequence[Trial]) -> bool:
     return bool(history) and any(map(fastest, _seen(workload, history[-1].device, history).values()))
 
 
+def _for_skewed_routing(workload: Workload, ranked: Sequence[Observation]) -> list[Schedule]:
+    """A contest of experts has a skewed routing too, which suits other schedules than the trials did."""
+    limit_us = ranked[0].latency_us * _FINALIST_SLOWDOWN
+    near = [each.point.schedule for each in ranked if each.latency_us < limit_us]
+    sketches = first_of_each_sketch(near, _ROUTED_SKETCHES)
+    if workload.span or workload.extents[1] < _MANY_ROUTED_ROWS:
+        return sketches
+    # With many rows, the best over both routings need not even be the fastest trial of its sketch.
+    return sketches + near[:_ROUTED_FINALISTS]
+
+
 def finalists(
     workload: Workload, history: Sequence[Trial], prior: Prior | None = None, parallel: Map = map
 ) -> list[Candidate]:
@@ -236,10 +248,7 @@ def finalists(
             close = [each for each in best[2:] if each.latency_us < best[0].latency_us * _FINALIST_SLOWDOWN]
             schedules = [each.point.schedule for each in best[:2] + close]
             if workload.routed and device.is_gpu:
-                # Their contest has a skewed routing too, which suits other tiles than the trials did.
-                limit_us = best[0].latency_us * _FINALIST_SLOWDOWN
-                near = (each.point.schedule for each in fastest(observed) if each.latency_us < limit_us)
-                schedules += first_of_each_sketch(near, _ROUTED_FINALISTS)
+                schedules += _for_skewed_routing(workload, fastest(observed))
             schedules += space_for(bucket, device).unfavoured(schedules[0])
         else:
             search = BucketSearch(space_for(bucket, device), Prior(), observed, random.Random(0))
