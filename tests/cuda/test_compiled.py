@@ -11,15 +11,22 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+from tests.client.unchecked import predicted_bundle
 from tests.cuda.cases import DIRECTED, attention, case, chain, conv, matmul, quantised, wgrad
 from tests.cuda.harness import BY_NAME, first_legal, plan_of
+from tests.cuda.hazards import hazards
 from tests.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 
+from warptune_runtime.verification.verdicts import verdicts
 from warptune_schemas import dtypes
+from warptune_schemas.bundle import Bundle
+from warptune_schemas.trial import Check
 from warptune_tuner.kernels.cuda import toolchain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.codegen import device_source
+from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
+from warptune_tuner.kernels.cuda.pipeline import warp_specialized
 from warptune_tuner.measure.cuda import timer
 
 H100 = reference_device("sm_90")
@@ -39,6 +46,11 @@ def output_of(*command, **options):
     return done.stdout
 
 
+def sass_of(cubin):
+    environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
+    return output_of(tool("cuobjdump"), "-sass", cubin, env=environment)
+
+
 @pytest.fixture
 def compiled(tmp_path):
     def machine_code(plans, arch):
@@ -46,8 +58,8 @@ def compiled(tmp_path):
         source = device_source([plan.program() for plan in plans], arch)
         cubin, log = toolchain.compile_cubin(source, arch, ["--ptxas-options=-v"])
         (tmp_path / "kernel.cubin").write_bytes(cubin)
-        environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
-        listing = output_of(tool("cuobjdump"), "-sass", tmp_path / "kernel.cubin", env=environment)
+        listing = sass_of(tmp_path / "kernel.cubin")
+        assert not hazards(listing)
         return [
             part for part in listing.split("Function : ")[1:] if not part.startswith("warptune_prep")
         ], log
@@ -131,6 +143,50 @@ def test_fp8_keeps_the_multiply_of_each_row_block(compiled):
     """ptxas 13.0 dropped the first of two multiplies into the same registers."""
     (code,), _ = compiled(DIRECTED["wgmma-fp8-one-step"].plans, "sm_90")
     assert len(re.findall(r"QGMMA\.64x32x32", code)) == 2
+
+
+def one_row_past_a_fragment(m, dtype="bfloat16"):
+    """The second of each pair of sums in the last fragment is never stored."""
+    workload = quantised(m, 28672, 4096, dtype, "uint4", 128)
+    knobs = {"tile_p": 128, "tile_q": m + 7, "consumers": 2, "stages": 5, "k_steps": 2}
+    chosen = case(workload, "wgmma", swap=True, store="direct", promotion_bytes=128, **knobs)
+    return chosen, plan_of(workload, chosen.candidates[0].schedule, H100)
+
+
+@pytest.mark.parametrize(("m", "dtype"), [(1, "bfloat16"), (1, "float16"), (9, "bfloat16"), (17, "float16")])
+def test_sums_are_packed_with_their_neighbours_after_the_last_wait(compiled, m, dtype):
+    """ptxas 13.0 packed the stored halves of two pairs together, and did so too early."""
+    (code,), _ = compiled([one_row_past_a_fragment(m, dtype)[1]], "sm_90")
+    pairs = re.findall(r"PACK_AB R\d+, R(\d+)\S*, R(\d+)", code)
+    assert pairs and all(int(high) == int(low) + 1 for high, low in pairs)
+
+
+@pytest.mark.parametrize(("m", "dtype"), [(1, "bfloat16"), (9, "float16")])
+@pytest.mark.parametrize("races", [True, False])
+def test_an_earlier_binary_is_refused_only_if_it_packs_too_early(tmp_path, monkeypatch, m, dtype, races):
+    if races:
+        # This is how version 3 of the template stored its sums.
+        monkeypatch.setattr(warp_specialized, "WarpTile", lambda *given, is_async: WarpTile(*given))
+    chosen, plan = one_row_past_a_fragment(m, dtype)
+    built = build(chosen.workload, [plan], H100, tmp_path)
+    assert bool(hazards(sass_of(tmp_path / "kernel.cubin"))) == races
+    bundle = predicted_bundle(chosen.workload, chosen.candidates, H100, built)
+    measured = {"template_version": 3, "check": Check(passed=("reference",), error_to_bound=0)}
+    manifest = bundle.manifest.model_copy(
+        update={"record": bundle.manifest.record.model_copy(update=measured)}
+    )
+    [verdict] = verdicts([Bundle(manifest, bundle.files)])
+    assert "before they are complete" in verdict.objection if races else verdict.objection is None
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_instruction_touches_the_registers_of_a_running_multiply(compiled, seed):
+    rng, kind, schedule = random.Random(seed), (*KINDS[:3], "weights")[seed % 4], None
+    while not schedule:
+        workload = random_workload(rng, kind, scale=4)
+        schedule = random_schedule(rng, BY_NAME["wgmma"], workload, H100)
+    kernels, _ = compiled([plan_of(workload, schedule, H100)], "sm_90")
+    assert any("GMMA" in code for code in kernels)
 
 
 def native_instruction(dtype, capability):

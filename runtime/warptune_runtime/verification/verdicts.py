@@ -19,6 +19,7 @@ from warptune_runtime.cards import installed_cards
 from warptune_runtime.home import default_home
 from warptune_runtime.processor import cpu_device, usable_cores
 from warptune_runtime.saving import write_atomically
+from warptune_runtime.verification.known_faults import known_fault
 from warptune_schemas.bundle import LIBRARY, Bundle
 
 _VERSION = 2
@@ -123,6 +124,8 @@ def _path(key: str) -> Path:
 
 
 def _recall(bundle: Bundle) -> Verdict | None:
+    if fault := known_fault(bundle):
+        return Verdict("wrong", fault)
     if bundle.manifest.record.check is not None:
         return Verdict("right")
     if (key := _key(bundle)) not in _known:

@@ -140,7 +140,7 @@ class MmaWgradTemplate(_WgradTemplate):
 
 
 class WgmmaWgradTemplate(_WgradTemplate):
-    version = 2
+    version = 3
     comparable_from = 1
 
     def __init__(self) -> None:

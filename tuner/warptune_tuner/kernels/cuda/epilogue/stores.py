@@ -27,6 +27,8 @@ class WarpTile:
     block_stride: int = 16
     halves: int = 2
     """Eights of rows in a block."""
+    is_async: bool = False
+    """Whether the sums come from `wgmma`, which writes them while later instructions run."""
 
     def of_output(self, tiling: Tiling) -> "WarpTile":
         """What is left once a gate has paired the sums."""
@@ -99,6 +101,10 @@ class DirectStore(_Writer):
                     address, valid = axes.locate(pointer, row, cursor(start))
                     isa.store_global(address, words, 2 * self._item * count, valid)
                 done += count
+        if span.is_async and self._item == self._store.vector_bytes == 2:
+            # If one element of a pair is never stored, as at m = 1, ptxas 13.0 packs the others anew, and
+            # may read their sums before the wait for the last multiply. So every pair is used whole.
+            self._kernel.settle(*words_of([chunk]).values())
 
 
 def gathered(pairs: list[Words], lane: Expr, quad: Expr, item_bytes: int) -> tuple[Words, Expr]:

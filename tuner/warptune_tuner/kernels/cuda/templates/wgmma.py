@@ -236,7 +236,7 @@ def _shared_layout(
 
 class WgmmaTemplate:
     name = "wgmma"
-    version = 3
+    version = 4
     comparable_from = 1
     refits = staticmethod(wgmma_refits)
     defaults: ClassVar[Schedule] = {
