@@ -145,10 +145,10 @@ def test_fp8_keeps_the_multiply_of_each_row_block(compiled):
     assert len(re.findall(r"QGMMA\.64x32x32", code)) == 2
 
 
-def one_row_past_a_fragment(m, dtype="bfloat16"):
+def one_row_past_a_fragment(m, dtype, **more):
     """The second of each pair of sums in the last fragment is never stored."""
     workload = quantised(m, 28672, 4096, dtype, "uint4", 128)
-    knobs = {"tile_p": 128, "tile_q": m + 7, "consumers": 2, "stages": 5, "k_steps": 2}
+    knobs = {"tile_p": 128, "tile_q": m + 7, "consumers": 2, "stages": 5, "k_steps": 2} | more
     chosen = case(workload, "wgmma", swap=True, store="direct", promotion_bytes=128, **knobs)
     return chosen, plan_of(workload, chosen.candidates[0].schedule, H100)
 
@@ -161,13 +161,17 @@ def test_sums_are_packed_with_their_neighbours_after_the_last_wait(compiled, m, 
     assert pairs and all(int(high) == int(low) + 1 for high, low in pairs)
 
 
-@pytest.mark.parametrize(("m", "dtype"), [(1, "bfloat16"), (9, "float16")])
+@pytest.mark.parametrize(
+    ("m", "dtype", "knobs"),
+    # With two blocks of rows, the first one's sums may rightly be packed before the wait.
+    [(1, "bfloat16", {}), (9, "float16", {}), (1, "bfloat16", {"pingpong": True, "k_steps": 4})],
+)
 @pytest.mark.parametrize("races", [True, False])
-def test_an_earlier_binary_is_refused_only_if_it_packs_too_early(tmp_path, monkeypatch, m, dtype, races):
+def test_an_earlier_binary_is_refused_only_if_it_races(tmp_path, monkeypatch, m, dtype, knobs, races):
     if races:
         # This is how version 3 of the template stored its sums.
         monkeypatch.setattr(warp_specialized, "WarpTile", lambda *given, is_async: WarpTile(*given))
-    chosen, plan = one_row_past_a_fragment(m, dtype)
+    chosen, plan = one_row_past_a_fragment(m, dtype, **knobs)
     built = build(chosen.workload, [plan], H100, tmp_path)
     assert bool(hazards(sass_of(tmp_path / "kernel.cubin"))) == races
     bundle = predicted_bundle(chosen.workload, chosen.candidates, H100, built)
