@@ -48,13 +48,16 @@ RETIMED, RETIMINGS = 8, 3
 ROUNDS = 4
 
 
-def hide(workload: Workload, device: Device, template: str | None) -> None:
+def hide(template: str, workload: Workload, device: Device) -> None:
     """Keep a template out of this process's searches for the workload, which share one space."""
     space_for(workload, device).knobs.pop(template, None)
 
 
-def _after(prepare: Callable[[], None], function: Callable[[Any], Any], item: Any) -> Any:
-    prepare()
+def _planned_without(
+    template: str, workload: Workload, device: Device, function: Callable[[Any], Any], item: Any
+) -> Any:
+    """Each planner is a process with spaces of its own."""
+    hide(template, workload, device)
     return function(item)
 
 
@@ -105,15 +108,14 @@ class Collector:
         return trials
 
     def propose(self, workload: Workload, history: list[Trial], **options: Any) -> list[Candidate]:
-        prepare = partial(hide, workload, self.runner.device, self.hidden)
+        parallel = self.planners.map
+        if self.hidden:
+            hide(self.hidden, workload, self.runner.device)
+            without = partial(_planned_without, self.hidden, workload, self.runner.device)
 
-        def parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-            if self.hidden:
-                # Each planner is a process with spaces of its own.
-                function = partial(_after, prepare, function)
-            return self.planners.map(function, items)
+            def parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+                return self.planners.map(partial(without, function), items)
 
-        prepare()
         given = {"batch": self.runner.batch, "prior": self.prior, "parallel": parallel}
         return search.propose(workload, self.runner.device, history, **given, **options)
 

@@ -243,12 +243,13 @@ def finalists(
         return []
     chosen = {}
     for bucket, observed in seen.items():
-        if best := fastest(observed)[:_FINALISTS]:
+        ranked = fastest(observed)
+        if best := ranked[:_FINALISTS]:
             # The runner-up always enters, in case the winner fails the full check.
             close = [each for each in best[2:] if each.latency_us < best[0].latency_us * _FINALIST_SLOWDOWN]
             schedules = [each.point.schedule for each in best[:2] + close]
             if workload.routed and device.is_gpu:
-                schedules += _for_skewed_routing(workload, fastest(observed))
+                schedules += _for_skewed_routing(workload, ranked)
             schedules += space_for(bucket, device).unfavoured(schedules[0])
         else:
             search = BucketSearch(space_for(bucket, device), Prior(), observed, random.Random(0))

@@ -215,10 +215,11 @@ class _Pipeline:
             isa.ptx("setmaxnreg.inc.sync.aligned.u32", roles.register_split[1])
         quarter, group = ir.digits(kernel.warp, 4)
         first_row = 0 if roles.pingpong else ir.let(group * (64 * roles.blocks))
-        span = WarpTile(first_row + 16 * quarter, 0, roles.blocks, tiling.tile_n // 8, 64, is_async=True)
-        if self.in_halves and tiling.swap:
-            # The warp's 16 rows of both blocks give 16 neighbouring outputs.
-            span = WarpTile(first_row + 32 * quarter, 0, roles.blocks, tiling.tile_n // 8, is_async=True)
+        # In halves, the warp's 16 rows of both blocks give 16 neighbouring outputs.
+        warp_rows, block_stride = (32, 16) if self.in_halves and tiling.swap else (16, 64)
+        span = WarpTile(
+            first_row + warp_rows * quarter, 0, roles.blocks, tiling.tile_n // 8, block_stride, is_async=True
+        )
         staging = kernel.shared + self.plan.shared.staging_at + kernel.warp * store.warp_bytes
         shift = convert.nibble_shift(tiling.problem.dtype, tiling.problem.k)
         epilogue = Epilogue(kernel, tiling, store, span, staging, shift, self._moments())
