@@ -12,6 +12,7 @@ from pathlib import Path
 from warptune.client import PASSING_STATUSES, Client, for_own_gpu
 from warptune.errors import OfflineWarning, ServerError
 from warptune_runtime.saving import write_atomically
+from warptune_runtime.verification.known_faults import refuse_known_fault
 from warptune_schemas.bundle import BundleError, read_bundle
 from warptune_schemas.job import Job, JobRequest
 from warptune_schemas.record import KernelRecord
@@ -72,8 +73,9 @@ class RememberingClient(Client):
         )  # fmt: skip
 
     def bundle(self, kernel_id: str) -> bytes:
-        if kernel_id in self._recalled:
-            return self._recalled[kernel_id]
+        if recalled := self._recalled.get(kernel_id):
+            refuse_known_fault(read_bundle(recalled))
+            return recalled
         content = super().bundle(kernel_id)
         # Whoever opens a damaged bundle is told of it.
         with contextlib.suppress(BundleError):

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from warptune_runtime.saving import write_atomically
+from warptune_runtime.verification.known_faults import refuse_known_fault
 from warptune_schemas import preparing, weights
 from warptune_schemas.bundle import LIBRARY, Bundle, BundleError
 from warptune_schemas.errors import CompileError
@@ -22,6 +23,7 @@ def write_sources(bundle: Bundle, folder: Path, name: str) -> list[Path]:
 
     Quantised weights add `name_weights.py`, which prepares them.
     """
+    refuse_known_fault(bundle)
     member = LIBRARY if bundle.manifest.record.arch == "cpu" else _SOURCE
     if member not in bundle.files:
         raise BundleError(f"the bundle lacks {member}")

@@ -8,7 +8,7 @@ class ArgumentError(WarptuneError, ValueError):
 
 
 class CheckError(WarptuneError):
-    """A kernel that had never run failed its check on this host, or could not be checked."""
+    """A kernel has a known fault, failed its first check on this host, or could not be checked."""
 
 
 class MissError(WarptuneError, RuntimeError):

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self, get_args
 
+from warptune_runtime.verification.known_faults import is_suspect, known_fault, refuse_known_fault
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError, WarptuneError
@@ -127,13 +128,14 @@ class Service:
     def submit(self, request: JobRequest) -> Job:
         """The job is done at once if a stored or predicted kernel meets the request."""
         order = Order(request, *self._resolve(request))
-        return self._place([order if self._is_met(order) else self._checked(order)])[0]
+        unmet = self._unmet(order)
+        return self._place([self._checked(unmet) if unmet else order])[0]
 
     def submit_batch(self, batch: BatchRequest) -> list[Job]:
         """Queue all of the workloads, heaviest first, or none. The jobs come back in the batch's order."""
         items = self._targeted(batch)
         requests, orders = [item[0] for item in items], [Order(*item) for item in items]
-        unmet = {index: order for index, order in enumerate(orders) if not self._is_met(order)}
+        unmet = {index: work for index, order in enumerate(orders) if (work := self._unmet(order))}
         measuring = [order for order in unmet.values() if order.request.trials != 0]
         self.store.jobs.check_room(measuring, self.settings.max_queue)
         for index, order in unmet.items():
@@ -258,7 +260,10 @@ class Service:
         """The zip. That of a predicted or imported kernel is built here when it is first asked for."""
         kernels = self.store.kernels
         entry = kernels.entry(kernel_id)
-        return kernels.bundle(kernel_id) or kernels.keep_bundle(kernel_id, self._builder.build(entry))
+        content = kernels.bundle(kernel_id) or kernels.keep_bundle(kernel_id, self._builder.build(entry))
+        if is_suspect(entry.record):
+            refuse_known_fault(read_bundle(content))
+        return content
 
     def source(self, kernel_id: str) -> str:
         files = read_bundle(self.bundle(kernel_id)).files
@@ -377,9 +382,19 @@ class Service:
                 items.append((item, *resolve(Target(arch=item.arch, device=item.device))))
         return items
 
-    def _is_met(self, order: Order) -> bool:
+    def _unmet(self, order: Order) -> Order | None:
+        """The work that an order needs; None if a stored kernel meets it."""
         best = self.store.kernels.best(order.request.workload, order.device) if order.device else None
-        return best is not None and order.is_met_by(best)
+        if best is None or not order.is_met_by(best):
+            return order
+        if best.pinned or not self._has_known_fault(best.record):
+            return None
+        # The search still holds, and only the binary must be made again. That has no time limit.
+        return replace(order, kind="revalidate", request=order.request.model_copy(update={"seconds": None}))
+
+    def _has_known_fault(self, record: KernelRecord) -> bool:
+        content = self.store.kernels.bundle(record.id) if is_suspect(record) else None
+        return bool(content and known_fault(read_bundle(content)))
 
     def _checked(self, order: Order) -> Order:
         request, arch, device = order.request, order.arch, order.device

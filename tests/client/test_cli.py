@@ -107,7 +107,7 @@ def test_a_bundle_that_does_not_build_stops_no_other(command, remote, service, t
     monkeypatch.setattr(service, "bundle", bundle)
     (tmp_path / "file.json").write_text(json.dumps([SMALL | {"k": k} for k in range(31, 36)]))
     ran = command(f"{line} file.json --arch cpu --out bundles")
-    assert "matmul 12x13x31 int8: its bundle cannot be built: it took too long" in ran.err
+    assert "matmul 12x13x31 int8: no bundle was written: it took too long" in ran.err
     assert (ran.status, len(list(tmp_path.glob("bundles/*.zip")))) == (1, 4)
 
 

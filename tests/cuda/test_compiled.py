@@ -11,22 +11,18 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from tests.client.unchecked import predicted_bundle
 from tests.cuda.cases import DIRECTED, attention, case, chain, conv, matmul, quantised, wgrad
 from tests.cuda.harness import BY_NAME, first_legal, plan_of
 from tests.cuda.hazards import hazards
+from tests.cuda.racing import earlier_bundle, one_row_past_a_fragment
 from tests.random_cases import KINDS, LLM_KINDS, random_schedule, random_workload
 
 from warptune_runtime.verification.verdicts import verdicts
 from warptune_schemas import dtypes
-from warptune_schemas.bundle import Bundle
-from warptune_schemas.trial import Check
 from warptune_tuner.kernels.cuda import toolchain
 from warptune_tuner.kernels.cuda.arch import reference_device
 from warptune_tuner.kernels.cuda.build import build
 from warptune_tuner.kernels.cuda.codegen import device_source
-from warptune_tuner.kernels.cuda.epilogue.stores import WarpTile
-from warptune_tuner.kernels.cuda.pipeline import warp_specialized
 from warptune_tuner.measure.cuda import timer
 
 H100 = reference_device("sm_90")
@@ -145,14 +141,6 @@ def test_fp8_keeps_the_multiply_of_each_row_block(compiled):
     assert len(re.findall(r"QGMMA\.64x32x32", code)) == 2
 
 
-def one_row_past_a_fragment(m, dtype, **more):
-    """The second of each pair of sums in the last fragment is never stored."""
-    workload = quantised(m, 28672, 4096, dtype, "uint4", 128)
-    knobs = {"tile_p": 128, "tile_q": m + 7, "consumers": 2, "stages": 5, "k_steps": 2} | more
-    chosen = case(workload, "wgmma", swap=True, store="direct", promotion_bytes=128, **knobs)
-    return chosen, plan_of(workload, chosen.candidates[0].schedule, H100)
-
-
 @pytest.mark.parametrize(("m", "dtype"), [(1, "bfloat16"), (1, "float16"), (9, "bfloat16"), (17, "float16")])
 def test_sums_are_packed_with_their_neighbours_after_the_last_wait(compiled, m, dtype):
     """ptxas 13.0 packed the stored halves of two pairs together, and did so too early."""
@@ -167,19 +155,10 @@ def test_sums_are_packed_with_their_neighbours_after_the_last_wait(compiled, m, 
     [(1, "bfloat16", {}), (9, "float16", {}), (1, "bfloat16", {"pingpong": True, "k_steps": 4})],
 )
 @pytest.mark.parametrize("races", [True, False])
-def test_an_earlier_binary_is_refused_only_if_it_races(tmp_path, monkeypatch, m, dtype, knobs, races):
-    if races:
-        # This is how version 3 of the template stored its sums.
-        monkeypatch.setattr(warp_specialized, "WarpTile", lambda *given, is_async: WarpTile(*given))
-    chosen, plan = one_row_past_a_fragment(m, dtype, **knobs)
-    built = build(chosen.workload, [plan], H100, tmp_path)
+def test_an_earlier_binary_is_refused_only_if_it_races(tmp_path, m, dtype, knobs, races):
+    bundle = earlier_bundle(tmp_path, *one_row_past_a_fragment(m, dtype, **knobs), races=races)
     assert bool(hazards(sass_of(tmp_path / "kernel.cubin"))) == races
-    bundle = predicted_bundle(chosen.workload, chosen.candidates, H100, built)
-    measured = {"template_version": 3, "check": Check(passed=("reference",), error_to_bound=0)}
-    manifest = bundle.manifest.model_copy(
-        update={"record": bundle.manifest.record.model_copy(update=measured)}
-    )
-    [verdict] = verdicts([Bundle(manifest, bundle.files)])
+    [verdict] = verdicts([bundle])
     assert "before they are complete" in verdict.objection if races else verdict.objection is None
 
 

@@ -47,7 +47,7 @@ def read_listing(selection: Selection) -> Listing:
 
 
 def record_json(backend: Backend, record: KernelRecord, out: Path | None) -> dict[str, Any]:
-    """With `out`, the bundle is written there, as `path`. One that does not build is a TuningError."""
+    """With `out`, the bundle is written there, as `path`. One that cannot be had is a TuningError."""
     fields = record.model_dump(mode="json")
     if out is not None:
         try:
@@ -55,7 +55,7 @@ def record_json(backend: Backend, record: KernelRecord, out: Path | None) -> dic
         except WarptuneError as error:
             if is_general(error):
                 raise
-            raise TuningError(f"its bundle cannot be built: {error}") from None
+            raise TuningError(f"no bundle was written: {error}") from None
         fields["path"] = str(write_atomically(out.absolute() / f"{file_stem(record)}.zip", bundle))
     return fields
 

@@ -2,7 +2,9 @@
 
 import struct
 
+from warptune_runtime.errors import CheckError
 from warptune_schemas.bundle import LIBRARY, Bundle
+from warptune_schemas.record import KernelRecord
 
 _LAST_FAULTY_VERSION = 3
 _INSTRUCTION = struct.Struct("<HBBB3xI4x")
@@ -13,8 +15,8 @@ _FOR_ALL_BUT_ONE, _FOR_ALL = 0x1_0100, 0x1_0000
 _TO_16_BITS = 0x00FF, 0x10FF
 
 
-def _packs_unfinished_sums(library: bytes, columns: int) -> bool:
-    """Between the loop's last wait and the final one. A library's kernels start on whole instructions."""
+def _reads_too_early(library: bytes, columns: int) -> bool:
+    """Whether running sums are packed before the final wait. Kernels start on whole instructions."""
     whole = library[: len(library) - len(library) % _INSTRUCTION.size]
     sums, running, is_early = range(0), False, False
     for opcode, result, high, low, modifiers in _INSTRUCTION.iter_unpack(whole):
@@ -29,13 +31,24 @@ def _packs_unfinished_sums(library: bytes, columns: int) -> bool:
     return False
 
 
+def is_suspect(record: KernelRecord) -> bool:
+    """Whether the record's binary is worth reading for the fault."""
+    schedule = record.schedule or {}
+    is_earlier = (record.template_version or 0) <= _LAST_FAULTY_VERSION
+    return is_earlier and (schedule.get("template"), schedule.get("store")) == ("wgmma", "direct")
+
+
 def known_fault(bundle: Bundle) -> str | None:
     """In a few earlier kernels of `wgmma`, ptxas 13.0 moved a read of the sums above the last wait."""
     record = bundle.manifest.record
-    schedule = record.schedule or {}
-    if (schedule.get("template"), schedule.get("store")) != ("wgmma", "direct"):
-        return None
-    is_earlier, columns = (record.template_version or 0) <= _LAST_FAULTY_VERSION, schedule.get("tile_q")
-    if is_earlier and isinstance(columns, int) and _packs_unfinished_sums(bundle.files[LIBRARY], columns):
-        return "it may read its sums before they are complete; tune it again with --force"
+    columns = (record.schedule or {}).get("tile_q")
+    if is_suspect(record) and isinstance(columns, int) and _reads_too_early(bundle.files[LIBRARY], columns):
+        return "it may read its sums before they are complete; unpin it if it is pinned, and tune it again"
     return None
+
+
+def refuse_known_fault(bundle: Bundle) -> None:
+    """Call this before handing a kernel to a program that may run it without this runtime."""
+    if fault := known_fault(bundle):
+        record = bundle.manifest.record
+        raise CheckError(f"kernel {record.id} for {record.workload} is refused: {fault}")

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from warptune_runtime.errors import CheckError
 from warptune_schemas.errors import (
     CompileError,
     HostFaultError,
@@ -29,7 +30,13 @@ from warptune_service.web.rendering import render
 MEDIA_TYPE = "application/problem+json"
 _MAX_FIELDS = 20
 _PAGES = re.compile(r"/(ui(/|$)|$)")
-_STATUSES = {InvalidWorkloadError: 422, UnsupportedWorkloadError: 422, CompileError: 422, HostFaultError: 503}
+_STATUSES = {
+    CheckError: 409,
+    InvalidWorkloadError: 422,
+    UnsupportedWorkloadError: 422,
+    CompileError: 422,
+    HostFaultError: 503,
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "1"}}
 
 

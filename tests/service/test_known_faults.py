@@ -1,0 +1,99 @@
+"""A stored binary with a known race reaches nobody, and the next request replaces it."""
+
+import pytest
+from tests.client.hosting import serving
+from tests.cuda.racing import earlier_bundle, one_row_past_a_fragment
+from tests.service.scripted import H100
+
+from warptune.offline import RememberingClient
+from warptune.standalone import write_sources
+from warptune_runtime import CheckError
+from warptune_schemas.bundle import pack_bundle
+from warptune_schemas.job import BatchRequest, JobRequest
+from warptune_service.store.kernels import Entry, NewKernel
+
+CAUSE = "may read its sums before they are complete"
+
+
+def built(folders, races):
+    return earlier_bundle(folders.mktemp("build"), *one_row_past_a_fragment(1, "bfloat16"), races=races)
+
+
+@pytest.fixture(scope="module")
+def racing(tmp_path_factory):
+    return built(tmp_path_factory, races=True)
+
+
+def serve(server, bundle, *, pinned=False):
+    record = bundle.manifest.record
+    server.add_worker(H100)
+    server.service.store.kernels.add(NewKernel(Entry(record), pack_bundle(bundle.manifest, bundle.files)))
+    server.service.pin(record.id)
+    if not pinned:
+        server.service.unpin(record.id)
+    return record
+
+
+def ask(server, record, **options):
+    job = server.service.submit(JobRequest(workload=record.workload, arch="sm_90", **options))
+    return server.service.wait(job.id, timeout=60)
+
+
+@pytest.mark.parametrize("part", ["bundle", "source"])
+def test_the_server_keeps_the_record_and_refuses_the_code(server, racing, part):
+    record = serve(server, racing)
+    answer = server.http.get(f"/v1/kernels/{record.id}/{part}")
+    assert answer.status_code == 409 and CAUSE in answer.json()["detail"]
+    assert server.service.kernel(record.id) == record
+    assert server.http.get(f"/ui/kernels/{record.id}").status_code == 200
+
+
+@pytest.mark.parametrize("options", [{}, {"seconds": 1e-6}])
+def test_a_request_builds_the_same_schedule_again(server, script, racing, options):
+    record, script.incumbent_wins = serve(server, racing), True
+    job = ask(server, record, **options)
+    assert (job.state, job.kind, job.trials_done) == ("succeeded", "revalidate", 1)
+    assert job.kernel.id != record.id and job.kernel.schedule == record.schedule
+    assert server.http.get(f"/v1/kernels/{job.kernel.id}/bundle").status_code == 200
+    assert ask(server, record).kernel == job.kernel and len(script.measured) == 1
+
+
+def test_so_does_a_batch(server, racing):
+    record = serve(server, racing)
+    [job] = server.service.submit_batch(BatchRequest(workloads=[record.workload.model_dump()], arch="sm_90"))
+    assert server.service.wait(job.id, timeout=60).kernel.id != record.id
+
+
+def test_a_request_that_cannot_wait_gets_a_prediction(server, script, racing):
+    job = ask(server, serve(server, racing), trials=0)
+    assert job.kernel.origin == "predicted" and not script.measured
+
+
+def test_a_pin_stays_and_the_refusal_names_it(server, script, racing):
+    record = serve(server, racing, pinned=True)
+    assert ask(server, record).kernel == record and not script.measured
+    with pytest.raises(CheckError, match="unpin it"):
+        server.service.bundle(record.id)
+
+
+def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, tmp_path_factory):
+    sound = built(tmp_path_factory, races=False)
+    record = serve(server, sound)
+    assert ask(server, record).kernel == record and not script.measured
+    assert server.service.bundle(record.id) == pack_bundle(sound.manifest, sound.files)
+
+
+def test_standalone_writes_nothing(racing, tmp_path):
+    with pytest.raises(CheckError, match=CAUSE):
+        write_sources(racing, tmp_path, "kernel")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_copy_from_an_earlier_server_is_refused_in_an_outage(server, racing, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_HOME", str(tmp_path / "client"))
+    record = serve(server, racing)
+    monkeypatch.setattr(server.service, "bundle", server.service.store.kernels.bundle)
+    with serving(server.service) as url, RememberingClient(url) as client:
+        client.bundle(record.id)
+    with RememberingClient(url, say=print) as client, pytest.raises(CheckError, match=CAUSE):
+        client.bundle(client.submit(JobRequest(workload=record.workload, arch="sm_90")).kernel.id)
