@@ -32,7 +32,7 @@ def _reads_too_early(library: bytes, columns: int) -> bool:
 
 
 def is_suspect(record: KernelRecord) -> bool:
-    """Whether the record's binary is worth reading for the fault."""
+    """Whether the binary is worth reading. A range never has the fault, as its m is not known to ptxas."""
     schedule = record.schedule or {}
     is_earlier = (record.template_version or 0) <= _LAST_FAULTY_VERSION
     return is_earlier and (schedule.get("template"), schedule.get("store")) == ("wgmma", "direct")
