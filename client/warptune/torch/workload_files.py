@@ -33,5 +33,7 @@ def tune_listing(listing: Listing, sizes: Collection[int], tuner: TunerSource) -
         request.callers[""] = entry.count - request.callers.total()
         requests.append(request)
     tuner.fetch(requests)
-    names = {family_of(entry.workload): entry.names[0] for entry in listing if entry.names}
+    # A report counts layers by their names, so those without one are numbered.
+    names = {family_of(entry.workload): f"layer {number}" for number, entry in enumerate(listing, 1)}
+    names |= {family_of(entry.workload): entry.names[0] for entry in listing if entry.names}
     return [decision_for(names.get(family_of(each.kernel.workload), "layer"), each) for each in tuner.choices]

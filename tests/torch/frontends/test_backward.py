@@ -380,7 +380,8 @@ def test_a_pack_trains_and_what_it_lacks_is_recorded(tmp_path, monkeypatch, comm
     with pytest.raises(MissError, match="other sizes"):
         compiled(model, pack=pack, strict=True)(rows(2, 5))
     assert len(json.loads((tmp_path / "missed.json").read_text())) == 6
-    assert command("tune missed.json --pack model.pack --trials 0 --arch cpu").status == 0
+    ran = command("tune missed.json --pack model.pack --trials 0 --arch cpu")
+    assert ran.status == 0 and "swapped 6 of 6 layers" in ran.out
     torch.compiler.reset()
     assert_trains(compiled(model, pack=pack, strict=True), model, rows(2, 5))
 
