@@ -1,5 +1,6 @@
 """The REST API as methods."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -14,6 +15,8 @@ from warptune.errors import ServerError
 from warptune.jobs import Model, WorkloadLike, as_workload, checked, tune_on
 from warptune_runtime.cards import local_gpus
 from warptune_runtime.kernel import Kernel, load
+from warptune_runtime.verification.known_faults import refuse_known_fault
+from warptune_schemas.bundle import Bundle, BundleError, read_bundle
 from warptune_schemas.fleet import Worker
 from warptune_schemas.job import (
     BatchRequest,
@@ -193,7 +196,15 @@ class Client:
         return self._ask(KernelRecord, "GET", _kernel(kernel_id))
 
     def bundle(self, kernel_id: str) -> bytes:
-        return self._send("GET", f"{_kernel(kernel_id)}/bundle").content
+        content = self._send("GET", f"{_kernel(kernel_id)}/bundle").content
+        # Whoever opens a damaged bundle is told of it.
+        with contextlib.suppress(BundleError):
+            self._accept(read_bundle(content), content)
+        return content
+
+    def _accept(self, bundle: Bundle, content: bytes) -> None:
+        """An earlier server refuses no fault itself."""
+        refuse_known_fault(bundle)
 
     def source(self, kernel_id: str) -> str:
         return self._send("GET", f"{_kernel(kernel_id)}/source").text

@@ -13,7 +13,7 @@ from warptune.client import PASSING_STATUSES, Client, for_own_gpu
 from warptune.errors import OfflineWarning, ServerError
 from warptune_runtime.saving import write_atomically
 from warptune_runtime.verification.known_faults import refuse_known_fault
-from warptune_schemas.bundle import BundleError, read_bundle
+from warptune_schemas.bundle import Bundle, BundleError, read_bundle
 from warptune_schemas.job import Job, JobRequest
 from warptune_schemas.record import KernelRecord
 from warptune_service.settings import Settings
@@ -76,11 +76,11 @@ class RememberingClient(Client):
         if recalled := self._recalled.get(kernel_id):
             refuse_known_fault(read_bundle(recalled))
             return recalled
-        content = super().bundle(kernel_id)
-        # Whoever opens a damaged bundle is told of it.
-        with contextlib.suppress(BundleError):
-            self._keep(read_bundle(content).manifest.record, content)
-        return content
+        return super().bundle(kernel_id)
+
+    def _accept(self, bundle: Bundle, content: bytes) -> None:
+        super()._accept(bundle, content)
+        self._keep(bundle.manifest.record, content)
 
     def _keep(self, record: KernelRecord, content: bytes) -> None:
         try:

@@ -31,7 +31,7 @@ from warptune_schemas.job import (
     Target,
 )
 from warptune_schemas.model import ModelReport, ModelSummary
-from warptune_schemas.problem import InvalidRequestError, NotFoundError, StorageError
+from warptune_schemas.problem import ConflictError, InvalidRequestError, NotFoundError, StorageError
 from warptune_schemas.record import History, KernelFilter, KernelRecord
 from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
 from warptune_schemas.workload import Workload
@@ -278,6 +278,8 @@ class Service:
 
     def pin(self, kernel_id: str) -> History:
         """Serve this kernel, whatever is tuned later."""
+        if self._has_known_fault(self.kernel(kernel_id)):
+            raise ConflictError(f"kernel {kernel_id} has a known race, so it cannot be pinned")
         self.store.kernels.pin(kernel_id)
         return self.history(kernel_id)
 
@@ -287,7 +289,8 @@ class Service:
 
     def rollback(self, kernel_id: str) -> History:
         """For this kernel's workload and device, serve the measured kernel before the present best."""
-        self.store.kernels.roll_back(kernel_id)
+        faulty = [each.id for each in self.history(kernel_id).items if self._has_known_fault(each)]
+        self.store.kernels.roll_back(kernel_id, skipped=faulty)
         return self.history(kernel_id)
 
     def delete(self, kernel_id: str, *, dry_run: bool = False) -> Deletion:

@@ -1,5 +1,7 @@
 """A stored binary with a known race reaches nobody, and the next request replaces it."""
 
+from dataclasses import replace
+
 import pytest
 from tests.client.hosting import serving
 from tests.cuda.racing import earlier_bundle, one_row_past_a_fragment
@@ -7,9 +9,13 @@ from tests.service.scripted import H100
 
 from warptune.offline import RememberingClient
 from warptune.standalone import write_sources
-from warptune_runtime import CheckError
+from warptune_runtime import CheckError, Kernel
+from warptune_runtime.torch.dispatch.source import Choice
+from warptune_runtime.torch.pack.file import Pack, read_pack, write_pack
+from warptune_runtime.torch.pack.save import add_to_pack
 from warptune_schemas.bundle import pack_bundle
 from warptune_schemas.job import BatchRequest, JobRequest
+from warptune_schemas.problem import ConflictError
 from warptune_service.store.kernels import Entry, NewKernel
 
 CAUSE = "may read its sums before they are complete"
@@ -24,11 +30,16 @@ def racing(tmp_path_factory):
     return built(tmp_path_factory, races=True)
 
 
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    return built(tmp_path_factory, races=False)
+
+
 def serve(server, bundle, *, pinned=False):
     record = bundle.manifest.record
     server.add_worker(H100)
     server.service.store.kernels.add(NewKernel(Entry(record), pack_bundle(bundle.manifest, bundle.files)))
-    server.service.pin(record.id)
+    server.service.store.kernels.pin(record.id)
     if not pinned:
         server.service.unpin(record.id)
     return record
@@ -76,8 +87,7 @@ def test_a_pin_stays_and_the_refusal_names_it(server, script, racing):
         server.service.bundle(record.id)
 
 
-def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, tmp_path_factory):
-    sound = built(tmp_path_factory, races=False)
+def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, sound):
     record = serve(server, sound)
     assert ask(server, record).kernel == record and not script.measured
     assert server.service.bundle(record.id) == pack_bundle(sound.manifest, sound.files)
@@ -89,11 +99,31 @@ def test_standalone_writes_nothing(racing, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_copy_from_an_earlier_server_is_refused_in_an_outage(server, racing, tmp_path, monkeypatch):
+def test_it_is_never_made_the_best_again(server, racing):
+    record = serve(server, racing)
+    renewed = ask(server, record).kernel
+    for change in (server.service.pin, server.service.rollback):
+        with pytest.raises(ConflictError, match="known race"):
+            change(record.id)
+    assert server.service.history(record.id).best == renewed.id
+
+
+def test_saving_to_a_pack_takes_it_out(racing, sound, tmp_path):
+    old, new = (Choice(Kernel(each), spans=((1, 1),), limit=1) for each in (racing, sound))
+    path = write_pack(Pack([old]), tmp_path / "model.pack")
+    with pytest.warns(UserWarning, match=f"left out of the pack: it {CAUSE}"):
+        add_to_pack(path, [replace(new, spans=())])
+    assert [each.kernel.record for each in read_pack(path).choices] == [sound.manifest.record]
+
+
+def test_a_client_refuses_it_from_an_earlier_server_and_in_an_outage(server, racing, tmp_path, monkeypatch):
     monkeypatch.setenv("WARPTUNE_HOME", str(tmp_path / "client"))
     record = serve(server, racing)
     monkeypatch.setattr(server.service, "bundle", server.service.store.kernels.bundle)
     with serving(server.service) as url, RememberingClient(url) as client:
-        client.bundle(record.id)
+        with pytest.raises(CheckError, match=CAUSE):
+            client.bundle(record.id)
+        # An earlier client kept it.
+        client._keep(record, server.service.bundle(record.id))
     with RememberingClient(url, say=print) as client, pytest.raises(CheckError, match=CAUSE):
         client.bundle(client.submit(JobRequest(workload=record.workload, arch="sm_90")).kernel.id)

@@ -147,7 +147,7 @@ def workloads(selection: Selection, as_json: Json = False) -> None:
 def revalidate(
     arch: Annotated[str | None, typer.Option(help="Only kernels of this arch.")] = None,
     device: DeviceName = None,
-    force: Annotated[bool, typer.Option("--force", help="Retime up-to-date kernels too.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Retime pinned and up-to-date kernels too.")] = False,
     server: Server = None,
     as_json: Json = False,
 ) -> None:
@@ -165,7 +165,8 @@ def revalidate(
     elif records:
         show.print_records(records)
     elif not jobs:
-        print("No stored kernel needs retiming." + ("" if force else " --force retimes them all."))
+        hint = "" if force else " --force includes those that are pinned or up to date."
+        print(f"No job was started: no kernel of a connected device is due for retiming.{hint}")
     failures = [result for result in results if result.record is None]
     for result in failures:
         show.note(f"error: {jobs[result.index].workload}: {result.error}")

@@ -243,14 +243,16 @@ class Kernels:
             key = same_key(bests, record.workload, record.hardware)
             connection.execute(bests.update().where(key).values(pinned=False))
 
-    def roll_back(self, kernel_id: str) -> None:
-        """Serve the measured kernel that was stored before the present best."""
+    def roll_back(self, kernel_id: str, skipped: Collection[str]) -> None:
+        """Serve the measured kernel that was stored before the present best, passing over the `skipped`."""
         with self._database.write(alone=True) as connection:
             record = find_entry(connection, kernel_id).record
             entries = history_entries(connection, record.workload, record.hardware)
             measured = [entry for entry in entries if entry.record.origin == "measured"]
-            for newer, older in pairwise(measured):
+            usable = [entry for entry in measured if entry.best or entry.record.id not in skipped]
+            for newer, older in pairwise(usable):
                 if newer.best:
                     set_best(connection, older.record, pinned=newer.pinned, trials_given=newer.trials_given)
                     return
-        raise ConflictError(f"{record.workload} has no earlier measured kernel on {record.device}")
+        but = ", other than with a known race" if len(usable) < len(measured) else ""
+        raise ConflictError(f"{record.workload} has no earlier measured kernel on {record.device}{but}")

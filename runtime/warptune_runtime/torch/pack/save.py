@@ -1,6 +1,7 @@
 """Adds a model's kernels to a pack."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from warptune_runtime.torch.frontends import eager
 from warptune_runtime.torch.frontends.backend import compiled_choices
 from warptune_runtime.torch.pack.file import Pack, read_pack, write_pack
 from warptune_runtime.torch.pack.source import PackSource
+from warptune_runtime.verification.known_faults import known_fault
 
 
 def save_pack(model: nn.Module | Callable[..., object], path: str | os.PathLike[str]) -> Path:
@@ -49,11 +51,20 @@ def add_to_pack(path: Path, choices: Iterable[Choice], aliases: Mapping[str, str
     """A kernel that is there already stays, unless a new one takes over every size that it served."""
     with locked(path):
         earlier = earlier_pack(path)
-        kept = list(earlier.choices)
-        for choice in choices:
+        kept = list(filter(_is_sound, earlier.choices))
+        for choice in filter(_is_sound, choices):
             if not any(_is_same(choice, old) for old in kept):
                 kept = [*(old for old in kept if not _supersedes(choice, old)), choice]
         return write_pack(Pack(kept, {**earlier.aliases, **(aliases or {})}), path)
+
+
+def _is_sound(choice: Choice) -> bool:
+    if fault := known_fault(choice.kernel.bundle):
+        record = choice.kernel.record
+        warnings.warn(
+            f"kernel {record.id} for {record.workload} is left out of the pack: {fault}", stacklevel=1
+        )
+    return not fault
 
 
 def earlier_pack(path: Path) -> Pack:
