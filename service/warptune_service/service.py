@@ -235,17 +235,23 @@ class Service:
         """The workload's own kernel, else one whose range holds it, else a prediction if that is allowed."""
         here = [] if self.fleet else list(map(identity, self.executor.live(request)))
         knows_gpu = request.arch is None and self.executor.knows_gpu()
+        but = ""
         for find in (self.store.kernels.bests, self.store.kernels.covering):
             bests = {
                 d: entry for d, entry in find(request.workload).items() if not here or identity(d) in here
             }
             if device := only(matching(bests, request, knows_gpu=knows_gpu)):
-                return bests[device].record
+                record = bests[device].record
+                if not self._has_known_fault(record):
+                    return record
+                if bests[device].pinned:
+                    raise ConflictError(f"the pinned kernel {record.id} has a known race; unpin it")
+                but = ", other than with a known race; tune it again"
         if request.predict:
             arch, device = self._resolve(request)
             return self._predict(request.workload, device or self._stand_in(arch, request.device))
         place = request.device or request.arch or ("a GPU" if knows_gpu else "cpu")
-        raise NotFoundError(f"no kernel for {request.workload} has been measured on {place}")
+        raise NotFoundError(f"no kernel for {request.workload} has been measured on {place}{but}")
 
     def kernels(
         self, wanted: KernelFilter | None = None, limit: int = DEFAULT_LIMIT, cursor: str | None = None

@@ -14,8 +14,8 @@ from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.pack.file import Pack, read_pack, write_pack
 from warptune_runtime.torch.pack.save import add_to_pack
 from warptune_schemas.bundle import pack_bundle
-from warptune_schemas.job import BatchRequest, JobRequest
-from warptune_schemas.problem import ConflictError
+from warptune_schemas.job import BatchRequest, BestRequest, JobRequest
+from warptune_schemas.problem import ConflictError, NotFoundError
 from warptune_service.store.kernels import Entry, NewKernel
 
 CAUSE = "may read its sums before they are complete"
@@ -80,16 +80,26 @@ def test_a_request_that_cannot_wait_gets_a_prediction(server, script, racing):
     assert job.kernel.origin == "predicted" and not script.measured
 
 
+def test_asking_for_the_best_passes_over_it(server, racing):
+    request = BestRequest(workload=serve(server, racing).workload, arch="sm_90")
+    with pytest.raises(NotFoundError, match="known race; tune it again"):
+        server.service.best(request)
+    assert server.service.best(request.model_copy(update={"predict": True})).origin == "predicted"
+
+
 def test_a_pin_stays_and_the_refusal_names_it(server, script, racing):
     record = serve(server, racing, pinned=True)
     assert ask(server, record).kernel == record and not script.measured
     with pytest.raises(CheckError, match="unpin it"):
         server.service.bundle(record.id)
+    with pytest.raises(ConflictError, match="unpin it"):
+        server.service.best(BestRequest(workload=record.workload, arch="sm_90", predict=True))
 
 
 def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, sound):
     record = serve(server, sound)
     assert ask(server, record).kernel == record and not script.measured
+    assert server.service.best(BestRequest(workload=record.workload, arch="sm_90")) == record
     assert server.service.bundle(record.id) == pack_bundle(sound.manifest, sound.files)
 
 
