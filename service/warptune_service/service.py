@@ -242,7 +242,7 @@ class Service:
             }
             if device := only(matching(bests, request, knows_gpu=knows_gpu)):
                 record = bests[device].record
-                if not self._has_known_fault(record):
+                if not self.has_known_fault(record):
                     return record
                 if bests[device].pinned:
                     raise ConflictError(f"the pinned kernel {record.id} has a known race; unpin it")
@@ -271,6 +271,10 @@ class Service:
             refuse_known_fault(read_bundle(content))
         return content
 
+    def has_known_fault(self, record: KernelRecord) -> bool:
+        content = self.store.kernels.bundle(record.id) if is_suspect(record) else None
+        return bool(content and known_fault(read_bundle(content)))
+
     def source(self, kernel_id: str) -> str:
         files = read_bundle(self.bundle(kernel_id)).files
         for suffix in _SOURCE_SUFFIXES:
@@ -284,7 +288,7 @@ class Service:
 
     def pin(self, kernel_id: str) -> History:
         """Serve this kernel, whatever is tuned later."""
-        if self._has_known_fault(self.kernel(kernel_id)):
+        if self.has_known_fault(self.kernel(kernel_id)):
             raise ConflictError(f"kernel {kernel_id} has a known race, so it cannot be pinned")
         self.store.kernels.pin(kernel_id)
         return self.history(kernel_id)
@@ -295,7 +299,7 @@ class Service:
 
     def rollback(self, kernel_id: str) -> History:
         """For this kernel's workload and device, serve the measured kernel before the present best."""
-        faulty = [each.id for each in self.history(kernel_id).items if self._has_known_fault(each)]
+        faulty = [each.id for each in self.history(kernel_id).items if self.has_known_fault(each)]
         self.store.kernels.roll_back(kernel_id, skipped=faulty)
         return self.history(kernel_id)
 
@@ -396,14 +400,10 @@ class Service:
         best = self.store.kernels.best(order.request.workload, order.device) if order.device else None
         if best is None or not order.is_met_by(best):
             return order
-        if best.pinned or not self._has_known_fault(best.record):
+        if best.pinned or not self.has_known_fault(best.record):
             return None
         # The search still holds, and only the binary must be made again. That has no time limit.
         return replace(order, kind="revalidate", request=order.request.model_copy(update={"seconds": None}))
-
-    def _has_known_fault(self, record: KernelRecord) -> bool:
-        content = self.store.kernels.bundle(record.id) if is_suspect(record) else None
-        return bool(content and known_fault(read_bundle(content)))
 
     def _checked(self, order: Order) -> Order:
         request, arch, device = order.request, order.arch, order.device

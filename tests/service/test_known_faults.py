@@ -56,7 +56,7 @@ def test_the_server_keeps_the_record_and_refuses_the_code(server, racing, part):
     answer = server.http.get(f"/v1/kernels/{record.id}/{part}")
     assert answer.status_code == 409 and CAUSE in answer.json()["detail"]
     assert server.service.kernel(record.id) == record
-    assert server.http.get(f"/ui/kernels/{record.id}").status_code == 200
+    assert "has a known race" in server.http.get(f"/ui/kernels/{record.id}").text
 
 
 @pytest.mark.parametrize("options", [{}, {"seconds": 1e-6}])
@@ -100,6 +100,7 @@ def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, s
     record = serve(server, sound)
     assert ask(server, record).kernel == record and not script.measured
     assert server.service.best(BestRequest(workload=record.workload, arch="sm_90")) == record
+    assert "known race" not in server.http.get(f"/ui/kernels/{record.id}").text
     assert server.service.bundle(record.id) == pack_bundle(sound.manifest, sound.files)
 
 
