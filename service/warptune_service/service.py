@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self, get_args
 
-from warptune_runtime.verification.known_faults import is_suspect, known_fault, refuse_known_fault
+from warptune_runtime.verification.known_faults import is_suspect, refuse_known_fault
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.device import Device
 from warptune_schemas.errors import UnsupportedWorkloadError, WarptuneError
@@ -235,23 +235,21 @@ class Service:
         """The workload's own kernel, else one whose range holds it, else a prediction if that is allowed."""
         here = [] if self.fleet else list(map(identity, self.executor.live(request)))
         knows_gpu = request.arch is None and self.executor.knows_gpu()
-        but = ""
+        cause = None
         for find in (self.store.kernels.bests, self.store.kernels.covering):
             bests = {
                 d: entry for d, entry in find(request.workload).items() if not here or identity(d) in here
             }
             if device := only(matching(bests, request, knows_gpu=knows_gpu)):
                 record = bests[device].record
-                if not self.has_known_fault(record):
+                if not self._needs_replacing(bests[device]):
                     return record
-                if bests[device].pinned:
-                    raise ConflictError(f"the pinned kernel {record.id} has a known race; unpin it")
-                but = ", other than with a known race; tune it again"
+                cause = f"kernel {record.id} for {record.workload} has a known race; tune it again"
         if request.predict:
             arch, device = self._resolve(request)
             return self._predict(request.workload, device or self._stand_in(arch, request.device))
         place = request.device or request.arch or ("a GPU" if knows_gpu else "cpu")
-        raise NotFoundError(f"no kernel for {request.workload} has been measured on {place}{but}")
+        raise NotFoundError(cause or f"no kernel for {request.workload} has been measured on {place}")
 
     def kernels(
         self, wanted: KernelFilter | None = None, limit: int = DEFAULT_LIMIT, cursor: str | None = None
@@ -271,10 +269,6 @@ class Service:
             refuse_known_fault(read_bundle(content))
         return content
 
-    def has_known_fault(self, record: KernelRecord) -> bool:
-        content = self.store.kernels.bundle(record.id) if is_suspect(record) else None
-        return bool(content and known_fault(read_bundle(content)))
-
     def source(self, kernel_id: str) -> str:
         files = read_bundle(self.bundle(kernel_id)).files
         for suffix in _SOURCE_SUFFIXES:
@@ -288,8 +282,6 @@ class Service:
 
     def pin(self, kernel_id: str) -> History:
         """Serve this kernel, whatever is tuned later."""
-        if self.has_known_fault(self.kernel(kernel_id)):
-            raise ConflictError(f"kernel {kernel_id} has a known race, so it cannot be pinned")
         self.store.kernels.pin(kernel_id)
         return self.history(kernel_id)
 
@@ -299,8 +291,7 @@ class Service:
 
     def rollback(self, kernel_id: str) -> History:
         """For this kernel's workload and device, serve the measured kernel before the present best."""
-        faulty = [each.id for each in self.history(kernel_id).items if self.has_known_fault(each)]
-        self.store.kernels.roll_back(kernel_id, skipped=faulty)
+        self.store.kernels.roll_back(kernel_id)
         return self.history(kernel_id)
 
     def delete(self, kernel_id: str, *, dry_run: bool = False) -> Deletion:
@@ -400,10 +391,18 @@ class Service:
         best = self.store.kernels.best(order.request.workload, order.device) if order.device else None
         if best is None or not order.is_met_by(best):
             return order
-        if best.pinned or not self.has_known_fault(best.record):
+        if not self._needs_replacing(best):
             return None
         # The search still holds, and only the binary must be made again. That has no time limit.
         return replace(order, kind="revalidate", request=order.request.model_copy(update={"seconds": None}))
+
+    def _needs_replacing(self, best: Entry) -> bool:
+        """Whether it has a known fault. A pin allows no other kernel, so there the fault is an error."""
+        record = best.record
+        is_faulty = self.store.kernels.has_known_fault(record)
+        if is_faulty and best.pinned:
+            raise ConflictError(f"kernel {record.id} for {record.workload} has a known race; unpin it")
+        return is_faulty
 
     def _checked(self, order: Order) -> Order:
         request, arch, device = order.request, order.arch, order.device

@@ -11,10 +11,18 @@ import sqlalchemy as sa
 
 from warptune_schemas.errors import WarptuneError
 from warptune_schemas.problem import ConflictError, ServiceError
+from warptune_schemas.record import KernelRecord
 from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
 from warptune_service.jobs.records import check_buildable
 from warptune_service.store.database import Database
-from warptune_service.store.kernels import Entry, find_entry, history_entries, same_key, set_best
+from warptune_service.store.kernels import (
+    Entry,
+    find_entry,
+    has_known_fault,
+    history_entries,
+    same_key,
+    set_best,
+)
 from warptune_service.store.paging import every_row
 from warptune_service.store.tables import bests, bundles, jobs, kernels, priors, trials
 from warptune_tuner.kernels.registry import templates
@@ -35,7 +43,7 @@ def delete_kernel(database: Database, kernel_id: str, *, dry_run: bool) -> Delet
         if entry.best:
             _check_can_go(connection, entry)
             earlier = history[history.index(entry) + 1 :]
-            best = next((each for each in earlier if _can_be_served(each)), None)
+            best = next((each for each in earlier if _can_be_served(connection, each)), None)
         job_ids = connection.scalars(sa.select(jobs.c.id).where(jobs.c.kernel_id == kernel_id)).all()
         if not dry_run:
             if entry.best and best:
@@ -57,8 +65,10 @@ def _check_can_go(connection: sa.Connection, best: Entry) -> None:
         raise ConflictError(f"job {job_id} is retuning kernel {record.id}; wait for it, or cancel it")
 
 
-def _can_be_served(entry: Entry) -> bool:
+def _can_be_served(connection: sa.Connection, entry: Entry) -> bool:
     """An imported kernel has no binary, so today's templates must be able to build it."""
+    if has_known_fault(connection, entry.record):
+        return False
     with suppress(ValueError, WarptuneError):
         return entry.record.origin == "measured" and (not entry.imported or check_buildable(entry.record))
     return False
@@ -109,11 +119,14 @@ def _replaced_kernels(connection: sa.Connection, before: datetime) -> Iterator[s
     query = query.where(has_others).order_by(*key, kernels.c.seq).execution_options(yield_per=_CHUNK)
     for _, group in groupby(connection.execute(query), lambda row: (row.workload_key, row.device_id)):
         history = list(group)
-        has_best = any(row.is_best for row in history)
+        best = next((KernelRecord.model_validate_json(row.record) for row in history if row.is_best), None)
+        if best and has_known_fault(connection, best):
+            # Until it is replaced, an earlier kernel may be the only sound one.
+            continue
         for index, row in enumerate(history):
             # A prediction replaces only another prediction.
             later = (each for each in history[index + 1 :] if each.origin in ("measured", row.origin))
-            successor = next(later, row if has_best else None)
+            successor = next(later, row if best else None)
             if successor is None or row.is_best or row.has_recent_job:
                 continue
             if max(_created_at(row), _created_at(successor)) < before.timestamp():

@@ -13,10 +13,11 @@ from warptune_runtime import CheckError, Kernel
 from warptune_runtime.torch.dispatch.source import Choice
 from warptune_runtime.torch.pack.file import Pack, read_pack, write_pack
 from warptune_runtime.torch.pack.save import add_to_pack
-from warptune_schemas.bundle import pack_bundle
-from warptune_schemas.job import BatchRequest, BestRequest, JobRequest
-from warptune_schemas.problem import ConflictError, NotFoundError
-from warptune_service.store.kernels import Entry, NewKernel
+from warptune_schemas.bundle import Bundle, pack_bundle
+from warptune_schemas.job import BatchRequest, JobRequest
+from warptune_schemas.problem import ConflictError
+from warptune_schemas.upkeep import PruneRequest
+from warptune_service.store.kernels import Entry, NewKernel, set_best
 
 CAUSE = "may read its sums before they are complete"
 
@@ -39,10 +40,19 @@ def serve(server, bundle, *, pinned=False):
     record = bundle.manifest.record
     server.add_worker(H100)
     server.service.store.kernels.add(NewKernel(Entry(record), pack_bundle(bundle.manifest, bundle.files)))
-    server.service.store.kernels.pin(record.id)
-    if not pinned:
-        server.service.unpin(record.id)
+    with server.service.store.database.write() as connection:
+        set_best(connection, record, pinned=pinned, trials_given=0)
     return record
+
+
+def renamed(bundle, kernel_id):
+    record = bundle.manifest.record.model_copy(update={"id": kernel_id})
+    return Bundle(bundle.manifest.model_copy(update={"record": record}), bundle.files)
+
+
+def best(server, record, **options):
+    workload = record.workload.model_dump(mode="json")
+    return server.http.post("/v1/best", json={"workload": workload, "arch": "sm_90", **options})
 
 
 def ask(server, record, **options):
@@ -81,25 +91,26 @@ def test_a_request_that_cannot_wait_gets_a_prediction(server, script, racing):
 
 
 def test_asking_for_the_best_passes_over_it(server, racing):
-    request = BestRequest(workload=serve(server, racing).workload, arch="sm_90")
-    with pytest.raises(NotFoundError, match="known race; tune it again"):
-        server.service.best(request)
-    assert server.service.best(request.model_copy(update={"predict": True})).origin == "predicted"
+    record = serve(server, racing)
+    answer = best(server, record)
+    assert answer.status_code == 404 and "known race; tune it again" in answer.json()["detail"]
+    assert best(server, record, predict=True).json()["origin"] == "predicted"
 
 
 def test_a_pin_stays_and_the_refusal_names_it(server, script, racing):
     record = serve(server, racing, pinned=True)
-    assert ask(server, record).kernel == record and not script.measured
+    with pytest.raises(ConflictError, match="unpin it"):
+        ask(server, record)
     with pytest.raises(CheckError, match="unpin it"):
         server.service.bundle(record.id)
-    with pytest.raises(ConflictError, match="unpin it"):
-        server.service.best(BestRequest(workload=record.workload, arch="sm_90", predict=True))
+    assert best(server, record, predict=True).status_code == 409
+    assert server.service.history(record.id).pinned and not script.measured
 
 
 def test_a_sound_binary_of_the_same_version_is_served_as_it_is(server, script, sound):
     record = serve(server, sound)
     assert ask(server, record).kernel == record and not script.measured
-    assert server.service.best(BestRequest(workload=record.workload, arch="sm_90")) == record
+    assert best(server, record).json()["id"] == record.id
     assert "known race" not in server.http.get(f"/ui/kernels/{record.id}").text
     assert server.service.bundle(record.id) == pack_bundle(sound.manifest, sound.files)
 
@@ -117,6 +128,21 @@ def test_it_is_never_made_the_best_again(server, racing):
         with pytest.raises(ConflictError, match="known race"):
             change(record.id)
     assert server.service.history(record.id).best == renewed.id
+
+
+def test_a_deletion_passes_over_it(server, racing, sound):
+    first, _, last = (
+        serve(server, renamed(each, str(at) * 16)) for at, each in enumerate([sound, racing, sound])
+    )
+    assert server.service.delete(last.id).best == first.id
+
+
+def test_pruning_keeps_the_sound_kernel_before_it(any_database, server, racing, sound):
+    first, last = (serve(server, renamed(each, str(at) * 16)) for at, each in enumerate([sound, racing]))
+    everything = PruneRequest(older_than="0s")
+    assert not server.service.prune(everything).kernels
+    assert server.service.rollback(last.id).best == first.id
+    assert server.service.prune(everything).kernels == [last.id]
 
 
 def test_saving_to_a_pack_takes_it_out(racing, sound, tmp_path):

@@ -9,6 +9,7 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 
+from warptune_runtime.verification.known_faults import is_suspect
 from warptune_schemas.errors import InvalidWorkloadError
 from warptune_schemas.job import BestRequest
 from warptune_schemas.problem import InvalidRequestError
@@ -63,11 +64,18 @@ def _read_query(query: str) -> BestRequest:
         ) from None
 
 
+def _may_race(record: str) -> bool:
+    """The text rules out nearly every record, which saves parsing it at each hit."""
+    has_direct_store = '"direct"' in record.partition('"buckets"')[0]
+    return has_direct_store and is_suspect(KernelRecord.model_validate_json(record))
+
+
 async def _best(request: Request, wanted: BestRequest) -> Response:
     state = request.app.state
     if state.service.fleet:
         records, knows_gpu = await state.quick.bests(wanted.workload.key)
-        if device := only(matching(records, wanted, knows_gpu=knows_gpu)):
+        device = only(matching(records, wanted, knows_gpu=knows_gpu))
+        if device and not _may_race(records[device]):
             return Response(records[device], media_type="application/json")
     if wanted.predict:
         require(request.scope, "tune")

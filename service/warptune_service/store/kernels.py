@@ -8,6 +8,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from warptune_runtime.verification.known_faults import is_suspect, known_fault
+from warptune_schemas.bundle import read_bundle
 from warptune_schemas.device import Device
 from warptune_schemas.job import Page
 from warptune_schemas.problem import ConflictError, InvalidRequestError, NotFoundError
@@ -112,6 +114,17 @@ def history_entries(connection: sa.Connection, workload: Workload, device: Devic
     return [_entry(row) for row in sorted(rows, key=lambda row: -row.seq)]
 
 
+def _stored_bundle(connection: sa.Connection, kernel_id: str) -> bytes | None:
+    content: bytes | None = connection.scalar(sa.select(bundles.c.content).filter_by(kernel_id=kernel_id))
+    return content
+
+
+def has_known_fault(connection: sa.Connection, record: KernelRecord) -> bool:
+    """A binary that is yet to be built has none, as today's templates will build it."""
+    content = _stored_bundle(connection, record.id) if is_suspect(record) else None
+    return bool(content and known_fault(read_bundle(content)))
+
+
 def _conditions(wanted: KernelFilter) -> Iterator[sa.ColumnElement[bool]]:
     for name in ("op", "dtype", "m", "n", "k", "origin"):
         if (value := getattr(wanted, name)) is not None:
@@ -128,6 +141,7 @@ def _conditions(wanted: KernelFilter) -> Iterator[sa.ColumnElement[bool]]:
 class Kernels:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._cleared: set[str] = set()
 
     def add(self, kernel: NewKernel) -> None:
         with self._database.write() as connection:
@@ -204,10 +218,18 @@ class Kernels:
         return map(_entry, every_row(self._database, _ENTRIES, kernels.c.seq))
 
     def bundle(self, kernel_id: str) -> bytes | None:
-        query = sa.select(bundles.c.content).where(bundles.c.kernel_id == kernel_id)
         with self._database.read() as connection:
-            content: bytes | None = connection.scalar(query)
-        return content
+            return _stored_bundle(connection, kernel_id)
+
+    def has_known_fault(self, record: KernelRecord) -> bool:
+        """A sound binary is read only once, as /v1/best asks at every hit."""
+        if not is_suspect(record) or record.id in self._cleared:
+            return False
+        with self._database.read() as connection:
+            if has_known_fault(connection, record):
+                return True
+        self._cleared.add(record.id)
+        return False
 
     def keep_bundle(self, kernel_id: str, content: bytes) -> bytes:
         """Store a bundle that was built late. The first one stays, and is returned."""
@@ -234,6 +256,8 @@ class Kernels:
                 raise InvalidRequestError(
                     "id", "a predicted kernel has passed no check, so it cannot be pinned"
                 )
+            if has_known_fault(connection, record):
+                raise ConflictError(f"kernel {kernel_id} has a known race, so it cannot be pinned")
             best = best_entry(connection, record.workload, record.hardware)
             set_best(connection, record, pinned=True, trials_given=best.trials_given if best else 0)
 
@@ -243,13 +267,13 @@ class Kernels:
             key = same_key(bests, record.workload, record.hardware)
             connection.execute(bests.update().where(key).values(pinned=False))
 
-    def roll_back(self, kernel_id: str, skipped: Collection[str]) -> None:
-        """Serve the measured kernel that was stored before the present best, passing over the `skipped`."""
+    def roll_back(self, kernel_id: str) -> None:
+        """Serve the sound, measured kernel that was stored before the present best."""
         with self._database.write(alone=True) as connection:
             record = find_entry(connection, kernel_id).record
             entries = history_entries(connection, record.workload, record.hardware)
             measured = [entry for entry in entries if entry.record.origin == "measured"]
-            usable = [entry for entry in measured if entry.best or entry.record.id not in skipped]
+            usable = [each for each in measured if each.best or not has_known_fault(connection, each.record)]
             for newer, older in pairwise(usable):
                 if newer.best:
                     set_best(connection, older.record, pinned=newer.pinned, trials_given=newer.trials_given)

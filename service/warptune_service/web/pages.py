@@ -143,7 +143,7 @@ def kernel(request: Request, kernel_id: str) -> Response:
         "kernel.html",
         record=record,
         history=service.history(kernel_id),
-        races=service.has_known_fault(record),
+        races=service.store.kernels.has_known_fault(record),
         chart=charts.roofline(record),
         handicap=handicap(record.workload, record.hardware),
         sizes=charts.range_chart(record),
