@@ -272,6 +272,18 @@ def test_a_whole_request_is_taken_as_json_with_the_forms_options(page, service):
     expect(page.get_by_role("alert")).to_have_text("force: is given in the JSON too")
 
 
+def test_a_click_is_not_lost_while_the_scripts_load(page, service):
+    def slowly(route):
+        page.wait_for_timeout(1000)
+        route.continue_()
+
+    job = service.submit(JobRequest(workload=matmul(2), arch="sm_90"))
+    page.route("**/api.js", slowly)
+    page.goto(f"/ui/jobs/{job.id}", wait_until="commit")
+    page.get_by_role("button", name="Cancel").click()
+    assert service.wait(job.id, timeout=20).state == "cancelled"
+
+
 def test_a_models_page_says_why_it_waits_refuses_a_foreign_size_and_cancels(page, service):
     batch = BatchRequest(workloads=[matmul(RANGE), matmul(2)], arch="sm_90")
     service.submit_batch(batch)
