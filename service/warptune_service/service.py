@@ -1,22 +1,18 @@
 """Everything that the service does, as plain calls. The routes and the local command line share it."""
 
-import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Self, get_args
 
 from warptune_runtime.verification.known_faults import is_suspect, refuse_known_fault
 from warptune_schemas.bundle import read_bundle
-from warptune_schemas.device import Device
-from warptune_schemas.errors import UnsupportedWorkloadError, WarptuneError
+from warptune_schemas.errors import WarptuneError
 from warptune_schemas.fleet import Scope, Token, Worker
 from warptune_schemas.job import (
     IN_TURN,
-    BatchItem,
     BatchRequest,
     BestRequest,
     ImportReport,
@@ -28,15 +24,15 @@ from warptune_schemas.job import (
     Page,
     RevalidateRequest,
     StoredTrial,
-    Target,
 )
 from warptune_schemas.model import ModelReport, ModelSummary
-from warptune_schemas.problem import ConflictError, InvalidRequestError, NotFoundError, StorageError
+from warptune_schemas.problem import InvalidRequestError, NotFoundError, StorageError
 from warptune_schemas.record import History, KernelFilter, KernelRecord
 from warptune_schemas.upkeep import Deletion, PruneReport, PruneRequest
-from warptune_schemas.workload import Workload
 from warptune_service import exchange, models, upkeep
 from warptune_service.advice import how_to_join
+from warptune_service.chooser import Chooser
+from warptune_service.intake import Intake
 from warptune_service.jobs import records
 from warptune_service.jobs.dispatcher import Dispatcher
 from warptune_service.jobs.executor import Executor, FleetExecutor, LocalExecutor
@@ -44,26 +40,14 @@ from warptune_service.jobs.loop import Context
 from warptune_service.jobs.pool import Demand
 from warptune_service.jobs.searcher import Searcher, ServerSearcher
 from warptune_service.jobs.signals import POLL_SECONDS, Signals
+from warptune_service.resolver import Resolver
 from warptune_service.settings import Settings
 from warptune_service.store import Store
-from warptune_service.store.jobs import Order
-from warptune_service.store.kernels import Entry, NewKernel
 from warptune_service.store.paging import DEFAULT_LIMIT, MAX_LIMIT
-from warptune_service.targets import identity, listed_card, matching, named, only
-from warptune_tuner.devices import device_for
+from warptune_service.targets import named
 from warptune_tuner.kernels.buckets import buckets
-from warptune_tuner.kernels.cuda.cards import cards_named
-from warptune_tuner.kernels.registry import check_supported
 
 _SOURCE_SUFFIXES = (".cu", ".ll", ".c")
-
-
-@contextmanager
-def _blaming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except (UnsupportedWorkloadError, InvalidRequestError) as error:
-        raise InvalidRequestError(field, str(error)) from None
 
 
 class Service:
@@ -89,7 +73,16 @@ class Service:
         )
         self._dispatcher = Dispatcher(context, self.settings, private=not fleet)
         self._builder = records.BundleBuilder(self.settings.cache_dir)
-        self._predicting = threading.Lock()
+        self._resolver = Resolver(self.store, self.executor)
+        self._chooser = Chooser(self.store, self.executor, self.searcher, self._resolver, fleet=fleet)
+        self._intake = Intake(
+            self.store,
+            self.executor,
+            self._dispatcher,
+            self._resolver,
+            self._chooser,
+            self.settings.max_queue,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +107,7 @@ class Service:
         This is for a caller that has yet to find its workloads. Their jobs report any fault.
         """
         with suppress(WarptuneError):
-            arch, device = self._resolve(options)
+            arch, device = self._resolver.resolve(options)
             if arch == "cpu" or self.searcher.has_prior(arch):
                 return
             if device and options.trials != 0:
@@ -127,43 +120,15 @@ class Service:
 
     def submit(self, request: JobRequest) -> Job:
         """The job is done at once if a stored or predicted kernel meets the request."""
-        order = Order(request, *self._resolve(request))
-        unmet = self._unmet(order)
-        return self._place([self._checked(unmet) if unmet else order])[0]
+        return self._explained([self._intake.submit(request)])[0]
 
     def submit_batch(self, batch: BatchRequest) -> list[Job]:
         """Queue all of the workloads, heaviest first, or none. The jobs come back in the batch's order."""
-        items = self._targeted(batch)
-        requests, orders = [item[0] for item in items], [Order(*item) for item in items]
-        unmet = {index: work for index, order in enumerate(orders) if (work := self._unmet(order))}
-        measuring = [order for order in unmet.values() if order.request.trials != 0]
-        self.store.jobs.check_room(measuring, self.settings.max_queue)
-        for index, order in unmet.items():
-            with _blaming(f"workloads.{index}"):
-                orders[index] = self._checked(order)
-        ranks = sorted(range(len(orders)), key=lambda i: -requests[i].workload.flops * requests[i].count)
-        placed = dict(zip(ranks, self._place([orders[index] for index in ranks]), strict=True))
-        return [placed[index] for index in range(len(orders))]
+        return self._explained(self._intake.submit_batch(batch))
 
     def revalidate(self, request: RevalidateRequest) -> list[Job]:
         """Retime stale best kernels on the devices at hand, as many as the queue has room for."""
-        if request.workload:
-            entries: Iterable[Entry] = self.store.kernels.bests(request.workload).values()
-        else:
-            entries = (entry for entry in self.store.kernels.everything() if entry.best)
-        workers = self.executor.workers(request.arch)
-        wanted = {identity(device) for device in named((w.hardware for w in workers), request.device)}
-        tools = {identity(w.hardware): w.toolchain for w in workers if identity(w.hardware) in wanted}
-        orders = []
-        for entry in entries:
-            record, key = entry.record, identity(entry.record.hardware)
-            if key in tools and (request.force or (not entry.pinned and records.is_stale(entry, tools[key]))):
-                job = JobRequest(workload=record.workload, arch=record.arch, device=record.hardware.key)
-                self.executor.prepare(record.arch, record.hardware)
-                orders.append(Order(job, record.arch, record.hardware, kind="revalidate"))
-        counts = self.store.jobs.counts()
-        room = self.settings.max_queue - counts.get("queued", 0) - counts.get("running", 0)
-        return self._place(orders[: max(1, room)])
+        return self._explained(self._intake.revalidate(request))
 
     def job(self, job_id: str) -> Job:
         return self._explained([self.store.jobs.get(job_id)])[0]
@@ -233,23 +198,7 @@ class Service:
 
     def best(self, request: BestRequest) -> KernelRecord:
         """The workload's own kernel, else one whose range holds it, else a prediction if that is allowed."""
-        here = [] if self.fleet else list(map(identity, self.executor.live(request)))
-        knows_gpu = request.arch is None and self.executor.knows_gpu()
-        cause = None
-        for find in (self.store.kernels.bests, self.store.kernels.covering):
-            bests = {
-                d: entry for d, entry in find(request.workload).items() if not here or identity(d) in here
-            }
-            if device := only(matching(bests, request, knows_gpu=knows_gpu)):
-                record = bests[device].record
-                if not self._needs_replacing(bests[device]):
-                    return record
-                cause = f"kernel {record.id} for {record.workload} has a known race; tune it again"
-        if request.predict:
-            arch, device = self._resolve(request)
-            return self._predict(request.workload, device or self._stand_in(arch, request.device))
-        place = request.device or request.arch or ("a GPU" if knows_gpu else "cpu")
-        raise NotFoundError(cause or f"no kernel for {request.workload} has been measured on {place}")
+        return self._chooser.best(request)
 
     def kernels(
         self, wanted: KernelFilter | None = None, limit: int = DEFAULT_LIMIT, cursor: str | None = None
@@ -301,7 +250,7 @@ class Service:
 
     def add_model(self, batch: BatchRequest) -> ModelSummary:
         """Keep a batch's workloads as a model. Nothing is tuned."""
-        return self.store.models.add(batch.name or "", models.layers_of(self._targeted(batch)))
+        return self.store.models.add(batch.name or "", models.layers_of(self._resolver.resolve_batch(batch)))
 
     def models(self, limit: int = DEFAULT_LIMIT, cursor: str | None = None) -> Page[ModelSummary]:
         """Newest first."""
@@ -356,88 +305,6 @@ class Service:
     def _stop(self, job_id: str) -> None:
         self._dispatcher.stop(job_id)
         self.signals.send(job_id, ended=True)
-
-    def _resolve(self, target: Target) -> tuple[str, Device | None]:
-        """The arch that is meant, and the device if one is known. Live devices come before past ones."""
-        device = only(self.executor.live(target))
-        if device is None:
-            knows_gpu = target.arch is None and self.executor.knows_gpu()
-            device = only(matching(self.store.devices.known(), target, knows_gpu=knows_gpu))
-        if device:
-            return device.arch, device
-        # No table lists processors, so a job may wait for one of any name.
-        if target.device and (target.arch != "cpu" or cards_named(target.device)):
-            return listed_card(target.device, target.arch, self._known()).arch, None
-        return target.arch or "cpu", None
-
-    def _known(self) -> list[Device]:
-        return [*self.store.devices.known(), *(worker.hardware for worker in self.executor.pool.workers())]
-
-    def _stand_in(self, arch: str, name: str | None, *, predicts: bool = True) -> Device:
-        """What to plan for until the device that is meant has been seen."""
-        if not name or (arch == "cpu" and (not predicts or named([device_for(arch)], name))):
-            return device_for(arch)
-        return listed_card(name, arch, self._known())
-
-    def _targeted(self, batch: BatchRequest) -> list[tuple[BatchItem, str, Device | None]]:
-        resolve, items = functools.cache(self._resolve), []
-        for index, item in enumerate(batch.requests()):
-            with _blaming(f"workloads.{index}"):
-                items.append((item, *resolve(Target(arch=item.arch, device=item.device))))
-        return items
-
-    def _unmet(self, order: Order) -> Order | None:
-        """The work that an order needs; None if a stored kernel meets it."""
-        best = self.store.kernels.best(order.request.workload, order.device) if order.device else None
-        if best is None or not order.is_met_by(best):
-            return order
-        if not self._needs_replacing(best):
-            return None
-        # The search still holds, and only the binary must be made again. That has no time limit.
-        return replace(order, kind="revalidate", request=order.request.model_copy(update={"seconds": None}))
-
-    def _needs_replacing(self, best: Entry) -> bool:
-        """Whether it has a known fault. A pin allows no other kernel, so there the fault is an error."""
-        record = best.record
-        is_faulty = self.store.kernels.has_known_fault(record)
-        if is_faulty and best.pinned:
-            raise ConflictError(f"kernel {record.id} for {record.workload} has a known race; unpin it")
-        return is_faulty
-
-    def _checked(self, order: Order) -> Order:
-        request, arch, device = order.request, order.arch, order.device
-        stand_in = device or self._stand_in(arch, request.device, predicts=request.trials == 0)
-        check_supported(request.workload, stand_in)
-        if request.trials == 0:
-            return replace(order, device=stand_in, predict=True)
-        self.executor.prepare(arch, device)
-        return order
-
-    def _place(self, orders: Sequence[Order]) -> list[Job]:
-        # Only now, when every order is known to be good, is a prediction stored.
-        orders = [
-            replace(order, answer=self._predict(order.request.workload, order.device))
-            if order.predict and order.device
-            else order
-            for order in orders
-        ]
-        jobs = self.store.jobs.submit(orders, self.settings.max_queue)
-        for job in jobs:
-            if not job.done:
-                self._dispatcher.adopt(job.id)
-        return self._explained(jobs)
-
-    def _predict(self, workload: Workload, device: Device) -> KernelRecord:
-        check_supported(workload, device)
-        candidates = self.searcher.predict(workload, device)
-        record = records.predicted_record(workload, device, candidates, self.searcher.toolchain(device))
-        with self._predicting:
-            for entry in self.store.kernels.of_workload(workload, device):
-                earlier = entry.record
-                if earlier == record.model_copy(update={"id": earlier.id, "created_at": earlier.created_at}):
-                    return earlier
-            self.store.kernels.add(NewKernel(Entry(record)))
-        return record
 
     def _explained(self, jobs: list[Job]) -> list[Job]:
         """Say why each queued job waits."""

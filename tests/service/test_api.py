@@ -10,7 +10,7 @@ from tests.service.scripted import CPU, keep, matmul, serving, tune, until
 from warptune_schemas.bundle import read_bundle
 from warptune_schemas.job import BestRequest
 from warptune_schemas.workload import parse_workload
-from warptune_service import service as service_module
+from warptune_service import intake
 from warptune_service.fleet.joining import versions
 
 JOB = {"workload": matmul(), "trials": 4}
@@ -203,7 +203,7 @@ def test_a_full_queue_refuses_only_new_jobs(settings, script):
 
 def test_a_batch_with_no_room_is_refused_before_its_workloads_are_planned(settings, script, monkeypatch):
     with serving(settings.model_copy(update={"max_queue": 2})) as server:
-        monkeypatch.setattr(service_module, "check_supported", lambda *_: pytest.fail("planned"))
+        monkeypatch.setattr(intake, "check_supported", lambda *_: pytest.fail("planned"))
         response = server.http.post("/v1/jobs/batch", json=[matmul(m) for m in (1, 2, 2, 3)])
         assert "no room for 3 more; send fewer" in refusal(response, 429)
 
