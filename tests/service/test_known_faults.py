@@ -66,7 +66,8 @@ def test_the_server_keeps_the_record_and_refuses_the_code(server, racing, part):
     answer = server.http.get(f"/v1/kernels/{record.id}/{part}")
     assert answer.status_code == 409 and CAUSE in answer.json()["detail"]
     assert server.service.kernel(record.id) == record
-    assert "has a known race" in server.http.get(f"/ui/kernels/{record.id}").text
+    page = server.http.get(f"/ui/kernels/{record.id}")
+    assert page.status_code == 200 and "has a known race" in page.text
 
 
 @pytest.mark.parametrize("options", [{}, {"seconds": 1e-6}])
